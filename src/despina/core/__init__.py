@@ -1,0 +1,1 @@
+"""What the server and its workers share. Imports only the standard library and NumPy."""

@@ -1,0 +1,55 @@
+"""The one error type that reaches clients. Each front end translates its code once."""
+
+import difflib
+import enum
+from collections.abc import Iterable
+
+_LONGEST_QUOTE = 200
+_LONGEST_LISTING = 20
+
+
+class Code(enum.IntEnum):
+    """Kinds of error. The first eight are numbered as in Triton's C API."""
+
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
+
+
+class ServingError(Exception):
+    """A failure whose message is meant for a person: it names the cause and, where there is one, the fix."""
+
+    def __init__(self, code: Code, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+def invalid(message: str) -> ServingError:
+    return ServingError(Code.INVALID_ARG, message)
+
+
+def quote(value: object) -> str:
+    """Outside text as it may stand in a message: escaped, and cut short if it is long."""
+    if isinstance(value, (str, bytes)):
+        value = value[: _LONGEST_QUOTE + 1]
+    text = repr(value)
+    return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def listing(names: Iterable[object]) -> str:
+    """Names for a message: 'a', 'b', 'c'."""
+    quoted = [quote(name) for name in names]
+    surplus = len(quoted) - _LONGEST_LISTING
+    return ", ".join(quoted[:_LONGEST_LISTING]) + (f" and {surplus} more" if surplus > 0 else "") or "none"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A "did you mean" clause to append to a message, or nothing if no name is close."""
+    close = difflib.get_close_matches(name[:_LONGEST_QUOTE], list(known), n=1)
+    return f" (did you mean {quote(close[0])}?)" if close else ""

@@ -1,0 +1,13 @@
+"""Limits on what a client can make the server hold. docs/limits.md lists them, with the answer past each."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+MAX_HEADER_BYTES = 64 * KIB
+MAX_MESSAGE_BYTES = 2**31 - 1  # a body with binary tensors, or a gRPC message
+DEFAULT_MAX_INPUT_BYTES = 64 * MIB  # JSON, a raw body, or anything decompressed: --http-max-input-size
+MAX_BODY_CHUNKS = 65_536
+MAX_JSON_DEPTH = 100
+MAX_RANK = 32  # the most that NumPy 1.26 can hold
+MAX_DESCRIPTION_BYTES = 4 * MIB  # all of a request that is not tensor data: names, shapes, parameters
+MAX_CONCURRENT_STREAMS = 1024

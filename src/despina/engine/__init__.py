@@ -1,0 +1,1 @@
+"""The one inference path, and the life of each model."""

@@ -1,0 +1,1 @@
+"""One protocol each. Front ends translate, and decide nothing."""

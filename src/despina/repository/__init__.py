@@ -1,0 +1,1 @@
+"""Model repositories on disk: layout, configs and their validation."""

@@ -1,0 +1,1 @@
+"""All that runs inside a worker. Imports only the standard library, NumPy and core."""

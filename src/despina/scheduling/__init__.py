@@ -1,0 +1,1 @@
+"""Which requests run next. No I/O: the time is always an argument."""

@@ -1,0 +1,38 @@
+"""gzip and deflate, as HTTP and gRPC both use them."""
+
+import zlib
+
+from despina.core.buffers import Buffer
+from despina.core.errors import invalid
+from despina.core.limits import KIB
+
+_WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+ENCODINGS = tuple(_WINDOW_BITS)
+
+# Work on more than this belongs in a thread, where zlib releases the GIL.
+INLINE_BYTES = 32 * KIB
+
+
+class TooLargeError(Exception):
+    """The data would decompress to more than the limit."""
+
+
+def compress(encoding: str, *parts: Buffer) -> bytes:
+    compressor = zlib.compressobj(wbits=_WINDOW_BITS[encoding])
+    return b"".join([*map(compressor.compress, parts), compressor.flush()])
+
+
+def decompress(encoding: str, data: Buffer, limit: int) -> bytes:
+    """Decompresses `data`, and never produces more than `limit` bytes on the way."""
+    decompressor = zlib.decompressobj(_WINDOW_BITS[encoding])
+    try:
+        result = decompressor.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise invalid(f"the request is marked as {encoding}, but does not decompress: {error}") from None
+    if len(result) > limit:
+        raise TooLargeError
+    if not decompressor.eof:
+        raise invalid(f"the request's {encoding} data ends too early")
+    if decompressor.unused_data:
+        raise invalid(f"the request has {len(decompressor.unused_data)} bytes after the end of its {encoding} data")
+    return result

@@ -1,0 +1,114 @@
+"""A listening port and its open connections."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+from typing import Protocol
+
+from despina.core.errors import Code, ServingError
+
+_BACKLOG = 4096
+
+
+class Connection(Protocol):
+    def close_when_idle(self) -> None:
+        """Takes no new request, and closes once those in progress are answered."""
+
+    def abort(self) -> None:
+        """Closes now."""
+
+
+class Connections:
+    """The open connections of one listener. Each adds itself when made and discards itself when lost."""
+
+    def __init__(self) -> None:
+        self._open: set[Connection] = set()
+        self._empty = asyncio.Event()
+        self._empty.set()
+        self._draining = False
+
+    def add(self, connection: Connection) -> None:
+        self._open.add(connection)
+        self._empty.clear()
+        if self._draining:
+            asyncio.get_running_loop().call_soon(connection.close_when_idle)
+
+    def discard(self, connection: Connection) -> None:
+        self._open.discard(connection)
+        if not self._open:
+            self._empty.set()
+
+    async def drain(self) -> None:
+        self._draining = True
+        for connection in list(self._open):
+            connection.close_when_idle()
+        await self._empty.wait()
+
+    def abort(self) -> None:
+        for connection in list(self._open):
+            connection.abort()
+
+
+class Listener:
+    """Binds when made, so that a port in use is reported before any model loads; accepts from `start` on."""
+
+    def __init__(self, label: str, host: str, port: int, *, port_flag: str, reuse_port: bool = False) -> None:
+        self.label = label
+        self._port_flag = port_flag
+        self._connections = Connections()
+        self._server: asyncio.Server | None = None
+        self.host, self.port = host.strip("[]"), port
+        try:
+            self._socket = _bind(self.host, port, reuse_port)
+        except OSError as error:
+            raise self._cannot_listen(error) from None
+        self.port = self._socket.getsockname()[1]
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    async def start(self, connect: Callable[[Connections], asyncio.BaseProtocol]) -> None:
+        try:
+            self._socket.listen(_BACKLOG)
+        except OSError as error:
+            raise self._cannot_listen(error) from None
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: connect(self._connections), sock=self._socket, backlog=_BACKLOG
+        )
+
+    async def drain(self) -> None:
+        """Stops accepting, and returns when every request in progress has been answered."""
+        self._stop_accepting()
+        await self._connections.drain()
+
+    def close(self) -> None:
+        self._stop_accepting()
+        self._connections.abort()
+
+    def _stop_accepting(self) -> None:
+        (self._server or self._socket).close()
+
+    def _cannot_listen(self, error: OSError) -> ServingError:
+        if error.errno == errno.EADDRINUSE:
+            reason = f"the port is in use; stop what holds it, or choose another with {self._port_flag}"
+        else:
+            reason = error.strerror or str(error)
+        return ServingError(Code.UNAVAILABLE, f"cannot listen for {self.label} on {self.address}: {reason}")
+
+
+def _bind(host: str, port: int, reuse_port: bool) -> socket.socket:
+    candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    # For a name with both kinds of address, such as localhost, IPv4 is the one that every client tries.
+    family, kind, protocol, _, address = min(candidates, key=lambda found: found[0] != socket.AF_INET)
+    sock = socket.socket(family, kind, protocol)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if reuse_port:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        sock.bind(address)
+    except OSError:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,1 @@
+"""The name under which model.py files import their utilities."""
