@@ -1,0 +1,40 @@
+"""What is measured, and how the rounds become a ratio and a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from statistics import median
+
+
+class Figure(Enum):
+    """The value is the figure's key in the JSON report."""
+
+    THROUGHPUT = "requests_per_s"
+    CPU = "cpu_us_per_request"
+    LATENCY = "median_latency_us"
+    TIME_TO_READY = "ms_to_ready"
+    MEMORY = "pss_mib"
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self is Figure.THROUGHPUT
+
+
+Sample = dict[Figure, float]
+"""One server's figures for one row in one round."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def between(cls, subject: Sequence[Sample], baseline: Sequence[Sample], figure: Figure) -> "Ratio":
+        """Divides within each round, so that a machine's drift between rounds cancels."""
+        ratios = [ours[figure] / theirs[figure] for ours, theirs in zip(subject, baseline, strict=True)]
+        return cls(median(ratios), min(ratios), max(ratios))
+
+    def meets(self, target: float, figure: Figure) -> bool:
+        return self.median >= target if figure.higher_is_better else self.median <= target

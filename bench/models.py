@@ -1,0 +1,84 @@
+"""The models under load: their files, the input they are sent, and the answer they owe."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+from bench.errors import BenchError
+
+Array = NDArray[Any]
+
+WORKLOADS = Path(__file__).parent / "workloads"
+INPUT_NAME = "X"
+OUTPUT_NAME = "Y"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    backend: str
+    input: Array
+    expected: Array
+    tolerance: float = 0.0
+    write_weights: Callable[[Path], None] | None = None
+
+    def check_answer(self, answer: Array | None) -> None:
+        expected = self.expected
+        if (
+            answer is None
+            or (answer.dtype, answer.shape) != (expected.dtype, expected.shape)
+            or not np.allclose(answer, expected, rtol=0, atol=self.tolerance)
+        ):
+            raise BenchError(f"wrong answer from {self.name}: expected {expected!r}, got {answer!r}")
+
+
+def lay_out_repository(models: Iterable[Model], repository: Path) -> None:
+    for model in models:
+        shutil.copytree(WORKLOADS / model.name, repository / model.name)
+        if model.write_weights:
+            version_folder = repository / model.name / "1"
+            version_folder.mkdir(exist_ok=True)
+            model.write_weights(version_folder)
+
+
+_random = np.random.default_rng(0)
+_hidden_weights = _random.standard_normal((16, 256), np.float32)
+_output_weights = _random.standard_normal((256, 16), np.float32)
+_floats = _random.standard_normal((1, 16), np.float32)
+_pixels = _random.integers(0, 256, (3, 512, 512), np.uint8)
+
+
+def _write_mlp(version_folder: Path) -> None:
+    nodes = [
+        helper.make_node("MatMul", [INPUT_NAME, "w1"], ["hidden"]),
+        helper.make_node("Relu", ["hidden"], ["activated"]),
+        helper.make_node("MatMul", ["activated", "w2"], [OUTPUT_NAME]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "mlp",
+        inputs=[helper.make_tensor_value_info(INPUT_NAME, onnx.TensorProto.FLOAT, ["batch", 16])],
+        outputs=[helper.make_tensor_value_info(OUTPUT_NAME, onnx.TensorProto.FLOAT, ["batch", 16])],
+        initializer=[numpy_helper.from_array(_hidden_weights, "w1"), numpy_helper.from_array(_output_weights, "w2")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    onnx.save(model, version_folder / "model.onnx")
+
+
+TINY = Model("tiny", "python", _floats, expected=_floats * 2)
+IMAGE = Model("image", "python", _pixels, expected=_pixels.ravel()[-16:])
+MLP = Model(
+    "mlp",
+    "onnxruntime",
+    _floats,
+    expected=np.maximum(_floats @ _hidden_weights, 0) @ _output_weights,
+    tolerance=1e-3,
+    write_weights=_write_mlp,
+)

@@ -1,0 +1,124 @@
+"""A running server: its start, its stop, and what its whole process tree uses."""
+
+import http.client
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from bench.errors import BenchError
+from bench.models import Model, lay_out_repository
+from bench.servers import LOOPBACK, Server
+
+READY_TIMEOUT_S = 60
+READY_POLL_S = 0.005
+REQUEST_TIMEOUT_S = 10
+STOP_TIMEOUT_S = 15
+LOG_LINES_SHOWN = 30
+
+
+class RunningServer:
+    def __init__(self, server: Server, repository: Path, log: Path) -> None:
+        self._http_port, self._grpc_port, metrics_port = _free_ports(3)
+        self.http_address = f"{LOOPBACK}:{self._http_port}"
+        self.grpc_address = f"{LOOPBACK}:{self._grpc_port}"
+        command = [
+            *server.command,
+            f"--model-repository={repository}",
+            f"--http-port={self._http_port}",
+            f"--grpc-port={self._grpc_port}",
+            f"--metrics-port={metrics_port}",
+        ]
+        with log.open("wb") as output:
+            self._started_at = time.perf_counter()
+            self._process = subprocess.Popen(
+                command, env=server.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        self._root = psutil.Process(self._process.pid)
+        self.seconds_to_ready = float("nan")
+
+    def wait_until_ready(self, models: Sequence[Model]) -> None:
+        while not self._is_ready(models):
+            if self._process.poll() is not None:
+                raise BenchError(f"exited with status {self._process.returncode} before it was ready")
+            if time.perf_counter() - self._started_at > READY_TIMEOUT_S:
+                raise BenchError(f"not ready after {READY_TIMEOUT_S} s")
+            time.sleep(READY_POLL_S)
+        self.seconds_to_ready = time.perf_counter() - self._started_at
+
+    def request(
+        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+    ) -> tuple[bytes, http.client.HTTPMessage]:
+        """GET, or POST if there is a body. Any status but 200 is an error."""
+        with closing(http.client.HTTPConnection(LOOPBACK, self._http_port, timeout=REQUEST_TIMEOUT_S)) as connection:
+            try:
+                connection.request("GET" if body is None else "POST", path, body, headers or {})
+                response = connection.getresponse()
+                content = response.read()
+            except (OSError, http.client.HTTPException) as error:
+                raise BenchError(f"{path}: {error!r}") from error
+        if response.status != 200:
+            raise BenchError(f"{path}: status {response.status}, {content[:500]!r}")
+        return content, response.headers
+
+    def get_json(self, path: str) -> Any:
+        return json.loads(self.request(path)[0])
+
+    def cpu_seconds(self) -> float:
+        times = (process.cpu_times() for process in self._tree())
+        return sum(t.user + t.system + t.children_user + t.children_system for t in times)
+
+    def pss_bytes(self) -> int:
+        return sum(process.memory_full_info().pss for process in self._tree())
+
+    def stop(self) -> None:
+        tree = self._tree() if self._process.poll() is None else []
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(STOP_TIMEOUT_S)
+        for process in tree:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._process.wait()
+
+    def _tree(self) -> list[psutil.Process]:
+        return [self._root, *self._root.children(recursive=True)]
+
+    def _is_ready(self, models: Sequence[Model]) -> bool:
+        try:
+            self.request("/v2/health/ready")
+            for model in models:
+                self.request(f"/v2/models/{model.name}/ready")
+            socket.create_connection((LOOPBACK, self._grpc_port), REQUEST_TIMEOUT_S).close()
+        except (BenchError, OSError):
+            return False
+        return True
+
+
+@contextmanager
+def serving(server: Server, models: Sequence[Model]) -> Iterator[RunningServer]:
+    """Serve a fresh repository of `models`. A failure inside the block is reported with the server's log."""
+    with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
+        repository, log = Path(folder, "models"), Path(folder, "server.log")
+        lay_out_repository(models, repository)
+        running = RunningServer(server, repository, log)
+        try:
+            running.wait_until_ready(models)
+            yield running
+        except (BenchError, psutil.Error) as error:
+            log_tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+            raise BenchError("\n".join([f"{server.name}: {error}", "", "Its log ends with:", *log_tail])) from error
+        finally:
+            running.stop()
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

@@ -1,0 +1,88 @@
+"""The rows of the report and their targets. A new comparison starts here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.errors import BenchError
+from bench.figures import Figure
+from bench.loads import Load, Replay, TritonClient
+from bench.models import IMAGE, MLP, TINY, Model
+from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON
+from bench.servers import Server
+
+COMMON_MODELS = (TINY, IMAGE)
+"""The repository that every server loads, on which time to ready and memory are compared."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    label: str
+    figure: Figure
+    target: float | None
+    """A bound on Despina's figure over Triton's: a floor where higher is better, otherwise a ceiling."""
+
+
+@dataclass(frozen=True)
+class LoadRow(Row):
+    model: Model
+    load: Load
+    stand_in: Model | None = None
+
+    def model_for(self, server: Server) -> Model:
+        return self.stand_in if self.stand_in and self.model.backend not in server.backends else self.model
+
+
+def _tiny(name: str, label: str, target: float, load: Load) -> LoadRow:
+    return LoadRow(f"tiny-{name}", f"`tiny`, {label}", Figure.THROUGHPUT, target, TINY, load)
+
+
+def _tritonclient(name: str, label: str, load: Load) -> LoadRow:
+    label = f"`tiny`, {label}, one tritonclient, unique ids"
+    return LoadRow(f"tritonclient-{name}", label, Figure.LATENCY, None, TINY, load)
+
+
+def _image(name: str, label: str, target: float, load: Load) -> LoadRow:
+    return LoadRow(f"image-{name}", f"`image` (768 KiB), {label}", Figure.CPU, target, IMAGE, load)
+
+
+def _mlp(name: str, label: str, load: Load) -> LoadRow:
+    label = f"Despina's `mlp` (ONNX) against Triton's `tiny` (Python), {label}"
+    return LoadRow(f"mlp-{name}", label, Figure.THROUGHPUT, None, MLP, load, stand_in=TINY)
+
+
+READY = Row("ready", "Time from exec to ready", Figure.TIME_TO_READY, 1)
+MEMORY_IDLE = Row("memory-idle", "PSS of the process tree, idle", Figure.MEMORY, 1)
+MEMORY_LOADED = Row("memory-loaded", "PSS of the process tree, after the load", Figure.MEMORY, 1)
+
+ROWS: tuple[Row, ...] = (
+    _tiny("http-json-1", "HTTP JSON, 1 client", 1.5, Replay(HTTP_JSON, clients=1)),
+    _tiny("http-binary-1", "HTTP binary, 1 client", 1.5, Replay(HTTP_BINARY, clients=1)),
+    _tiny("grpc-1", "gRPC, 1 client", 1.3, Replay(GRPC, clients=1)),
+    _tiny("http-json-32", "HTTP JSON, 32 clients", 2, Replay(HTTP_JSON, clients=32)),
+    _tiny("http-binary-32", "HTTP binary, 32 clients", 2, Replay(HTTP_BINARY, clients=32)),
+    _tiny("grpc-32", "gRPC, 32 clients", 2, Replay(GRPC, clients=32)),
+    _tritonclient("http", "HTTP binary", TritonClient("http")),
+    _tritonclient("grpc", "gRPC", TritonClient("grpc")),
+    _image("http-binary-4", "HTTP binary, 4 clients", 1 / 2, Replay(HTTP_BINARY, clients=4)),
+    _image("grpc-4", "gRPC, 4 clients", 2 / 3, Replay(GRPC, clients=4)),
+    _mlp("http-binary-32", "HTTP binary, 32 clients", Replay(HTTP_BINARY, clients=32)),
+    _mlp("grpc-32", "gRPC, 32 clients", Replay(GRPC, clients=32)),
+    READY,
+    MEMORY_IDLE,
+    MEMORY_LOADED,
+)
+
+
+def select_rows(selectors: Sequence[str]) -> list[Row]:
+    """The rows whose name has every word of some selector: `tiny-32` selects `tiny-grpc-32` among others."""
+    selected: set[Row] = set()
+    for selector in selectors:
+        matches = {row for row in ROWS if set(selector.split("-")) <= set(row.name.split("-"))}
+        if not matches:
+            raise BenchError(f"no row matches {selector!r}. The rows are: {', '.join(row.name for row in ROWS)}")
+        selected |= matches
+    if MEMORY_LOADED in selected:
+        # The figure means "after this load", so it brings the load with it.
+        selected |= {row for row in ROWS if isinstance(row, LoadRow) and row.model in COMMON_MODELS}
+    return [row for row in ROWS if row in selected]

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from bench import report
+from bench.errors import BenchError
+from bench.figures import Figure, Ratio
+from bench.rounds import Results
+from bench.rows import select_rows
+
+
+def samples(figure, *values):
+    return [{figure: value} for value in values]
+
+
+def test_ratios_pair_the_rounds():
+    ours, theirs = samples(Figure.THROUGHPUT, 15, 20, 90), samples(Figure.THROUGHPUT, 5, 20, 10)
+
+    assert Ratio.between(ours, theirs, Figure.THROUGHPUT) == Ratio(median=3, low=1, high=9)
+
+
+@pytest.mark.parametrize(
+    ("name", "despina", "met"),
+    [
+        ("tiny-grpc-32", 200, True),
+        ("tiny-grpc-32", 199, False),
+        ("image-http", 50, True),
+        ("image-http", 51, False),
+        ("image-grpc", 66, True),
+        ("image-grpc", 67, False),
+        ("ready", 100, True),
+        ("ready", 101, False),
+        ("memory-idle", 101, False),
+        ("mlp-grpc", 500, None),
+    ],
+)
+def test_verdict_when_triton_measures_100(name, despina, met):
+    (row,) = select_rows([name])
+    results = Results({row: {"despina": samples(row.figure, despina), "triton": samples(row.figure, 100)}})
+
+    table_row = report.as_markdown(results, rounds=1, seconds=1).splitlines()[2]
+    assert table_row.split("|")[-2].strip() == {True: "met", False: "**missed**", None: ""}[met]
+    assert json.loads(report.as_json(results, rounds=1, seconds=1))["rows"][row.name]["met"] is met
+
+
+def test_selectors_match_whole_words():
+    assert [row.name for row in select_rows(["tiny-http-1", "ready"])] == [
+        "tiny-http-json-1",
+        "tiny-http-binary-1",
+        "ready",
+    ]
+    with pytest.raises(BenchError, match="no row matches 'tiny-3'"):
+        select_rows(["tiny-3"])
+
+
+def test_memory_after_load_brings_its_load():
+    assert set(select_rows(["memory-loaded"])) > set(select_rows(["tiny", "image"]))
