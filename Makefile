@@ -1,0 +1,69 @@
+# Needs only Python 3.10+ and make. Each target installs what it uses into $(VENV), once.
+
+PYTHON ?= python3
+VENV ?= .venv
+HTTP_PORT ?= 8000
+GRPC_PORT ?= 8001
+METRICS_PORT ?= 8002
+# Passed on by serve, test and bench: make test ARGS='-k batch'
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+STAMP := $(VENV)/.installed
+EXAMPLE_REQUEST := {"inputs": [{"name": "VECTOR", "datatype": "FP32", "shape": [1, 2], "data": [3, 4]}]}
+
+.PHONY: help serve test lint bench schema clean
+# Two pips at once would corrupt the environment.
+.NOTPARALLEL:
+
+help:
+	@echo 'make serve    serve examples/quickstart on 127.0.0.1'
+	@echo 'make test     run the tests'
+	@echo 'make lint     check style, types and layers'
+	@echo 'make bench    compare with the real Triton (about 5 minutes; needs h2load)'
+	@echo 'make schema   rebuild the protobuf schema from its .proto files'
+	@echo 'make clean    remove the virtual environment and caches'
+
+serve: $(STAMP)-base
+	@printf '\n%s\n\n  %s %s\n\n' 'Once the server is ready, try this in another terminal:' \
+		'curl 127.0.0.1:$(HTTP_PORT)/v2/models/normalize/infer -d' \''$(EXAMPLE_REQUEST)'\'
+	@exec $(BIN)/despina serve --model-repository examples/quickstart \
+		--http-address 127.0.0.1 --http-port $(HTTP_PORT) \
+		--grpc-address 127.0.0.1 --grpc-port $(GRPC_PORT) \
+		--metrics-address 127.0.0.1 --metrics-port $(METRICS_PORT) $(ARGS)
+
+test: $(STAMP)-group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(STAMP)-group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy bench/*.py
+	$(BIN)/lint-imports
+
+bench: $(STAMP)-group-bench
+	@$(BIN)/python -m bench $(ARGS)
+
+schema: $(STAMP)-group-schema
+	$(BIN)/python scripts/build_schema.py
+
+clean:
+	if [ -f "$(VENV)/pyvenv.cfg" ]; then rm -rf "$(VENV)"; fi
+	rm -rf build dist .hypothesis .*_cache
+	find bench examples scripts src tests -name __pycache__ -prune -exec rm -rf {} +
+
+$(STAMP)-pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Despina needs Python 3.10+: set PYTHON" if sys.version_info < (3, 10) else 0)'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	@touch $@
+
+$(STAMP)-base: pyproject.toml $(STAMP)-pip
+	$(INSTALL) --editable .
+	@touch $@
+
+$(STAMP)-group-%: pyproject.toml $(STAMP)-pip
+	$(INSTALL) --editable '.[onnx]' --group $*
+	@touch $@
