@@ -1,0 +1,48 @@
+"""Naming and walking the fields of a config. Protobuf's classes are made at run time, so they are typed `Any`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+
+class Key(NamedTuple):
+    """A step of a path that picks an entry of a map."""
+
+    value: str | int
+
+
+# Field names, indexes and map keys from the top of a config: ("input", 0, "dims").
+FieldPath = tuple[str | int | Key, ...]
+
+
+def is_repeated(field: Any) -> bool:
+    # Protobuf 6 brought `is_repeated` and deprecated `label`.
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)
+
+
+def is_map(field: Any) -> bool:
+    return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
+
+
+def walk(message: Any, parent: FieldPath = ()) -> Iterator[tuple[FieldPath, Any, Any]]:
+    """The path, descriptor and value of each field that is set, at any depth."""
+    for field, value in message.ListFields():
+        path = (*parent, field.name)
+        yield path, field, value
+        if is_map(field):
+            if field.message_type.fields_by_name["value"].message_type:
+                for key in sorted(value):
+                    yield from walk(value[key], (*path, Key(key)))
+        elif field.message_type and is_repeated(field):
+            for index, item in enumerate(value):
+                yield from walk(item, (*path, index))
+        elif field.message_type:
+            yield from walk(value, path)
+
+
+def dotted(path: FieldPath) -> str:
+    """A path without its indexes and keys: "input.dims"."""
+    return ".".join(step for step in path if isinstance(step, str))
+
+
+def shape_text(dims: Iterable[int]) -> str:
+    return str(list(dims))

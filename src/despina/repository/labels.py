@@ -1,0 +1,31 @@
+"""The class labels of a model's outputs."""
+
+from pathlib import Path
+from typing import Any
+
+from despina.core.errors import ServingError, quote
+from despina.core.paths import join_inside
+from despina.repository.faults import Report
+from despina.repository.text import decode
+
+
+def read_labels(config: Any, model: Path, report: Report) -> dict[str, tuple[str, ...]]:
+    """By output name. A label's line is its class, so an empty line counts."""
+    labels: dict[str, tuple[str, ...]] = {}
+    for index, output in enumerate(config.output):
+        if not output.label_filename:
+            continue
+        path = ("output", index, "label_filename")
+        try:
+            file = join_inside(model, output.label_filename)
+            text, guessed = decode(file.read_bytes())
+        except ServingError as error:
+            report.fault(path, f"label_filename {error.message}; move the file there, or link to it")
+        except OSError as error:
+            problem = f"the labels of output {quote(output.name)} cannot be read from {file} ({error.strerror})"
+            report.fault(path, f"{problem}; put the file there, with one label a line")
+        else:
+            if guessed:
+                report.warn(path, f"{file} is not UTF-8, and was read as Windows-1252; save it as UTF-8")
+            labels.setdefault(output.name, tuple(text.removesuffix("\n").split("\n")) if text else ())
+    return labels

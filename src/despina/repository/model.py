@@ -1,0 +1,173 @@
+"""From a model's folder to a config that can be trusted, in two steps.
+
+`read_model` does all that needs no framework. A worker then opens the model's file, and `ModelDraft.finish`
+completes and checks the config with what it found.
+"""
+
+import copy
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from despina.core.errors import quote
+from despina.core.paths import join_inside
+from despina.repository import support
+from despina.repository.backends import ONNX, find_model_file, resolve_backend
+from despina.repository.batching import check_batching, default_preferred_size
+from despina.repository.config_json import to_json
+from despina.repository.faults import ConfigError, Fault, Report, Source
+from despina.repository.fields import walk
+from despina.repository.hook import HOOK, apply_hook_config
+from despina.repository.instances import resolve_instance_groups
+from despina.repository.labels import read_labels
+from despina.repository.layout import CONFIG_FILE, ModelDirectory, entries
+from despina.repository.onnx_checks import check_against_graph
+from despina.repository.onnx_completion import complete_from_graph, needs_completion
+from despina.repository.onnx_graph import read_graph
+from despina.repository.pbtxt import new_config, read_config
+from despina.repository.syntax import enum_hint
+from despina.repository.tensors import check_tensors, drop_repeated_tensors
+from despina.repository.versions import select_versions
+from despina.repository.warmup import check_warmup
+
+__all__ = ["ConfigError", "ConfigOptions", "ModelDefinition", "ModelDraft", "read_model"]
+
+
+@dataclass(frozen=True)
+class ConfigOptions:
+    """The server's settings that bear on how a config is read."""
+
+    auto_complete: bool = True
+    config_name: str = ""  # --model-config-name
+    backend_directory: Path | None = None
+    backend_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by backend; "" is for all
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModelDefinition:
+    """One version's config, complete and valid."""
+
+    config: dict[str, Any]  # as GET /v2/models/NAME/config has it
+    message: Any  # the same, as a ModelConfig
+    labels: dict[str, tuple[str, ...]]  # by output
+    warmup_files: dict[str, Path]  # by input_data_file; a sample with batch_size 0 is unchecked, and is to be skipped
+    warnings: tuple[str, ...]
+
+
+class ModelDraft:
+    """A model's config before any of its files has been opened."""
+
+    def __init__(
+        self, path: Path, versions: tuple[int, ...], message: Any, options: ConfigOptions, report: Report
+    ) -> None:
+        self.name: str = message.name
+        self.path = path
+        self.backend: str = message.backend
+        self.versions = versions
+        self.config = to_json(message)
+        self._message = message
+        self._options = options
+        self._source = report.source
+        self._warnings = tuple(report.warnings)
+
+    def model_file(self, version: int) -> Path:
+        report = Report(self._source)
+        file = find_model_file(self._message, self.path, version, report)
+        if file is None:
+            raise ConfigError(report.faults)
+        return file
+
+    def finish(self, findings: Mapping[str, Any]) -> ModelDefinition:
+        """`findings` has an ONNX file's "inputs" and "outputs", or the "config" from a Python model's hook, if any."""
+        config = copy.deepcopy(self._message)
+        report = Report(self._source, warnings=list(self._warnings))
+        if self.backend == ONNX:
+            graph = read_graph(findings)
+            if self._options.auto_complete and needs_completion(config):
+                report.completed_by = "the ONNX file"
+                complete_from_graph(config, graph, self._options.backend_settings, report)
+            check_against_graph(config, graph, report)
+        elif self._options.auto_complete and findings.get("config") is not None:
+            report.completed_by = HOOK
+            apply_hook_config(config, findings["config"], report)
+            _check_enums(config, report)
+            report.raise_faults()
+        default_preferred_size(config)
+        labels, warmup_files = _check(config, self.path, report, final=True)
+        report.raise_faults()
+        drop_repeated_tensors(config, report)
+        warnings = sorted(dict.fromkeys(report.warnings), key=lambda warning: warning.line or 0)
+        return ModelDefinition(to_json(config), config, labels, warmup_files, tuple(map(str, warnings)))
+
+
+def read_model(directory: ModelDirectory, options: ConfigOptions) -> ModelDraft:
+    """Raises ConfigError with every fault that can be found without opening the model's file."""
+    config, report = _load(directory.path, options)
+    _check_enums(config, report)
+    report.raise_faults()
+    _resolve_name(config, directory.name, report)
+    if not config.HasField("version_policy"):
+        config.version_policy.latest.num_versions = 1
+    versions = select_versions(config, directory.path, report)
+    if not resolve_backend(config, directory, options.backend_directory, report):
+        raise ConfigError(report.faults)  # what else is valid depends on the backend
+    for version in versions:
+        find_model_file(config, directory.path, version, report)
+    support.warn_of_idle_fields(config, report)
+    for pinned_memory in ("input_pinned_memory", "output_pinned_memory"):
+        if not config.optimization.HasField(pinned_memory):
+            getattr(config.optimization, pinned_memory).enable = True  # Triton's default, which its JSON shows
+    default_preferred_size(config)
+    resolve_instance_groups(config, options.gpus, report)
+    may_change = options.auto_complete and (config.backend != ONNX or needs_completion(config))
+    _check(config, directory.path, report, final=not may_change)
+    report.raise_faults()
+    return ModelDraft(directory.path, versions, config, options, report)
+
+
+def _load(model: Path, options: ConfigOptions) -> tuple[Any, Report]:
+    candidates = [join_inside(model / "configs", f"{options.config_name}.pbtxt")] if options.config_name else []
+    for file in (*candidates, model / CONFIG_FILE):
+        if os.path.lexists(file):  # a broken link is a fault, not an invitation to auto-complete
+            config, source = read_config(file)
+            return config, Report(source)
+    if not options.auto_complete:
+        fix = "write it, or start without --disable-auto-complete-config"
+        raise ConfigError([Fault(model / CONFIG_FILE, None, f"the file is missing, and auto-complete is off; {fix}")])
+    report = Report(Source(model, None))
+    for file in entries(model):
+        if ".pbt" in file.name.lower() or file.name.lower() in ("config.txt", "config.prototxt"):
+            report.warn((), f"{quote(file.name)} is not read, so the model has no config; rename it to {CONFIG_FILE}")
+    return new_config(), report
+
+
+def _resolve_name(config: Any, folder_name: str, report: Report) -> None:
+    if config.name not in ("", folder_name):
+        problem = f"name {quote(config.name)} is not that of the model's folder, {quote(folder_name)}"
+        report.fault(("name",), f"{problem}; remove name, or rename the folder")
+    try:
+        config.name = folder_name
+    except ValueError:
+        report.fault((), "the name of the model's folder is not UTF-8; rename the folder")
+
+
+def _check_enums(config: Any, report: Report) -> None:
+    """Protobuf takes any number for an enum."""
+    for path, descriptor, value in walk(config):
+        if descriptor.enum_type and value not in descriptor.enum_type.values_by_number:
+            report.fault(
+                path, f"{value} is not a valid {descriptor.name}; {enum_hint(str(value), descriptor.enum_type)}"
+            )
+
+
+def _check(
+    config: Any, model: Path, report: Report, *, final: bool
+) -> tuple[dict[str, tuple[str, ...]], dict[str, Path]]:
+    """Checks all that auto-complete can change, and returns the labels and warm-up files that it came across."""
+    support.refuse_fields(config, report)
+    check_tensors(config, report, final=final)
+    check_batching(config, report, final=final)
+    return read_labels(config, model, report), check_warmup(config, model, report, final=final)

@@ -1,0 +1,72 @@
+"""Fills in the inputs, outputs and batching that an ONNX model's config leaves out, by Triton's rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from despina.core.errors import quote
+from despina.repository.backends import ONNX
+from despina.repository.faults import Report
+from despina.repository.onnx_graph import Graph, GraphTensor
+from despina.repository.tensors import declared_tensors, inner_dims
+
+_BATCH_SETTING = "default-max-batch-size"
+_DEFAULT_MAX_BATCH_SIZE = 4
+
+
+def needs_completion(config: Any) -> bool:
+    return not ((config.input or config.batch_input) and config.output)
+
+
+def complete_from_graph(config: Any, graph: Graph, settings: Mapping[str, Mapping[str, str]], report: Report) -> None:
+    usable = {
+        kind: [tensor for tensor in tensors.values() if tensor.config_type and not tensor.optional]
+        for kind, tensors in graph.items()
+    }
+    if all(tensor.can_batch for tensors in usable.values() for tensor in tensors):
+        if config.max_batch_size == 0 and not _declares_whole_shapes(config, graph):
+            config.max_batch_size = _default_max_batch_size(settings, report)
+        if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
+            config.dynamic_batching.SetInParent()
+    if not config.input and not config.batch_input:
+        for tensor in usable["input"]:
+            _declare(config, "input", tensor, report)
+    if not config.output:
+        for tensor in graph["output"].values():
+            if tensor.config_type:
+                _declare(config, "output", tensor, report)
+            else:
+                report.warn(
+                    (), f"output {quote(tensor.name)} is not served: {tensor.datatype} is no tensor type of ours"
+                )
+
+
+def _declares_whole_shapes(config: Any, graph: Graph) -> bool:
+    """Whether declared dims include the first dimension. Triton would turn batching on, and then refuse them."""
+    for path, declared in declared_tensors(config):
+        actual = graph[str(path[0])].get(declared.name)
+        is_ragged = getattr(declared, "allow_ragged_batch", False)
+        if actual and actual.shape and not is_ragged and len(inner_dims(declared)) == len(actual.shape):
+            return True
+    return False
+
+
+def _default_max_batch_size(settings: Mapping[str, Mapping[str, str]], report: Report) -> int:
+    text = {**settings.get("", {}), **settings.get(ONNX, {})}.get(_BATCH_SETTING, str(_DEFAULT_MAX_BATCH_SIZE))
+    try:
+        if (size := int(text)) < 2**31:
+            return max(size, 0)
+    except ValueError:
+        pass
+    report.fault((), f"--backend-config sets {_BATCH_SETTING} to {quote(text)}; give a batch size, such as 8")
+    return 0
+
+
+def _declare(config: Any, kind: str, tensor: GraphTensor, report: Report) -> None:
+    batched = config.max_batch_size > 0
+    dims = tensor.config_dims(batched)
+    declared = getattr(config, kind).add(name=tensor.name, data_type=tensor.config_type, dims=dims or [1])
+    if batched and not dims:
+        declared.reshape.SetInParent()
+    if tensor.shape is None:
+        problem = f"the ONNX file gives no rank for {kind} {quote(tensor.name)}, so dims [-1] is assumed"
+        report.warn((), f"{problem}; declare the {kind}s in the config")

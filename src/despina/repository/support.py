@@ -1,0 +1,83 @@
+"""What a config can ask for that this server refuses, or accepts to no effect. docs/config.md has the same tables."""
+
+from typing import Any
+
+from despina.core.errors import quote
+from despina.repository.faults import Report
+from despina.repository.fields import FieldPath, dotted, walk
+
+_WRAP = 'wrap it in a model.py with backend: "python"'
+_EXPORT = f"export the model to ONNX, or {_WRAP}"
+
+# Backends and fields whose absence would change results, each with the way forward.
+REFUSED = {
+    "backend dali": 'write the same steps in a model.py with backend: "python"',
+    "backend fil": _EXPORT,
+    "backend openvino": _EXPORT,
+    "backend pytorch": _EXPORT,
+    "backend tensorflow": _EXPORT,
+    "backend tensorrt": f"serve the ONNX file that the plan was built from, or {_WRAP}",
+    "backend tensorrtllm": _WRAP,
+    "backend vllm": _WRAP,
+    "Python-based backend": 'copy its model.py into the version folder, and set backend: "python"',
+    "compiled backend": _EXPORT,
+    "ensemble_scheduling": "call the steps from the client, or join them in one model.py",
+    "sequence_batching": "remove it, and pass the state as an input and an output",
+    "model_transaction_policy.decoupled": "remove it, and return one response for each request",
+    "model_repository_agents.agents": "do the agent's work before the server starts, and remove it",
+}
+
+_NO_GPU = "it tunes GPU execution"
+_NO_EFFECT = {
+    "cc_model_filenames": "it chooses a file by GPU",
+    "instance_group.host_policy": "instances are not pinned to cores",
+    "instance_group.rate_limiter": "this version has no rate limiter",
+    "instance_group.secondary_devices": "it is for TensorRT",
+    "model_metrics": "this version has no histograms",
+    "optimization.cuda": _NO_GPU,
+    "optimization.eager_batching": _NO_GPU,
+    "optimization.execution_accelerators.cpu_execution_accelerator": "models run on the default CPU provider",
+    "optimization.execution_accelerators.gpu_execution_accelerator": _NO_GPU,
+    "optimization.gather_kernel_buffer_threshold": _NO_GPU,
+    "optimization.input_pinned_memory": _NO_GPU,
+    "optimization.output_pinned_memory": _NO_GPU,
+    "optimization.priority": _NO_GPU,
+    "response_cache.enable": "this version has no response cache",
+}
+_NO_EFFECT_ON_PYTHON = dict.fromkeys(
+    ("batch_input", "batch_output", "model_operations.op_library_filename", "optimization.graph"),
+    "the Python backend does not use it",
+)
+_NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
+    ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy"),
+    "priority_levels is not set",
+)
+
+
+def refuse_backend(kind: str, name: str, path: FieldPath, report: Report) -> None:
+    """`kind` is "backend", "Python-based backend" or "compiled backend"."""
+    way_forward = REFUSED.get(f"{kind} {name}") or REFUSED[kind]
+    report.fault(path, f"the {kind} {quote(name)} is not supported in this version; {way_forward}")
+
+
+def refuse_field(name: str, path: FieldPath, report: Report) -> None:
+    feature = "an ensemble (ensemble_scheduling)" if name == "ensemble_scheduling" else name
+    report.fault(path, f"{feature} is not supported in this version; {REFUSED[name]}")
+
+
+def refuse_fields(config: Any, report: Report) -> None:
+    for path, _, _ in walk(config):
+        if dotted(path) in REFUSED:
+            refuse_field(dotted(path), path, report)
+
+
+def warn_of_idle_fields(config: Any, report: Report) -> None:
+    """Call this before defaults are filled in, or it warns of fields that nobody wrote."""
+    reasons = dict(_NO_EFFECT)
+    if config.backend == "python":
+        reasons |= _NO_EFFECT_ON_PYTHON
+    if not config.dynamic_batching.priority_levels:
+        reasons |= _NO_EFFECT_WITHOUT_PRIORITIES
+    for path, _, _ in walk(config):
+        if reason := reasons.pop(dotted(path), None):
+            report.warn(path, f"{dotted(path)} has no effect here: {reason}")

@@ -1,0 +1,55 @@
+"""The versions that a model's version_policy selects."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from despina.core.errors import listing
+from despina.repository.faults import Report
+from despina.repository.layout import CONFIG_FILE, entries, versions_in
+
+
+def select_versions(config: Any, model: Path, report: Report) -> tuple[int, ...]:
+    present = versions_in(model)
+    policy = config.version_policy
+    if not present:
+        report.fault((), _no_version(model))
+        return ()
+    if policy.HasField("latest"):
+        if policy.latest.num_versions == 0:
+            path = ("version_policy", "latest", "num_versions")
+            report.fault(path, "the version policy selects no version; set num_versions: 1 or more")
+            return ()
+        return tuple(present[-policy.latest.num_versions :])
+    if policy.HasField("specific"):
+        return _specific(policy.specific.versions, present, report)
+    return tuple(present)  # in Triton an empty policy means `all` too
+
+
+def _specific(wanted: list[int], present: list[int], report: Report) -> tuple[int, ...]:
+    path = ("version_policy", "specific", "versions")
+    selected = tuple(version for version in present if version in wanted)
+    absent = sorted(set(wanted) - set(present))
+    if not selected:
+        report.fault(path, f"the version policy selects no version that has a folder; choose from {listing(present)}")
+    elif absent:
+        report.warn(path, f"no folder for version {listing(absent)}, which is not served; add it, or remove it here")
+    return selected
+
+
+def _no_version(model: Path) -> str:
+    if not os.access(model, os.R_OK | os.X_OK):
+        return f"{model} cannot be read; check that it exists, and its permissions"
+    found = [path for path in entries(model) if path.name not in (CONFIG_FILE, "configs", "warmup", "initial_state")]
+    folders = [path for path in found if os.path.isdir(path)]
+    if nested := [folder.name for folder in folders if versions_in(folder)]:
+        fix = f"{listing(nested)} in it may be the models, so pass {model} as the repository"
+    elif files := [path.name for path in found if path.name.startswith("model.") and path not in folders]:
+        fix = f"move {files[0]} to {model / '1' / files[0]}"
+    elif folders:
+        fix = (
+            f"name one with a plain number such as 1, without leading zeros (found {listing(f.name for f in folders)})"
+        )
+    else:
+        fix = f"put the model's file in {model / '1'}"
+    return f"the model has no version folder; {fix}"
