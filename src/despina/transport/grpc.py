@@ -1,0 +1,142 @@
+"""gRPC on a socket. This module is the whole interface for front ends."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import cast
+
+from despina.core.limits import KIB
+from despina.transport.grpc_call import Call, GrpcService, Session, StreamReceiver, UnaryHandler
+from despina.transport.grpc_wire import Status
+from despina.transport.listener import Connections
+
+__all__ = ["Call", "GrpcConnection", "GrpcService", "Status", "StreamReceiver", "UnaryHandler"]
+
+# How long a closing connection waits to hear from its peer.
+PATIENCE_SECONDS = 0.5
+
+_READ_BYTES = 256 * KIB
+# The loop would read a busy socket many times in a row. After a read that took this long, others go first.
+_TURN_SECONDS = 0.005
+
+
+class _ReadBuffer(threading.local):
+    """One for all connections of a loop: each read is fully handled before the next begins."""
+
+    def __init__(self) -> None:
+        self.view = memoryview(bytearray(_READ_BYTES))
+
+
+_read_buffer = _ReadBuffer()
+
+
+class GrpcConnection(asyncio.BufferedProtocol):
+    """Moves bytes between a socket and a `Session`. All that one turn of the loop sends goes out in one write."""
+
+    _transport: asyncio.Transport
+    _session: Session
+
+    def __init__(self, service: GrpcService, connections: Connections) -> None:
+        self._service = service
+        self._connections = connections
+        self._loop = asyncio.get_running_loop()
+        self._shared_buffer = self._buffer = _read_buffer.view
+        self._writable = True
+        self._output_ended = False
+        self._active = False  # bytes have moved since the closing timer was set
+        self._closing_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._session = Session(self._service, functools.partial(self._loop.call_soon, self._flush), monotonic)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._output_ended = True
+        self._buffer = self._shared_buffer
+        if self._closing_timer is not None:
+            self._closing_timer.cancel()
+        self._session.close()
+        self._connections.discard(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        self._buffer = self._session.landing_space() or self._shared_buffer
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        session = self._session
+        data, self._buffer = self._buffer[:nbytes], self._shared_buffer
+        self._active = True
+        if session.closed:
+            return
+        started = monotonic()
+        session.receive(data)
+        if session.closed:
+            # The peer gets a moment to read why. Closing over its unread input would destroy the answer.
+            self._set_closing_timer(self.abort)
+        elif session.rest or monotonic() - started > _TURN_SECONDS:
+            self._transport.pause_reading()
+            self._loop.call_later(session.rest, self._resume_reading)
+
+    def eof_received(self) -> None:
+        self._session.close()
+        self._flush()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        self._loop.call_soon(self._flush)
+
+    def close_when_idle(self) -> None:
+        """Serves the requests that were sent before the peer could know, then closes."""
+        if self._closing_timer is None and not self._transport.is_closing():
+            self._session.begin_drain()
+            self._flush()
+            self._set_closing_timer(self._close_if_quiet)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _flush(self) -> None:
+        transport = self._transport
+        if not self._writable or self._output_ended or transport.is_closing():
+            return
+        output = self._session.sender.take()
+        if len(output) == 1:
+            transport.write(output[0])
+        elif output:
+            transport.writelines(output)
+        if self._closing_timer is not None:
+            self._active |= bool(output)
+            if self._session.finished and not self._session.sender.ready_bytes:
+                self._end_output()
+
+    def _end_output(self) -> None:
+        """Leaves it to the peer to close, so that nothing it still sends can reset the connection under it."""
+        self._output_ended = True
+        self._session.close()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+
+    def _resume_reading(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
+    def _set_closing_timer(self, callback: Callable[[], None]) -> None:
+        if self._closing_timer is not None:
+            self._closing_timer.cancel()
+        self._active = False
+        self._closing_timer = self._loop.call_later(PATIENCE_SECONDS, callback)
+
+    def _close_if_quiet(self) -> None:
+        quiet = not self._active and not self._transport.get_write_buffer_size()
+        self._session.refuse_new_streams()
+        self._flush()
+        if quiet and self._output_ended:
+            self._transport.close()
+        else:
+            self._set_closing_timer(self._close_if_quiet)

@@ -1,0 +1,277 @@
+"""gRPC calls on an HTTP/2 connection, without I/O: routing, the handlers' interface, and each call's life."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from despina.core.buffers import LARGE_BYTES, Allocator, Buffer
+from despina.core.errors import quote
+from despina.core.limits import MAX_MESSAGE_BYTES, MIB
+from despina.transport import grpc_wire
+from despina.transport.compression import ENCODINGS
+from despina.transport.grpc_compressor import ResponseCompressor
+from despina.transport.grpc_reader import Intake, MessageReader
+from despina.transport.grpc_wire import CONTENT_TYPE, OK_TRAILERS, PREFIX, PREFIX_BYTES, RESPONSE_HEADERS, Status
+from despina.transport.http2.connection import Connection
+from despina.transport.http2.headers import Headers
+from despina.transport.http2.stream import Stream
+
+# Of responses that a connection's peer has not taken. Past the first, a streaming call that has some of them gets
+# no further request message until they have left. Past the second, a call that adds to them fails.
+CONGESTED_BYTES = 64 * MIB
+MAX_BACKLOG_BYTES = 4096 * MIB
+
+_HTTP1_TEXT = b"This is the gRPC port, which speaks only HTTP/2. Send HTTP/1.1 requests to the HTTP port.\n"
+
+_log = logging.getLogger("despina")
+_pack_prefix = PREFIX.pack
+_unpack_prefix = PREFIX.unpack_from
+
+
+class StreamReceiver(Protocol):
+    """Takes the request messages of one streaming call. Nothing comes once the call has ended."""
+
+    def message(self, data: Buffer) -> None: ...
+
+    def end(self) -> None:
+        """The client has sent its last message."""
+
+
+# Gets the one request message: `bytes` below LARGE_BYTES, and from there on a view that `allocate` returned.
+UnaryHandler = Callable[["Call", Buffer], None]
+
+
+@dataclass(frozen=True)
+class GrpcService:
+    """Handlers by path, "/package.Service/Method". It is the request that is unary or streaming."""
+
+    unary: Mapping[str, UnaryHandler]
+    streaming: Mapping[str, Callable[["Call"], StreamReceiver]]
+    allocate: Allocator
+    max_decompressed_bytes: int
+    response_compression: bool = False
+
+
+class Session(Connection):
+    """A connection whose streams are calls."""
+
+    HTTP1_ANSWER = (
+        b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
+        % (len(_HTTP1_TEXT), _HTTP1_TEXT)
+    )
+
+    def __init__(self, service: GrpcService, wake: Callable[[], object], clock: Callable[[], float]) -> None:
+        super().__init__(wake, clock)
+        self.service = service
+        self.intake = Intake(service.allocate, service.max_decompressed_bytes)
+
+    def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> "Call":
+        return Call(self, stream_id, headers, receiving)
+
+
+class Call(Stream):
+    """One call. Handlers use `metadata`, `timeout`, `on_cancel`, `reply`, `send` and `finish`.
+
+    The last three may be called at any time on the loop, and do nothing once the call has ended. A buffer given to
+    them may be borrowed until it is written, and must not change. `on_cancel` is called once if anything else
+    ends the call: a reset, a lost connection, a bad message, a limit, or an exception in a handler.
+    """
+
+    __slots__ = ("_compressor", "_ended", "_handler", "_headers", "_reader", "_receiver", "_session", "on_cancel")
+
+    def __init__(self, session: Session, stream_id: int, metadata: Headers, receiving: bool) -> None:
+        Stream.__init__(self, stream_id, metadata, receiving, session.sender.initial_window)
+        self.on_cancel: Callable[[], None] | None = None
+        self._session = session
+        self._ended = False
+        self._headers = RESPONSE_HEADERS  # empty once they are sent
+        self._handler: UnaryHandler | None = None
+        self._receiver: StreamReceiver | None = None
+        self._reader: MessageReader | None = None
+        self._compressor: ResponseCompressor | None = None
+
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that the client would wait when it sent the call. Nothing here enforces it."""
+        text = self.metadata.get("grpc-timeout")
+        return None if text is None else grpc_wire.parse_timeout(text)
+
+    def reply(self, head: bytes, *parts: Buffer) -> None:
+        """Sends the concatenation of the arguments as one message, and ends the call with OK."""
+        self._send_message(head, parts, OK_TRAILERS)
+
+    def send(self, head: bytes, *parts: Buffer) -> None:
+        """Sends the concatenation of the arguments as one message."""
+        self._send_message(head, parts, b"")
+
+    def finish(self, status: Status = Status.OK, message: str = "") -> None:
+        """Ends the call, after the messages sent so far."""
+        if self._ended:
+            return
+        self._end()
+        if self._compressor is not None and self._compressor.backlog:
+            self._compressor.add((), 0, grpc_wire.trailers(status, message))
+            return
+        self._compressor = None
+        encode = grpc_wire.trailers_only if self._headers else grpc_wire.trailers
+        self._session.sender.send(self, b"", (), 0, encode(status, message))
+
+    # What HTTP/2 tells a stream.
+
+    def opened(self) -> None:
+        metadata, service = self.metadata, self._session.service
+        if metadata[":method"] != "POST":
+            self._refuse(Status.INTERNAL, "this is the gRPC port, and a gRPC call is a POST", 405)
+        elif (content_type := metadata.get("content-type", "")) != CONTENT_TYPE and not _is_grpc(content_type):
+            self._refuse(Status.INTERNAL, f"this is the gRPC port: the content-type must be {CONTENT_TYPE}", 415)
+        elif "grpc-encoding" in metadata and metadata["grpc-encoding"] not in ("identity", *ENCODINGS):
+            encoding = quote(metadata["grpc-encoding"])
+            self._refuse(Status.UNIMPLEMENTED, f"cannot decompress {encoding}; use {' or '.join(ENCODINGS)}")
+        else:
+            if service.response_compression:
+                self._choose_compression()
+            self._handler = service.unary.get(metadata[":path"])
+            if self._handler is None:
+                self._open_streaming(metadata[":path"])
+
+    def data_received(self, data: memoryview, end: bool) -> None:
+        if self._reader is None:
+            if self._ended:
+                return
+            size = len(data) - PREFIX_BYTES
+            if end and 0 <= size < LARGE_BYTES and self._handler is not None and _unpack_prefix(data) == (0, size):
+                self.request_message(data[PREFIX_BYTES:].tobytes())  # the usual request, whole in one frame
+                return
+            encoding = self.metadata.get("grpc-encoding", "identity")
+            self._reader = MessageReader(self, self._session.intake, encoding, unary=self._handler is not None)
+        self._reader.feed(data, end)
+
+    def landing_space(self) -> memoryview | None:
+        return None if self._reader is None else self._reader.landing_space()
+
+    def wants_data(self) -> bool:
+        return self._reader is None or not self._reader.held_up
+
+    def drained(self) -> None:
+        if self._reader is not None:
+            self._reader.resume()
+
+    def aborted(self) -> None:
+        on_cancel = self.on_cancel if not self._ended else None
+        self._end()
+        if self._compressor is not None:
+            self._compressor.close()
+            self._compressor = None
+        self._cancel(on_cancel)
+
+    # What the reader tells its consumer.
+
+    def request_message(self, message: Buffer) -> None:
+        try:
+            if self._handler is not None:
+                self._handler(self, message)
+            elif self._receiver is not None:
+                self._receiver.message(message)
+        except Exception:
+            self._handler_failed()
+
+    def request_ended(self) -> None:
+        try:
+            if self._receiver is not None:
+                self._receiver.end()
+        except Exception:
+            self._handler_failed()
+
+    def request_resumed(self) -> None:
+        self._session.refill(self)
+
+    def is_congested(self) -> bool:
+        sender = self._session.sender
+        compressing = 0 if self._compressor is None else self._compressor.backlog
+        return sender.backlog + compressing > CONGESTED_BYTES and (compressing > 0 or sender.is_waiting(self))
+
+    def fail(self, status: Status, message: str) -> None:
+        if not self._ended:
+            on_cancel = self.on_cancel
+            self.finish(status, message)
+            self._cancel(on_cancel)
+
+    def _open_streaming(self, path: str) -> None:
+        open_receiver = self._session.service.streaming.get(path)
+        if open_receiver is None:
+            self._refuse(Status.UNIMPLEMENTED, f"unknown method {quote(path)}")
+            return
+        try:
+            receiver = open_receiver(self)
+        except Exception:
+            self._handler_failed()
+        else:
+            self._receiver = None if self._ended else receiver
+
+    def _choose_compression(self) -> None:
+        accepted = self.metadata.get("grpc-accept-encoding", "").replace(" ", "").split(",")
+        for encoding in ENCODINGS:
+            if encoding in accepted:
+                self._headers = grpc_wire.COMPRESSED_RESPONSE_HEADERS[encoding]
+                self._compressor = ResponseCompressor(encoding, self._emit_compressed)
+                return
+
+    def _send_message(self, head: bytes, parts: Sequence[Buffer], trailers: bytes) -> None:
+        if self._ended:
+            return
+        size = len(head)
+        for part in parts:
+            size += len(part)
+        sender, compressor = self._session.sender, self._compressor
+        if size > MAX_MESSAGE_BYTES:
+            self.fail(Status.RESOURCE_EXHAUSTED, f"a response of {size} bytes is over gRPC's {MAX_MESSAGE_BYTES}")
+            return
+        if sender.backlog + (0 if compressor is None else compressor.backlog) > MAX_BACKLOG_BYTES:
+            self.fail(Status.RESOURCE_EXHAUSTED, f"over {MAX_BACKLOG_BYTES} bytes of responses are waiting to be read")
+            return
+        data = (_pack_prefix(0, size), head, *parts)
+        if trailers:
+            self._end()
+        if compressor is None:
+            sender.send(self, self._headers, data, PREFIX_BYTES + size, trailers)
+            self._headers = b""
+        else:
+            compressor.add(data, PREFIX_BYTES + size, trailers)
+
+    def _emit_compressed(self, data: Sequence[Buffer], size: int, trailers: bytes) -> None:
+        self._session.sender.send(self, self._headers, data, size, trailers)
+        self._headers = b""
+        if trailers:
+            self._compressor = None
+        elif self._reader is not None and self._reader.held_up:
+            asyncio.get_running_loop().call_soon(self.drained)  # not now: a handler may be in the middle of `send`
+
+    def _refuse(self, status: Status, message: str, http_status: int = 200) -> None:
+        self._end()
+        self._compressor = None
+        self._session.sender.send(self, b"", (), 0, grpc_wire.trailers_only(status, message, http_status))
+
+    def _handler_failed(self) -> None:
+        _log.exception("the handler of %s failed", self.metadata[":path"])
+        self.fail(Status.INTERNAL, "the server failed to handle the call; its log has the reason")
+
+    def _cancel(self, on_cancel: Callable[[], None] | None) -> None:
+        try:
+            if on_cancel is not None:
+                on_cancel()
+        except Exception:
+            _log.exception("cancelling a call of %s failed", self.metadata[":path"])
+
+    def _end(self) -> None:
+        """Lets go of all that refers back to the call, so that it and its buffers are freed without the collector."""
+        self._ended = True
+        self.on_cancel = self._receiver = None
+        if self._reader is not None:
+            self._reader.close()
+            self._reader = None
+
+
+def _is_grpc(content_type: str) -> bool:
+    return content_type.startswith((f"{CONTENT_TYPE}+", f"{CONTENT_TYPE};"))

@@ -1,0 +1,99 @@
+"""gRPC's vocabulary on HTTP/2: statuses, header blocks, message prefixes and timeouts."""
+
+import enum
+import re
+import struct
+import urllib.parse
+
+from despina.core.limits import KIB
+from despina.transport.compression import ENCODINGS
+from despina.transport.http2.compression import Field, encode
+
+CONTENT_TYPE = "application/grpc"
+PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its size
+PREFIX_BYTES = PREFIX.size
+
+# Percent-encoded. Clients begin to refuse metadata at 8 KiB, and would then report that and not our error.
+MAX_STATUS_MESSAGE_BYTES = 6 * KIB
+
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+_CUT_MARK = " [...] "
+_TIMEOUT = re.compile(r"([0-9]{1,8})([HMSmun])")
+_SECONDS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class StatusError(Exception):
+    """A reason for the transport itself to end a call."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+RESPONSE_HEADERS = encode((":status", "200"), ("content-type", CONTENT_TYPE))
+COMPRESSED_RESPONSE_HEADERS = {
+    encoding: encode((":status", "200"), ("content-type", CONTENT_TYPE), ("grpc-encoding", encoding))
+    for encoding in ENCODINGS
+}
+OK_TRAILERS = encode(("grpc-status", "0"))
+
+
+def trailers(status: Status, message: str) -> bytes:
+    return encode(*_status_fields(status, message))
+
+
+def trailers_only(status: Status, message: str, http_status: int = 200) -> bytes:
+    """The one header block of a response without messages."""
+    return encode(
+        (":status", str(http_status)),
+        ("content-type", CONTENT_TYPE),
+        ("grpc-accept-encoding", ",".join(("identity", *ENCODINGS))),
+        *_status_fields(status, message),
+    )
+
+
+def parse_timeout(text: str) -> float | None:
+    """The seconds that a grpc-timeout header stands for, or None if it is malformed."""
+    match = _TIMEOUT.fullmatch(text)
+    return int(match[1]) * _SECONDS[match[2]] if match else None
+
+
+def _status_fields(status: Status, message: str) -> list[Field]:
+    fields = [("grpc-status", str(status.value))]
+    if message := message.strip():  # HTTP/2 allows no space around a value
+        fields.append(("grpc-message", _fitted(message)))
+    return fields
+
+
+def _fitted(message: str) -> str:
+    """A long message loses its middle: a traceback has its cause at the end."""
+    if len(message) <= MAX_STATUS_MESSAGE_BYTES and len(whole := _escape(message)) <= MAX_STATUS_MESSAGE_BYTES:
+        return whole
+    kept = (min(len(message), MAX_STATUS_MESSAGE_BYTES) - len(_CUT_MARK)) // 2
+    while len(cut := _escape(message[:kept] + _CUT_MARK + message[-kept:])) > MAX_STATUS_MESSAGE_BYTES:
+        kept = kept * 7 // 8
+    return cut
+
+
+def _escape(text: str) -> str:
+    return urllib.parse.quote(text, safe=_UNESCAPED, errors="replace")

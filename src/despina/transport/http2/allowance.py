@@ -1,0 +1,24 @@
+"""How much of something a peer may do: a burst, and then so many a second."""
+
+from collections.abc import Callable
+
+
+class Allowance:
+    __slots__ = ("_balance", "_burst", "_clock", "_rate", "_updated")
+
+    def __init__(self, burst: int, rate: int, clock: Callable[[], float]) -> None:
+        self._burst = burst
+        self._rate = rate
+        self._clock = clock
+        self._balance: float = burst
+        self._updated = clock()
+
+    def spend(self, amount: int = 1) -> float:
+        """Returns the seconds until the peer is within its allowance again: zero if it still is."""
+        now = self._clock()
+        self._balance = min(self._burst, self._balance + (now - self._updated) * self._rate) - amount
+        self._updated = now
+        return max(0.0, -self._balance / self._rate)
+
+    def restore(self) -> None:
+        self._balance = self._burst

@@ -1,0 +1,471 @@
+"""The receiving half of a connection, and its life: bytes in, calls on streams out."""
+
+import enum
+from collections.abc import Callable
+from typing import ClassVar
+
+from despina.core.buffers import LARGE_BYTES
+from despina.core.limits import MAX_CONCURRENT_STREAMS, MAX_HEADER_BYTES, MIB
+from despina.transport.http2.allowance import Allowance
+from despina.transport.http2.frames import (
+    ACK,
+    CONTINUATION,
+    DATA,
+    DEFAULT_FRAME_BYTES,
+    DEFAULT_WINDOW,
+    END_HEADERS,
+    END_STREAM,
+    FRAME_HEADER,
+    FRAME_HEADER_BYTES,
+    GOAWAY,
+    HAS_PRIORITY,
+    HEADERS,
+    LARGEST_FRAME_BYTES,
+    MAX_STREAM_ID,
+    MAX_WINDOW,
+    PADDED,
+    PING,
+    PREFACE,
+    PRIORITY,
+    PUSH_PROMISE,
+    RST_STREAM,
+    SETTING,
+    SETTINGS,
+    WINDOW_UPDATE,
+    WORD,
+    ErrorCode,
+    ProtocolError,
+    Setting,
+    StreamError,
+    check_priority,
+    frame,
+    header_fragment,
+    unpadded_size,
+    wrong_size,
+)
+from despina.transport.http2.headers import HeaderReader, Headers
+from despina.transport.http2.sender import Sender
+from despina.transport.http2.stream import STREAM_WINDOW, Stream
+
+MAX_FRAME_BYTES = 4 * MIB  # of DATA, which is never buffered. Other frames are held to MAX_HEADER_BYTES.
+CONNECTION_WINDOW = 1024 * MIB  # always refilled: back-pressure is by stream
+MAX_UNREAD_BYTES = MIB  # of our acknowledgements and resets, behind a full socket
+# Frames that move no request forward, counted since the last one that did. Past this the connection ends.
+IDLE_FRAME_BURST, IDLE_FRAMES_A_SECOND = 4096, 100
+# Past this the peer is only slowed: an overloaded client that gives up on every call looks just like an attack.
+RESET_BURST, RESETS_A_SECOND = 4096, 5000
+
+_STREAM_REFILL_AT = STREAM_WINDOW // 2
+_CONNECTION_REFILL_AT = CONNECTION_WINDOW // 2
+_OUR_SETTINGS = {
+    Setting.MAX_CONCURRENT_STREAMS: MAX_CONCURRENT_STREAMS,
+    Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+    Setting.MAX_FRAME_SIZE: MAX_FRAME_BYTES,
+    Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+}
+_GREETING = frame(SETTINGS, 0, 0, b"".join(SETTING.pack(*item) for item in _OUR_SETTINGS.items())) + frame(
+    WINDOW_UPDATE, 0, 0, WORD.pack(CONNECTION_WINDOW - DEFAULT_WINDOW)
+)
+_DRAIN_PING = b"draining"
+_NO_DATA = memoryview(b"")
+
+_unpack_header = FRAME_HEADER.unpack_from
+
+
+class _Phase(enum.Enum):
+    SERVING = enum.auto()
+    WARNED = enum.auto()  # a GOAWAY is on its way, and requests that cross it are still served
+    REFUSING = enum.auto()
+
+
+class Connection:
+    """The application subclasses this with `create_stream`, feeds `receive`, and writes what `sender` collects."""
+
+    HTTP1_ANSWER: ClassVar[bytes] = b"HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+
+    def __init__(self, wake: Callable[[], object], clock: Callable[[], float]) -> None:
+        self.streams: dict[int, Stream] = {}
+        self.sender = Sender(self.streams, wake)
+        self.closed = False  # nothing more is read. What `sender` has is the last output.
+        self.rest = 0.0  # seconds for which reading should pause, after this `receive`
+        self._phase = _Phase.SERVING
+        self._greeted = False
+        self._last_stream_id = 0
+        self._last_accepted_id = MAX_STREAM_ID  # as the latest GOAWAY gave it
+        self._window = CONNECTION_WINDOW
+        self._headers = HeaderReader()
+        self._idle_frames = Allowance(IDLE_FRAME_BURST, IDLE_FRAMES_A_SECOND, clock)
+        self._resets = Allowance(RESET_BURST, RESETS_A_SECOND, clock)
+        self._data_received = 0
+        self._progress = (0, 0, 0)
+
+        # Where the last read ended: before a frame's header or a control frame was whole...
+        self._unparsed = b""
+        # ...or inside a DATA frame.
+        self._data_stream: Stream | None = None
+        self._data_left = 0
+        self._padding_left = 0
+
+        self._required: int | None = SETTINGS  # the only type that the next frame may have
+        self._block = bytearray()  # a header block that awaits its CONTINUATION
+        self._block_flags = 0
+        self._block_stream_id = 0
+
+    def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> Stream:
+        raise NotImplementedError
+
+    @property
+    def finished(self) -> bool:
+        """No response is outstanding, and no request will be accepted."""
+        return self.closed or (self._phase is _Phase.REFUSING and not self.streams)
+
+    def landing_space(self) -> memoryview | None:
+        """The final place of the next bytes, if they are many. Read into it, and pass that part to `receive`."""
+        if self._data_left >= LARGE_BYTES and self._data_stream is not None:
+            space = self._data_stream.landing_space()
+            if space is not None and len(space) >= LARGE_BYTES:
+                return space[: self._data_left]
+        return None
+
+    def receive(self, data: memoryview) -> None:
+        """Handles the next bytes from the peer, and keeps no reference to them."""
+        if self.closed:
+            return
+        self.rest = 0.0
+        if self._unparsed:
+            data, self._unparsed = memoryview(self._unparsed + data), b""
+        try:
+            if self._data_left or self._padding_left:
+                data = self._continue_data(data)
+            elif not self._greeted:
+                data = self._read_preface(data)
+            self._read_frames(data)
+        except ProtocolError as error:
+            self._go_away(min(self._last_stream_id, self._last_accepted_id), error.code, str(error))
+            self.close()
+
+    def refill(self, stream: Stream) -> None:
+        """Restores the stream's window if much of it is used up, unless the stream wants no data for now."""
+        if stream.receive_window < _STREAM_REFILL_AT and stream.receiving and stream.wants_data():
+            self.sender.write(frame(WINDOW_UPDATE, 0, stream.id, WORD.pack(STREAM_WINDOW - stream.receive_window)))
+            stream.receive_window = STREAM_WINDOW
+
+    def begin_drain(self) -> None:
+        """Tells the peer to open no more streams. Its answer to a PING shows when the last one has arrived."""
+        if self._phase is _Phase.SERVING and not self.closed:
+            self._phase = _Phase.WARNED
+            if self._greeted:
+                self._warn()
+
+    def refuse_new_streams(self) -> None:
+        """Ends the wait that `begin_drain` began."""
+        if self._phase is not _Phase.REFUSING and not self.closed:
+            self._phase = _Phase.REFUSING
+            if self._greeted:
+                self._go_away(self._last_stream_id)
+            else:
+                self.close()
+
+    def close(self) -> None:
+        """Aborts every stream."""
+        self.closed = True
+        self._data_stream = None
+        self._data_left = 0
+        while self.streams:
+            self._abort(self.streams.popitem()[1])
+
+    def _read_preface(self, data: memoryview) -> memoryview:
+        start = data[: len(PREFACE)].tobytes()
+        if start == PREFACE:
+            self._greeted = True
+            self.sender.write(_GREETING)
+            if self._phase is _Phase.WARNED:
+                self._warn()
+            return data[len(PREFACE) :]
+        if PREFACE.startswith(start):
+            self._unparsed = start
+        elif start[:1].isalpha() and not start.startswith(b"PRI "):
+            self.sender.write(self.HTTP1_ANSWER)
+            self.close()
+        else:
+            self.sender.write(_GREETING)
+            raise ProtocolError("the connection does not begin with HTTP/2's preface")
+        return _NO_DATA
+
+    def _read_frames(self, data: memoryview) -> None:
+        at, end = 0, len(data)
+        while (start := at + FRAME_HEADER_BYTES) <= end:
+            word, flags, stream_id = _unpack_header(data, at)
+            kind, length = word & 0xFF, word >> 8
+            stream_id &= MAX_STREAM_ID
+            stop = start + length
+            if self._required is not None and kind != self._required:
+                raise ProtocolError(f"expected a frame of type {self._required}, not {kind}")
+            if kind == DATA:
+                size = length
+                if flags & PADDED:
+                    if length and start == end:
+                        break
+                    size = unpadded_size(data[start:stop], length)
+                    start += 1
+                stream = self._admit_data(flags, stream_id, length, size)
+                if stop > end:
+                    self._data_stream, self._data_left, self._padding_left = stream, size, stop - start - size
+                    self._continue_data(data[start:])
+                    return
+                if stream is not None:
+                    stream.data_received(data[start : start + size], not stream.receiving)
+            elif length > MAX_HEADER_BYTES:
+                code = ErrorCode.FRAME_SIZE_ERROR if length > MAX_FRAME_BYTES else ErrorCode.ENHANCE_YOUR_CALM
+                raise ProtocolError(f"a frame of type {kind} is over {MAX_HEADER_BYTES} bytes", code)
+            elif stop > end:
+                break
+            else:
+                try:
+                    _HANDLERS[kind](self, flags, stream_id, data[start:stop].tobytes())
+                except StreamError as error:
+                    self._reset(stream_id, error.code)
+            at = stop
+        if at < end:
+            self._unparsed = data[at:].tobytes()
+
+    def _admit_data(self, flags: int, stream_id: int, length: int, size: int) -> Stream | None:
+        """Accounts for a DATA frame with `size` bytes of content, and returns the stream that is to get them."""
+        if length > MAX_FRAME_BYTES:
+            raise ProtocolError(f"a DATA frame is over {MAX_FRAME_BYTES} bytes", ErrorCode.FRAME_SIZE_ERROR)
+        self._window -= length
+        if self._window < _CONNECTION_REFILL_AT:
+            self._answer(frame(WINDOW_UPDATE, 0, 0, WORD.pack(CONNECTION_WINDOW - self._window)))
+            self._window = CONNECTION_WINDOW
+        if not size:
+            self._count_idle_frame()
+        stream = self.streams.get(stream_id)
+        if stream is None:
+            self._check_was_opened(stream_id)
+            return None  # it may have crossed our reset
+        self._data_received += size
+        stream.received += size
+        stream.receive_window -= length
+        if not stream.receiving:
+            error = ErrorCode.STREAM_CLOSED
+        elif stream.receive_window < 0:
+            error = ErrorCode.FLOW_CONTROL_ERROR
+        elif not flags & END_STREAM:
+            if stream.receive_window < _STREAM_REFILL_AT:
+                self.refill(stream)
+            return stream
+        elif _has_declared_length(stream):
+            stream.receiving = False
+            return stream
+        else:
+            error = ErrorCode.PROTOCOL_ERROR
+        self._reset(stream_id, error)
+        return None
+
+    def _continue_data(self, data: memoryview) -> memoryview:
+        """Takes what belongs to the DATA frame in progress, and returns the rest."""
+        size = min(self._data_left, len(data))
+        padding = min(self._padding_left, len(data) - size)
+        self._data_left -= size
+        self._padding_left -= padding
+        stream = self._data_stream
+        if stream is not None:
+            if not self._data_left:
+                self._data_stream = None
+            stream.data_received(data[:size], not (self._data_left or stream.receiving))
+        return data[size + padding :]
+
+    def _on_headers(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if not stream_id & 1:
+            raise ProtocolError("a client's streams have odd numbers")
+        if flags & (PADDED | HAS_PRIORITY):
+            payload = header_fragment(flags, stream_id, payload)
+        if not flags & END_HEADERS:
+            self._required = CONTINUATION
+            self._block += payload
+            self._block_flags, self._block_stream_id = flags, stream_id
+            return
+        if stream_id <= self._last_stream_id:
+            self._on_trailers(flags, stream_id, payload)
+            return
+        self._last_stream_id = stream_id
+        headers = self._headers.request(payload)
+        if len(self.streams) >= MAX_CONCURRENT_STREAMS or stream_id > self._last_accepted_id:
+            raise StreamError("no more streams are accepted", ErrorCode.REFUSED_STREAM)
+        stream = self.streams[stream_id] = self.create_stream(stream_id, headers, not flags & END_STREAM)
+        if stream.receiving:
+            stream.opened()
+        elif _has_declared_length(stream):
+            stream.opened()
+            stream.data_received(_NO_DATA, True)
+        else:
+            raise StreamError("the request has a content-length and no content")
+
+    def _on_continuation(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if self._required != CONTINUATION or stream_id != self._block_stream_id:
+            raise ProtocolError("a CONTINUATION frame continues nothing")
+        self._count_idle_frame()
+        if len(self._block) + len(payload) > MAX_HEADER_BYTES:
+            raise ProtocolError(f"a header block is over {MAX_HEADER_BYTES} bytes", ErrorCode.ENHANCE_YOUR_CALM)
+        self._block += payload
+        if flags & END_HEADERS:
+            block = bytes(self._block)
+            self._block.clear()
+            self._required = None
+            self._on_headers(self._block_flags & END_STREAM | END_HEADERS, stream_id, block)
+
+    def _on_trailers(self, flags: int, stream_id: int, block: bytes) -> None:
+        are_trailers = self._headers.skip(block)
+        stream = self.streams.get(stream_id)
+        if stream is None:
+            if not are_trailers:
+                raise ProtocolError("a new stream must have a higher number than all before it")
+            self._count_idle_frame()
+        elif not stream.receiving:
+            raise StreamError("the request has ended already", ErrorCode.STREAM_CLOSED)
+        elif are_trailers and flags & END_STREAM and _has_declared_length(stream):
+            stream.receiving = False
+            stream.data_received(_NO_DATA, True)
+        else:
+            raise StreamError("the trailers are malformed")
+
+    def _on_window_update(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if len(payload) != WORD.size:
+            raise wrong_size("WINDOW_UPDATE")
+        increment = WORD.unpack(payload)[0] & MAX_WINDOW
+        if not stream_id:
+            if not increment:
+                raise ProtocolError("a WINDOW_UPDATE frame adds nothing")
+            self.sender.widen_connection(increment)
+        elif (stream := self.streams.get(stream_id)) is None:
+            self._check_was_opened(stream_id)
+        elif increment:
+            self.sender.widen_stream(stream, increment)
+        else:
+            raise StreamError("a WINDOW_UPDATE frame adds nothing")
+
+    def _on_rst_stream(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if len(payload) != WORD.size:
+            raise wrong_size("RST_STREAM")
+        self._check_was_opened(stream_id)
+        stream = self.streams.pop(stream_id, None)
+        if stream is None:
+            self._count_idle_frame()
+        else:
+            self.rest = self._resets.spend()
+            self._abort(stream)
+
+    def _on_settings(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if stream_id or (flags & ACK and self._required == SETTINGS):
+            raise ProtocolError("a SETTINGS frame is out of place")
+        if len(payload) % SETTING.size or (flags & ACK and payload):
+            raise wrong_size("SETTINGS")
+        self._required = None
+        self._count_idle_frame(1 + len(payload) // SETTING.size)
+        if flags & ACK:
+            return
+        window = self.sender.initial_window
+        # The other settings limit what we never do: push, or fill a header table.
+        for setting, value in SETTING.iter_unpack(payload):
+            if setting == Setting.INITIAL_WINDOW_SIZE:
+                if value > MAX_WINDOW:
+                    raise ProtocolError("the initial window is too large", ErrorCode.FLOW_CONTROL_ERROR)
+                window = value
+            elif setting == Setting.MAX_FRAME_SIZE:
+                if not DEFAULT_FRAME_BYTES <= value <= LARGEST_FRAME_BYTES:
+                    raise ProtocolError("the maximum frame size is out of range")
+                self.sender.max_frame_bytes = value
+            elif setting == Setting.ENABLE_PUSH and value > 1:
+                raise ProtocolError("ENABLE_PUSH is neither 0 nor 1")
+        if window != self.sender.initial_window:
+            self._count_idle_frame(len(self.streams) // 16)  # the work grows with their number
+            self.sender.change_initial_window(window)
+        self._answer(frame(SETTINGS, ACK, 0))
+
+    def _on_ping(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if stream_id:
+            raise ProtocolError("a PING frame names a stream")
+        if len(payload) != len(_DRAIN_PING):
+            raise wrong_size("PING")
+        self._count_idle_frame()
+        if not flags & ACK:
+            self._answer(frame(PING, ACK, 0, payload))
+        elif payload == _DRAIN_PING and self._phase is _Phase.WARNED:
+            self.refuse_new_streams()
+
+    def _on_goaway(self, flags: int, stream_id: int, payload: bytes) -> None:
+        """It limits only the streams that we open, which are none. The peer closes when it has its answers."""
+        if stream_id:
+            raise ProtocolError("a GOAWAY frame names a stream")
+        if len(payload) < 2 * WORD.size:
+            raise wrong_size("GOAWAY")
+        self._count_idle_frame()
+
+    def _on_priority(self, flags: int, stream_id: int, payload: bytes) -> None:
+        if not stream_id:
+            raise ProtocolError("a PRIORITY frame names no stream")
+        check_priority(stream_id, payload)
+        self._count_idle_frame()
+
+    def _on_push_promise(self, flags: int, stream_id: int, payload: bytes) -> None:
+        raise ProtocolError("a client cannot push")
+
+    def _on_unknown(self, flags: int, stream_id: int, payload: bytes) -> None:
+        self._count_idle_frame()
+
+    def _check_was_opened(self, stream_id: int) -> None:
+        if stream_id > self._last_stream_id or not stream_id & 1:
+            raise ProtocolError(f"stream {stream_id} was never opened")
+
+    def _count_idle_frame(self, weight: int = 1) -> None:
+        # Progress is looked for here, so that the frames which make it pay nothing.
+        progress = (self._last_stream_id, self._data_received, self.sender.data_sent)
+        if progress != self._progress:
+            self._progress = progress
+            self._idle_frames.restore()
+        if self._idle_frames.spend(weight):
+            raise ProtocolError("too many frames that carry no request", ErrorCode.ENHANCE_YOUR_CALM)
+
+    def _answer(self, frames: bytes) -> None:
+        """Sends what the peer's own frames call for, which is the one way that it could pile up our output."""
+        if self.sender.ready_bytes > MAX_UNREAD_BYTES:
+            raise ProtocolError("the peer sends, but does not read", ErrorCode.ENHANCE_YOUR_CALM)
+        self.sender.write(frames)
+
+    def _reset(self, stream_id: int, code: ErrorCode) -> None:
+        self.rest = self._resets.spend()
+        self._answer(frame(RST_STREAM, 0, stream_id, WORD.pack(code)))
+        stream = self.streams.pop(stream_id, None)
+        if stream is not None:
+            self._abort(stream)
+
+    def _abort(self, stream: Stream) -> None:
+        self.sender.discard(stream)
+        stream.aborted()
+
+    def _warn(self) -> None:
+        self._go_away(MAX_STREAM_ID)
+        self.sender.write(frame(PING, 0, 0, _DRAIN_PING))
+
+    def _go_away(self, last_id: int, code: ErrorCode = ErrorCode.NO_ERROR, reason: str = "") -> None:
+        self._last_accepted_id = last_id
+        self.sender.write(frame(GOAWAY, 0, 0, WORD.pack(last_id) + WORD.pack(code) + reason.encode()))
+
+
+_KNOWN_HANDLERS = {
+    HEADERS: Connection._on_headers,
+    PRIORITY: Connection._on_priority,
+    RST_STREAM: Connection._on_rst_stream,
+    SETTINGS: Connection._on_settings,
+    PUSH_PROMISE: Connection._on_push_promise,
+    PING: Connection._on_ping,
+    GOAWAY: Connection._on_goaway,
+    WINDOW_UPDATE: Connection._on_window_update,
+    CONTINUATION: Connection._on_continuation,
+}
+_HANDLERS = [_KNOWN_HANDLERS.get(kind, Connection._on_unknown) for kind in range(256)]
+
+
+def _has_declared_length(stream: Stream) -> bool:
+    declared = stream.metadata.get("content-length")
+    return declared is None or declared == str(stream.received).zfill(len(declared))

@@ -1,0 +1,242 @@
+"""The sending half of a connection: framing, the peer's flow-control windows, and fairness between streams."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from despina.core.buffers import Buffer
+from despina.core.limits import KIB, MIB
+from despina.transport.http2.frames import (
+    DATA,
+    DEFAULT_FRAME_BYTES,
+    DEFAULT_WINDOW,
+    END_HEADERS,
+    END_STREAM,
+    FRAME_HEADER,
+    HEADERS,
+    MAX_WINDOW,
+    RST_STREAM,
+    WORD,
+    ErrorCode,
+    ProtocolError,
+    StreamError,
+    frame,
+)
+from despina.transport.http2.stream import Stream
+
+# Past this much untaken output, responses wait on their streams, which then still count against the peer's limit.
+_READY_BYTES = 256 * KIB
+# About what one `take` draws from waiting streams: a long response gives way to other work this often.
+_TAKE_BYTES = MIB
+
+_pack_header = FRAME_HEADER.pack
+
+Output = list[Buffer | bytearray]
+
+
+class _Outbox:
+    """What one stream has yet to send. Large buffers are borrowed, and small ones are copied together."""
+
+    __slots__ = ("chunks", "headers", "size", "stream", "trailers")
+
+    def __init__(self, stream: Stream, headers: bytes) -> None:
+        self.stream = stream
+        self.headers = headers
+        self.chunks: deque[memoryview | bytearray] = deque()
+        self.size = 0
+        self.trailers = b""
+
+    def add(self, part: Buffer) -> None:
+        chunks = self.chunks
+        self.size += len(part)
+        if len(part) >= DEFAULT_FRAME_BYTES:
+            chunks.append(memoryview(part))
+        elif chunks and isinstance(last := chunks[-1], bytearray) and len(last) < DEFAULT_FRAME_BYTES:
+            last.extend(part)
+        elif part:
+            chunks.append(bytearray(part))
+
+    def remove(self, limit: int) -> memoryview:
+        chunk = memoryview(self.chunks.popleft())
+        if len(chunk) > limit:
+            self.chunks.appendleft(chunk[limit:])
+            chunk = chunk[:limit]
+        self.size -= len(chunk)
+        return chunk
+
+
+class Sender:
+    """Collects output until `take`. It calls `wake` when there is some, and not again before that `take`."""
+
+    __slots__ = (
+        "_awake",
+        "_outboxes",
+        "_ready",
+        "_streams",
+        "_unblocked",
+        "_wake",
+        "_window",
+        "backlog",
+        "data_sent",
+        "initial_window",
+        "max_frame_bytes",
+    )
+
+    def __init__(self, streams: dict[int, Stream], wake: Callable[[], object]) -> None:
+        self.initial_window = DEFAULT_WINDOW
+        self.max_frame_bytes = DEFAULT_FRAME_BYTES
+        self.backlog = 0  # bytes of data that wait on all streams
+        self.data_sent = 0
+        self._streams = streams  # the open ones, shared with the receiving half
+        self._wake = wake
+        self._awake = False
+        self._window = DEFAULT_WINDOW
+        self._ready = bytearray()
+        self._outboxes: dict[int, _Outbox] = {}  # next to be served first
+        self._unblocked = False  # some outbox may be able to move
+
+    @property
+    def ready_bytes(self) -> int:
+        return len(self._ready)
+
+    def is_waiting(self, stream: Stream) -> bool:
+        return stream.id in self._outboxes
+
+    def write(self, frames: bytes) -> None:
+        """Sends frames that flow control does not apply to."""
+        self._ready += frames
+        self._notify()
+
+    def send(self, stream: Stream, headers: bytes, data: Sequence[Buffer], size: int, trailers: bytes) -> None:
+        """Sends `size` bytes of data between two header blocks, on an open stream. Any of the three may be empty.
+
+        Trailers end the stream. A block must fit a frame of the default size.
+        """
+        stream_id, ready = stream.id, self._ready
+        if (
+            size > DEFAULT_FRAME_BYTES
+            or size > self._window
+            or size > stream.send_window
+            or stream_id in self._outboxes
+            or len(ready) > _READY_BYTES
+        ):
+            self._enqueue(stream, headers, data, size, trailers)
+            return
+        if headers:
+            ready += _pack_header(len(headers) << 8 | HEADERS, END_HEADERS, stream_id)
+            ready += headers
+        if size:
+            self._window -= size
+            stream.send_window -= size
+            self.data_sent += size
+            ready += _pack_header(size << 8 | DATA, 0, stream_id)
+            for part in data:
+                ready += part
+        if trailers:
+            ready += self._close(stream, trailers)
+        if not self._awake:
+            self._awake = True
+            self._wake()
+
+    def take(self) -> Output:
+        """The next bytes for the socket. If more could follow at once, `wake` is called again."""
+        output: Output = [self._ready] if self._ready else []
+        self._ready = bytearray()
+        self._awake = False
+        if self._unblocked:
+            self._serve_outboxes(output)
+        return output
+
+    def discard(self, stream: Stream) -> None:
+        """Forgets what the stream had yet to send."""
+        outbox = self._outboxes.pop(stream.id, None)
+        if outbox is not None:
+            self.backlog -= outbox.size
+
+    def widen_connection(self, increment: int) -> None:
+        self._window += increment
+        if self._window > MAX_WINDOW:
+            raise ProtocolError("the connection's window overflows", ErrorCode.FLOW_CONTROL_ERROR)
+        if self._outboxes:
+            self._unblock()
+
+    def widen_stream(self, stream: Stream, increment: int) -> None:
+        stream.send_window += increment
+        if stream.send_window > MAX_WINDOW:
+            raise StreamError("the stream's window overflows", ErrorCode.FLOW_CONTROL_ERROR)
+        if stream.id in self._outboxes:
+            self._unblock()
+
+    def change_initial_window(self, window: int) -> None:
+        """Moves the window of every open stream by the difference, which may leave it below zero."""
+        change, self.initial_window = window - self.initial_window, window
+        for stream in self._streams.values():
+            stream.send_window += change
+            if stream.send_window > MAX_WINDOW:
+                raise ProtocolError("a stream's window overflows", ErrorCode.FLOW_CONTROL_ERROR)
+        self._unblock()
+
+    def _enqueue(self, stream: Stream, headers: bytes, data: Sequence[Buffer], size: int, trailers: bytes) -> None:
+        outbox = self._outboxes.get(stream.id)
+        if outbox is None:
+            outbox = self._outboxes[stream.id] = _Outbox(stream, headers)
+        for part in data:
+            outbox.add(part)
+        outbox.trailers = trailers
+        self.backlog += size
+        self._unblock()
+
+    def _serve_outboxes(self, output: Output) -> None:
+        self._unblocked = False
+        allowance = _TAKE_BYTES
+        drained = []
+        for outbox in list(self._outboxes.values()):
+            stream = outbox.stream
+            if outbox.headers:
+                output.append(frame(HEADERS, END_HEADERS, stream.id, outbox.headers))
+                outbox.headers = b""
+            sent = self._send_data(outbox, min(allowance, self._window, stream.send_window), output)
+            allowance -= sent
+            if not outbox.size:
+                del self._outboxes[stream.id]
+                if outbox.trailers:
+                    output.append(self._close(stream, outbox.trailers))
+                    allowance -= len(outbox.trailers)
+                else:
+                    drained.append(stream)
+            elif sent:
+                self._outboxes[stream.id] = self._outboxes.pop(stream.id)  # to the back of the line
+            if allowance <= 0:
+                self._unblock()
+                break
+        for stream in drained:
+            stream.drained()
+
+    def _send_data(self, outbox: _Outbox, limit: int, output: Output) -> int:
+        stream = outbox.stream
+        sent = 0
+        while sent < limit and outbox.size:
+            chunk = outbox.remove(min(limit - sent, self.max_frame_bytes))
+            output += (_pack_header(len(chunk) << 8 | DATA, 0, stream.id), chunk)
+            sent += len(chunk)
+        self._window -= sent
+        stream.send_window -= sent
+        self.backlog -= sent
+        self.data_sent += sent
+        return sent
+
+    def _close(self, stream: Stream, trailers: bytes) -> bytes:
+        """Closes the stream, and returns the frames that say so."""
+        del self._streams[stream.id]
+        frames = _pack_header(len(trailers) << 8 | HEADERS, END_HEADERS | END_STREAM, stream.id) + trailers
+        if stream.receiving:
+            frames += frame(RST_STREAM, 0, stream.id, WORD.pack(ErrorCode.NO_ERROR))  # the rest is not needed
+        return frames
+
+    def _unblock(self) -> None:
+        self._unblocked = True
+        self._notify()
+
+    def _notify(self) -> None:
+        if not self._awake:
+            self._awake = True
+            self._wake()

@@ -1,0 +1,41 @@
+"""One request and its response: HTTP/2's account of it, and what the application is told."""
+
+from despina.core.limits import MIB
+from despina.transport.http2.headers import Headers
+
+# What a peer may send on a stream before it hears from us. Most requests never need a WINDOW_UPDATE.
+STREAM_WINDOW = 16 * MIB
+
+
+class Stream:
+    """The application subclasses this, so that a request costs one object, and overrides the methods."""
+
+    __slots__ = ("id", "metadata", "receive_window", "received", "receiving", "send_window")
+
+    def __init__(self, stream_id: int, metadata: Headers, receiving: bool, send_window: int) -> None:
+        self.id = stream_id
+        self.metadata = metadata
+        self.receiving = receiving  # the peer has not ended its side
+        self.received = 0
+        self.receive_window = STREAM_WINDOW
+        self.send_window = send_window
+
+    def opened(self) -> None:
+        """The stream is known to the connection, and may be answered."""
+
+    def data_received(self, data: memoryview, end: bool) -> None:
+        """The next piece of the request. `data` is valid only until this returns."""
+
+    def landing_space(self) -> memoryview | None:
+        """Where the request's next bytes will be stored, if that is known: they may be read straight into it."""
+        return None
+
+    def wants_data(self) -> bool:
+        """While this is false the window is not refilled. Call `Connection.refill` when it turns true."""
+        return True
+
+    def drained(self) -> None:
+        """All that was waiting to be sent on this stream has left."""
+
+    def aborted(self) -> None:
+        """The stream was reset, or the connection ended, before all of the response had left."""
