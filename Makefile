@@ -5,7 +5,7 @@ VENV ?= .venv
 HTTP_PORT ?= 8000
 GRPC_PORT ?= 8001
 METRICS_PORT ?= 8002
-# Passed on by serve, test and bench: make test ARGS='-k batch'
+# Passed on by test and bench: make test ARGS='-k batch'
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -31,7 +31,7 @@ serve: $(STAMP)-base
 	@exec $(BIN)/despina serve --model-repository examples/quickstart \
 		--http-address 127.0.0.1 --http-port $(HTTP_PORT) \
 		--grpc-address 127.0.0.1 --grpc-port $(GRPC_PORT) \
-		--metrics-address 127.0.0.1 --metrics-port $(METRICS_PORT) $(ARGS)
+		--metrics-address 127.0.0.1 --metrics-port $(METRICS_PORT)
 
 test: $(STAMP)-group-test
 	$(BIN)/python -m pytest $(ARGS)

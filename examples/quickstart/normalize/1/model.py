@@ -1,5 +1,8 @@
 """Scales vectors to length 1, as is done to embeddings before a cosine search."""
 
+# Triton adds the classes to pb_utils only after it has imported this file.
+from __future__ import annotations
+
 import numpy as np
 
 import triton_python_backend_utils as pb_utils

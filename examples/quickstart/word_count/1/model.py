@@ -1,5 +1,8 @@
 """Counts the words in some texts, commonest first."""
 
+# Triton adds the classes to pb_utils only after it has imported this file.
+from __future__ import annotations
+
 import re
 from collections import Counter
 
