@@ -10,7 +10,7 @@ from despina.repository.text import decode
 
 
 def read_labels(config: Any, model: Path, report: Report) -> dict[str, tuple[str, ...]]:
-    """By output name. A label's line is its class, so an empty line counts."""
+    """By output name. A label's line is its class, so an empty line counts, as a class without a label."""
     labels: dict[str, tuple[str, ...]] = {}
     for index, output in enumerate(config.output):
         if not output.label_filename:
@@ -27,5 +27,12 @@ def read_labels(config: Any, model: Path, report: Report) -> dict[str, tuple[str
         else:
             if guessed:
                 report.warn(path, f"{file} is not UTF-8, and was read as Windows-1252; save it as UTF-8")
-            labels.setdefault(output.name, tuple(text.removesuffix("\n").split("\n")) if text else ())
+            labels.setdefault(output.name, _lines(text))
     return labels
+
+
+def _lines(text: str) -> tuple[str, ...]:
+    lines = text.split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return tuple(lines)

@@ -28,7 +28,7 @@ REFUSED = {
 }
 
 _NO_GPU = "it tunes GPU execution"
-_NO_EFFECT = {
+NO_EFFECT = {
     "cc_model_filenames": "it chooses a file by GPU",
     "instance_group.host_policy": "instances are not pinned to cores",
     "instance_group.rate_limiter": "this version has no rate limiter",
@@ -44,11 +44,11 @@ _NO_EFFECT = {
     "optimization.priority": _NO_GPU,
     "response_cache.enable": "this version has no response cache",
 }
-_NO_EFFECT_ON_PYTHON = dict.fromkeys(
+NO_EFFECT_ON_PYTHON = dict.fromkeys(
     ("batch_input", "batch_output", "model_operations.op_library_filename", "optimization.graph"),
     "the Python backend does not use it",
 )
-_NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
+NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
     ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy"),
     "priority_levels is not set",
 )
@@ -73,11 +73,11 @@ def refuse_fields(config: Any, report: Report) -> None:
 
 def warn_of_idle_fields(config: Any, report: Report) -> None:
     """Call this before defaults are filled in, or it warns of fields that nobody wrote."""
-    reasons = dict(_NO_EFFECT)
+    reasons = dict(NO_EFFECT)
     if config.backend == "python":
-        reasons |= _NO_EFFECT_ON_PYTHON
+        reasons |= NO_EFFECT_ON_PYTHON
     if not config.dynamic_batching.priority_levels:
-        reasons |= _NO_EFFECT_WITHOUT_PRIORITIES
+        reasons |= NO_EFFECT_WITHOUT_PRIORITIES
     for path, _, _ in walk(config):
         if reason := reasons.pop(dotted(path), None):
             report.warn(path, f"{dotted(path)} has no effect here: {reason}")

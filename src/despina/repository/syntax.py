@@ -24,7 +24,7 @@ _STRAY_MARKS = {
     "$": "starts a placeholder that was never filled in; put the value in its place",
     "()": "does not make a list; use [ and ]",
 }
-_ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(.))""")
+_ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-3]|[4-7](?![0-7]{2})|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(.))""")
 _FIELD_ALIASES = {"shape": "dims", "dtype": "data_type", "type": "data_type", "batch_size": "max_batch_size"}
 _ENUM_ALIASES = {
     "BYTES": "STRING",
