@@ -1,5 +1,5 @@
 """The server's side of HTTP/2 (RFC 9113), without I/O.
 
 `connection` reads what the peer sends, `sender` writes what we send, and a `stream` is where the two meet the
-application. `headers` checks requests, `compression` is HPACK, and `frames` has the wire's constants.
+application. `headers` checks requests, `compression` is HPACK, and `frames` and `settings` are the wire format.
 """

@@ -12,7 +12,6 @@ from despina.transport.http2.frames import (
     CONTINUATION,
     DATA,
     DEFAULT_FRAME_BYTES,
-    DEFAULT_WINDOW,
     END_HEADERS,
     END_STREAM,
     FRAME_HEADER,
@@ -20,7 +19,6 @@ from despina.transport.http2.frames import (
     GOAWAY,
     HAS_PRIORITY,
     HEADERS,
-    LARGEST_FRAME_BYTES,
     MAX_STREAM_ID,
     MAX_WINDOW,
     PADDED,
@@ -35,7 +33,6 @@ from despina.transport.http2.frames import (
     WORD,
     ErrorCode,
     ProtocolError,
-    Setting,
     StreamError,
     check_priority,
     frame,
@@ -45,10 +42,9 @@ from despina.transport.http2.frames import (
 )
 from despina.transport.http2.headers import HeaderReader, Headers
 from despina.transport.http2.sender import Sender
-from despina.transport.http2.stream import STREAM_WINDOW, Stream
+from despina.transport.http2.settings import CONNECTION_WINDOW, GREETING, MAX_FRAME_BYTES, STREAM_WINDOW, read_settings
+from despina.transport.http2.stream import Stream
 
-MAX_FRAME_BYTES = 4 * MIB  # of DATA, which is never buffered. Other frames are held to MAX_HEADER_BYTES.
-CONNECTION_WINDOW = 1024 * MIB  # always refilled: back-pressure is by stream
 MAX_UNREAD_BYTES = MIB  # of our acknowledgements and resets, behind a full socket
 # Frames that move no request forward, counted since the last one that did. Past this the connection ends.
 IDLE_FRAME_BURST, IDLE_FRAMES_A_SECOND = 4096, 100
@@ -57,15 +53,6 @@ RESET_BURST, RESETS_A_SECOND = 4096, 5000
 
 _STREAM_REFILL_AT = STREAM_WINDOW // 2
 _CONNECTION_REFILL_AT = CONNECTION_WINDOW // 2
-_OUR_SETTINGS = {
-    Setting.MAX_CONCURRENT_STREAMS: MAX_CONCURRENT_STREAMS,
-    Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
-    Setting.MAX_FRAME_SIZE: MAX_FRAME_BYTES,
-    Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
-}
-_GREETING = frame(SETTINGS, 0, 0, b"".join(SETTING.pack(*item) for item in _OUR_SETTINGS.items())) + frame(
-    WINDOW_UPDATE, 0, 0, WORD.pack(CONNECTION_WINDOW - DEFAULT_WINDOW)
-)
 _DRAIN_PING = b"draining"
 _NO_DATA = memoryview(b"")
 
@@ -178,7 +165,7 @@ class Connection:
         start = data[: len(PREFACE)].tobytes()
         if start == PREFACE:
             self._greeted = True
-            self.sender.write(_GREETING)
+            self.sender.write(GREETING)
             if self._phase is _Phase.WARNED:
                 self._warn()
             return data[len(PREFACE) :]
@@ -188,7 +175,7 @@ class Connection:
             self.sender.write(self.HTTP1_ANSWER)
             self.close()
         else:
-            self.sender.write(_GREETING)
+            self.sender.write(GREETING)
             raise ProtocolError("the connection does not begin with HTTP/2's preface")
         return _NO_DATA
 
@@ -215,6 +202,8 @@ class Connection:
                     return
                 if stream is not None:
                     stream.data_received(data[start : start + size], not stream.receiving)
+                    if size >= DEFAULT_FRAME_BYTES:
+                        stop = self._gather_data(stream, size, data, stop)
             elif length > MAX_HEADER_BYTES:
                 code = ErrorCode.FRAME_SIZE_ERROR if length > MAX_FRAME_BYTES else ErrorCode.ENHANCE_YOUR_CALM
                 raise ProtocolError(f"a frame of type {kind} is over {MAX_HEADER_BYTES} bytes", code)
@@ -261,6 +250,26 @@ class Connection:
             error = ErrorCode.PROTOCOL_ERROR
         self._reset(stream_id, error)
         return None
+
+    def _gather_data(self, stream: Stream, size: int, data: memoryview, at: int) -> int:
+        """Handles a run of plain DATA frames of one size as one frame, and returns where the run ends.
+
+        grpc-go and nghttp2 cut a large message into frames of 16 KiB, whatever we allow.
+        """
+        space = stream.landing_space()
+        if space is None:
+            return at
+        header, step = (size << 8 | DATA, 0, stream.id), FRAME_HEADER_BYTES + size
+        filled = 0
+        for _ in range(min((len(data) - at) // step, len(space) // size, MAX_FRAME_BYTES // size)):
+            if _unpack_header(data, at) != header:
+                break
+            at += step
+            space[filled : filled + size] = data[at - size : at]
+            filled += size
+        if filled and self._admit_data(0, stream.id, filled, filled):
+            stream.data_received(space[:filled], False)
+        return at
 
     def _continue_data(self, data: memoryview) -> memoryview:
         """Takes what belongs to the DATA frame in progress, and returns the rest."""
@@ -364,22 +373,11 @@ class Connection:
         self._count_idle_frame(1 + len(payload) // SETTING.size)
         if flags & ACK:
             return
-        window = self.sender.initial_window
-        # The other settings limit what we never do: push, or fill a header table.
-        for setting, value in SETTING.iter_unpack(payload):
-            if setting == Setting.INITIAL_WINDOW_SIZE:
-                if value > MAX_WINDOW:
-                    raise ProtocolError("the initial window is too large", ErrorCode.FLOW_CONTROL_ERROR)
-                window = value
-            elif setting == Setting.MAX_FRAME_SIZE:
-                if not DEFAULT_FRAME_BYTES <= value <= LARGEST_FRAME_BYTES:
-                    raise ProtocolError("the maximum frame size is out of range")
-                self.sender.max_frame_bytes = value
-            elif setting == Setting.ENABLE_PUSH and value > 1:
-                raise ProtocolError("ENABLE_PUSH is neither 0 nor 1")
-        if window != self.sender.initial_window:
+        sender = self.sender
+        window, sender.max_frame_bytes = read_settings(payload, sender.initial_window, sender.max_frame_bytes)
+        if window != sender.initial_window:
             self._count_idle_frame(len(self.streams) // 16)  # the work grows with their number
-            self.sender.change_initial_window(window)
+            sender.change_initial_window(window)
         self._answer(frame(SETTINGS, ACK, 0))
 
     def _on_ping(self, flags: int, stream_id: int, payload: bytes) -> None:

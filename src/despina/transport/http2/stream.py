@@ -1,10 +1,7 @@
 """One request and its response: HTTP/2's account of it, and what the application is told."""
 
-from despina.core.limits import MIB
 from despina.transport.http2.headers import Headers
-
-# What a peer may send on a stream before it hears from us. Most requests never need a WINDOW_UPDATE.
-STREAM_WINDOW = 16 * MIB
+from despina.transport.http2.settings import STREAM_WINDOW
 
 
 class Stream:

@@ -1,0 +1,50 @@
+"""What we allow a peer, and what a peer's SETTINGS allow us."""
+
+from despina.core.limits import MAX_CONCURRENT_STREAMS, MAX_HEADER_BYTES, MIB
+from despina.transport.http2.frames import (
+    DEFAULT_FRAME_BYTES,
+    DEFAULT_WINDOW,
+    LARGEST_FRAME_BYTES,
+    MAX_WINDOW,
+    SETTING,
+    SETTINGS,
+    WINDOW_UPDATE,
+    WORD,
+    ErrorCode,
+    ProtocolError,
+    Setting,
+    frame,
+)
+
+MAX_FRAME_BYTES = 4 * MIB  # of DATA, which is never buffered. Other frames are held to MAX_HEADER_BYTES.
+STREAM_WINDOW = 16 * MIB  # so that most requests never need a WINDOW_UPDATE
+CONNECTION_WINDOW = 1024 * MIB  # always refilled: back-pressure is by stream
+
+_OURS = {
+    Setting.MAX_CONCURRENT_STREAMS: MAX_CONCURRENT_STREAMS,
+    Setting.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+    Setting.MAX_FRAME_SIZE: MAX_FRAME_BYTES,
+    Setting.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
+}
+GREETING = frame(SETTINGS, 0, 0, b"".join(SETTING.pack(*item) for item in _OURS.items())) + frame(
+    WINDOW_UPDATE, 0, 0, WORD.pack(CONNECTION_WINDOW - DEFAULT_WINDOW)
+)
+
+
+def read_settings(payload: bytes, window: int, frame_bytes: int) -> tuple[int, int]:
+    """The peer's initial window and maximum frame size after a SETTINGS frame, given those before it.
+
+    Its other settings are advice, or limit what we never do: push, or fill a header table.
+    """
+    for setting, value in SETTING.iter_unpack(payload):
+        if setting == Setting.INITIAL_WINDOW_SIZE:
+            if value > MAX_WINDOW:
+                raise ProtocolError("the initial window is too large", ErrorCode.FLOW_CONTROL_ERROR)
+            window = value
+        elif setting == Setting.MAX_FRAME_SIZE:
+            if not DEFAULT_FRAME_BYTES <= value <= LARGEST_FRAME_BYTES:
+                raise ProtocolError("the maximum frame size is out of range")
+            frame_bytes = value
+        elif setting == Setting.ENABLE_PUSH and value > 1:
+            raise ProtocolError("ENABLE_PUSH is neither 0 nor 1")
+    return window, frame_bytes
