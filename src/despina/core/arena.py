@@ -1,0 +1,192 @@
+"""Shared memory for large tensors, which cross between processes as addresses.
+
+The arena is one sparse file. The server leases a range of it to each process, itself included,
+which allocates there without asking anyone. A lease has a region for each block size, all powers
+of two, so an address tells its block's size and nothing ever fragments. Only the pages that were
+written cost memory.
+
+Nothing is freed by hand. A block is in use for as long as a view of it exists: a memoryview, a
+NumPy array, a DLPack capsule, or a write that a socket has not finished.
+"""
+
+import collections
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.limits import MIB
+
+_SMALLEST_BLOCK_BITS = 15
+_REGION_BITS = 38
+_REGIONS = 32
+_LEASE_BYTES = _REGIONS << _REGION_BITS
+_WINDOW_BYTES = 32 * MIB  # smaller blocks share a mapping
+_PUNCH_HOLE_KEEP_SIZE = 0x03
+
+
+class _Block:
+    """What views of a block refer to. When the last one goes, so does this, and `release` is called."""
+
+    address: int
+    release: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.release()
+
+
+@functools.cache
+def _block_type(capacity: int) -> Any:
+    return type("Block", (_Block, ctypes.c_ubyte * capacity), {})
+
+
+def _capacity(address: int) -> int:
+    return 1 << (_SMALLEST_BLOCK_BITS + (address >> _REGION_BITS) % _REGIONS)
+
+
+def locate(buffer: Buffer) -> tuple[int, int] | None:
+    """The address of the block that `buffer` lies in and its start there, or None if it is not in the arena."""
+    if isinstance(buffer, memoryview) and isinstance(buffer.obj, _Block):
+        block: Any = buffer.obj
+        return block.address, ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer)) - ctypes.addressof(block)
+    return None
+
+
+class Arena:
+    """One process's access to the arena's file."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._windows: dict[int, mmap.mmap] = {}
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    def view(self, address: int, release: Callable[[], None]) -> memoryview:
+        """The whole block at `address`. `release` is called, on any thread, once no view of it is left."""
+        capacity = _capacity(address)
+        offset = address % _WINDOW_BYTES
+        window = self._windows.get(address - offset)
+        if window is None:
+            window = self._map(address - offset, max(capacity, _WINDOW_BYTES))
+        block = _block_type(capacity).from_buffer(window, offset)
+        block.address, block.release = address, release
+        return memoryview(block).cast("B")
+
+    def discard(self, address: int, size: int) -> None:
+        """Gives the pages of a range back to the system. Elsewhere than on Linux, they wait to be used again."""
+        if sys.platform == "linux":
+            _libc().fallocate(self.fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(address), ctypes.c_int64(size))
+
+    def _map(self, address: int, size: int) -> mmap.mmap:
+        try:
+            window = mmap.mmap(self.fd, size, offset=address)
+        except OSError as error:
+            raise ServingError(Code.UNAVAILABLE, f"cannot map {size} bytes for a tensor: {error.strerror}") from None
+        if size == _WINDOW_BYTES:  # a larger one goes with its block
+            self._windows[address] = window
+        return window
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+class Lease:
+    """A range of the arena. Once nothing refers to this object, the range is emptied and leased anew."""
+
+    def __init__(self, base: int) -> None:
+        self.base = base
+
+
+class OwnedArena(Arena):
+    """The server's arena: it makes the file, and leases its ranges."""
+
+    def __init__(self) -> None:
+        super().__init__(_anonymous_file())
+        self._size = 0
+        self._vacant: list[int] = []
+
+    def lease(self) -> Lease:
+        if not self._vacant:
+            os.ftruncate(self.fd, self._size + _LEASE_BYTES)
+            self._vacant.append(self._size)
+            self._size += _LEASE_BYTES
+        lease = Lease(self._vacant.pop())
+        weakref.finalize(lease, self._take_back, lease.base).atexit = False
+        return lease
+
+    def _take_back(self, base: int) -> None:
+        self.discard(base, _LEASE_BYTES)
+        self._vacant.append(base)
+
+
+def _anonymous_file() -> int:
+    # Never /dev/shm, which containers cap at 64 MB.
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("despina-arena")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+class Heap:
+    """Allocates blocks in one lease, from any thread.
+
+    Writing to fresh pages costs far more than the copy itself, so the most recently freed blocks
+    keep theirs, up to `warm_limit` bytes.
+    """
+
+    def __init__(self, arena: Arena, lease: Lease, warm_limit: int) -> None:
+        self.arena = arena
+        self._lease = lease
+        self._warm_limit = warm_limit
+        self._lock = threading.RLock()  # the garbage collector may free a block in the middle of `allocate`
+        self._ever_used = [0] * _REGIONS
+        self._free: list[collections.deque[int]] = [collections.deque() for _ in range(_REGIONS)]
+        self._warm: collections.OrderedDict[int, int] = collections.OrderedDict()
+        self._warm_bytes = 0
+
+    def allocate(self, size: int) -> memoryview:
+        region = max((size - 1).bit_length() - _SMALLEST_BLOCK_BITS, 0)
+        with self._lock:
+            if region < _REGIONS and self._free[region]:
+                address = self._free[region].pop()
+                warm = self._warm.pop(address, 0)
+                self._warm_bytes -= warm
+            else:
+                address = self._extend(region, size)
+        release = functools.partial(self._release, region, address)
+        try:
+            return self.arena.view(address, release)[:size]
+        except ServingError:
+            release()
+            raise
+
+    def _extend(self, region: int, size: int) -> int:
+        capacity = 1 << (_SMALLEST_BLOCK_BITS + region)
+        if region >= _REGIONS or self._ever_used[region] + capacity > 1 << _REGION_BITS:
+            raise ServingError(Code.UNAVAILABLE, f"no room for another tensor of {size} bytes; try again later")
+        address = self._lease.base + (region << _REGION_BITS) + self._ever_used[region]
+        self._ever_used[region] += capacity
+        return address
+
+    def _release(self, region: int, address: int) -> None:
+        capacity = _capacity(address)
+        with self._lock:
+            if capacity > self._warm_limit:
+                self.arena.discard(address, capacity)
+            else:
+                self._warm[address] = capacity
+                self._warm_bytes += capacity
+            self._free[region].append(address)
+            while self._warm_bytes > self._warm_limit:
+                coldest, size = self._warm.popitem(last=False)
+                self._warm_bytes -= size
+                self.arena.discard(coldest, size)

@@ -1,0 +1,104 @@
+"""Requests and responses, whatever protocol they came by.
+
+All of a request but its id and its tensors' bytes is its header. A client sends the same header
+again and again, so front ends reuse one object for it, and each later stage remembers its own
+work on that header by the object's identity. Headers are therefore never changed once made.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.tensors import TensorSpec
+
+Scalar = bool | int | float | str
+
+SEQUENCE_START = 1
+SEQUENCE_END = 2
+
+_SEQUENCE_FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
+_RESERVED_PREFIX = "triton_"
+_STREAM_PARAMETER = "triton_enable_empty_final_response"
+
+
+@dataclass(slots=True, eq=False)
+class RequestHeader:
+    model_name: str
+    model_version: str  # empty for the newest
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...] = ()  # empty for all
+    class_counts: Mapping[str, int] = field(default_factory=dict)  # outputs wanted as their top classes
+    parameters: Mapping[str, Scalar] = field(default_factory=dict)  # those that are meant for the model
+    priority: int = 0
+    timeout_us: int = 0
+    correlation_id: int | str = 0
+    flags: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class ResponseHeader:
+    model_name: str
+    model_version: str
+    outputs: tuple[TensorSpec, ...]
+    parameters: Mapping[str, Scalar]
+
+
+def request_header(
+    model_name: str,
+    model_version: str,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[tuple[str, Mapping[str, object]]],
+    parameters: Mapping[str, object],
+) -> RequestHeader:
+    """Makes a header from the protocol's terms: outputs come with their parameters."""
+    header = RequestHeader(model_name, model_version, tuple(inputs), tuple(dict.fromkeys(name for name, _ in outputs)))
+    class_counts = {}
+    for name, output_parameters in outputs:
+        refuse_shared_memory("output", name, output_parameters)
+        if count := _unsigned(f"'classification' of output {quote(name)}", output_parameters.get("classification", 0)):
+            class_counts[name] = count
+    header.class_counts = class_counts
+    header.parameters = _take_parameters(header, parameters)
+    return header
+
+
+def refuse_shared_memory(role: str, name: str, parameters: Mapping[str, object]) -> None:
+    if "shared_memory_region" in parameters:
+        raise ServingError(
+            Code.UNSUPPORTED,
+            f"{role} {quote(name)} names a shared memory region, which is not supported; send tensors in the message",
+        )
+
+
+def _take_parameters(header: RequestHeader, parameters: Mapping[str, object]) -> dict[str, Scalar]:
+    """Moves the parameters that the server acts on into `header`, and returns the rest."""
+    for_model: dict[str, Scalar] = {}
+    for name, value in parameters.items():
+        if not isinstance(value, (bool, int, float, str)):
+            raise invalid(f"parameter {quote(name)} must be a string, a number or a boolean, got {quote(value)}")
+        if name == "priority":
+            header.priority = _unsigned("'priority'", value)
+        elif name == "timeout":
+            header.timeout_us = 0 if isinstance(value, int) and value < 0 else _unsigned("'timeout'", value)
+        elif name == "sequence_id":
+            header.correlation_id = value if isinstance(value, str) else _unsigned("'sequence_id'", value)
+        elif name in _SEQUENCE_FLAGS:
+            if not isinstance(value, bool):
+                raise invalid(f"parameter {quote(name)} must be true or false, got {quote(value)}")
+            header.flags |= _SEQUENCE_FLAGS[name] * value
+        elif not name.startswith(_RESERVED_PREFIX):
+            for_model[name] = value
+        elif name != _STREAM_PARAMETER:
+            raise invalid(f"parameter {quote(name)}: names that start with '{_RESERVED_PREFIX}' are reserved")
+    return for_model
+
+
+def _unsigned(what: str, value: object) -> int:
+    if type(value) is not int or not 0 <= value < 2**64:
+        raise invalid(f"parameter {what} must be a whole number from 0 to 2^64-1, got {quote(value)}")
+    return value
+
+
+# One tensor's bytes for each tensor of a header, in its order.
+Buffers = Sequence[Buffer]

@@ -1,0 +1,112 @@
+"""Tensors as they travel: a description, and row-major little-endian bytes."""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from despina.core import datatypes
+from despina.core.buffers import Buffer
+from despina.core.datatypes import DataType
+from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.limits import MAX_RANK
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Shape = tuple[int, ...]
+
+NUMPY_TYPES: dict[DataType, np.dtype[Any]] = {datatype: np.dtype(datatype.numpy_name) for datatype in datatypes.ALL}
+
+_LENGTH = struct.Struct("<I")
+_MOST_ELEMENTS = 2**59  # more 8-byte elements than this overflow NumPy's sizes, even in an empty array
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    datatype: DataType
+    shape: Shape
+
+    @property
+    def element_count(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{quote(self.name)} ({self.datatype} {list(self.shape)})"
+
+
+def input_spec(name: str, datatype_name: str, shape: Iterable[int]) -> TensorSpec:
+    """The description of an input as a client gave it, checked as far as that is possible without a model."""
+    datatype = datatypes.BY_NAME.get(datatype_name)
+    if datatype is None:
+        hint = suggestion(datatype_name.upper().replace("STRING", "BYTES"), datatypes.BY_NAME)
+        raise invalid(
+            f"input {quote(name)} has the invalid datatype {quote(datatype_name)}{hint}; "
+            f"expected one of {listing(datatypes.BY_NAME)}"
+        )
+    dims = tuple(shape)
+    if len(dims) > MAX_RANK:
+        raise invalid(f"input {quote(name)} has {len(dims)} dimensions; the limit is {MAX_RANK}")
+    if min(dims, default=0) < 0:
+        raise invalid(f"input {quote(name)} has the shape {list(dims)}; a request gives actual sizes, never -1")
+    if math.prod(filter(None, dims)) > _MOST_ELEMENTS:
+        raise invalid(f"input {quote(name)} has the shape {list(dims)}, which is too large to exist")
+    return TensorSpec(name, datatype, dims)
+
+
+def pack_strings(elements: Iterable[object]) -> bytes:
+    """The bytes of a BYTES tensor: each element after its length. What is not bytes is sent as its text."""
+    parts: list[bytes] = []
+    for element in elements:
+        data = bytes(element) if isinstance(element, (bytes, bytearray, memoryview)) else str(element).encode()
+        parts += (_LENGTH.pack(len(data)), data)
+    return b"".join(parts)
+
+
+def unpack_strings(buffer: Buffer, spec: TensorSpec | None = None) -> list[bytes]:
+    """The elements of a BYTES tensor, which must be as many as `spec` says."""
+    data = bytes(buffer)
+    expected = len(data) if spec is None else spec.element_count
+    elements: list[bytes] = []
+    position, end = 0, len(data)
+    while position + 4 <= end and len(elements) < expected:
+        start = position + 4
+        position = start + _LENGTH.unpack_from(data, position)[0]
+        elements.append(data[start:position])
+    if position > end:
+        raise _bad_strings(spec, f"element {len(elements) - 1} runs {position - end} bytes past the end of the data")
+    if spec is not None and len(elements) < expected:
+        raise _bad_strings(spec, f"expected {expected} string elements, got {len(elements)}")
+    if position < end:
+        raise _bad_strings(spec, f"{end - position} bytes are left over after {len(elements)} string elements")
+    return elements
+
+
+def _bad_strings(spec: TensorSpec | None, fault: str) -> ServingError:
+    subject = "BYTES tensor" if spec is None else f"input {spec}"
+    return invalid(f"{subject}: {fault}; each element is a 4-byte little-endian length, then that many bytes")
+
+
+def object_array(elements: list[Any], shape: Shape) -> Array:
+    # np.array(elements) would make fixed-width strings and strip their trailing NULs.
+    array = np.empty(len(elements), dtype=object)
+    array[:] = elements
+    return array.reshape(shape)
+
+
+def bfloat16_to_float32(bits: Array) -> Array:
+    widened: Array = bits.astype(np.uint32) << 16
+    return widened.view(np.float32)
+
+
+def float32_to_bfloat16(values: Array) -> Array:
+    """The bits of the nearest BF16 values, ties to even."""
+    bits = values.view(np.uint32)
+    rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+    return np.where(np.isnan(values), 0x7FC0, rounded).astype(np.uint16)
+
+
+def as_numbers(datatype: DataType, buffer: Buffer) -> Array:
+    """A flat array of a numeric tensor's values."""
+    array = np.frombuffer(buffer, NUMPY_TYPES[datatype])
+    return bfloat16_to_float32(array) if datatype is datatypes.BF16 else array

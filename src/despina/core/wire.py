@@ -1,0 +1,84 @@
+"""The headers of requests and results as a frame carries them: JSON, since each is decoded only once."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from despina.core import datatypes
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.requests import RequestHeader, Scalar
+from despina.core.tensors import TensorSpec
+
+
+@dataclass(slots=True, eq=False)
+class WorkHeader:
+    """A request's header as the model sees it: checked, reshaped, and with its outputs spelt out."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: frozenset[str]
+    rows: int
+    parameters: str  # JSON
+    timeout_us: int
+    correlation_id: int | str
+    flags: int
+
+
+@dataclass(slots=True, eq=False)
+class ResultHeader:
+    outputs: tuple[TensorSpec, ...]
+    parameters: Mapping[str, Scalar]
+    undeclared: Sequence[str]  # outputs that the model made, and that were dropped
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def load(data: Buffer) -> Any:
+    return json.loads(bytes(data))
+
+
+def encode_work(header: RequestHeader, inputs: Iterable[TensorSpec], outputs: Iterable[str], rows: int) -> bytes:
+    parameters = json.dumps(header.parameters, separators=(",", ":"), ensure_ascii=False) if header.parameters else "{}"
+    return dump(
+        [_plain(inputs), list(outputs), rows, parameters, header.timeout_us, header.correlation_id, header.flags]
+    )
+
+
+def decode_work(data: Buffer) -> WorkHeader:
+    inputs, outputs, *rest = load(data)
+    return WorkHeader(_specs(inputs), frozenset(outputs), *rest)
+
+
+def encode_result(result: ResultHeader) -> bytes:
+    return dump({"outputs": _plain(result.outputs), "parameters": result.parameters, "undeclared": result.undeclared})
+
+
+def decode_result(data: Buffer) -> ResultHeader:
+    """Raises the error that `data` holds, if it holds one."""
+    result = decode_reply(data)
+    return ResultHeader(_specs(result["outputs"]), result["parameters"], result["undeclared"])
+
+
+def encode_error(error: ServingError) -> bytes:
+    # A model's message may hold lone surrogates, which no protocol can send.
+    return dump({"error": [error.code, error.message.encode(errors="backslashreplace").decode()]})
+
+
+def decode_reply(data: Buffer) -> dict[str, Any]:
+    """Raises the error that `data` holds, if it holds one."""
+    reply: dict[str, Any] = load(data)
+    if "error" in reply:
+        code, message = reply["error"]
+        raise ServingError(Code(code), message)
+    return reply
+
+
+def _plain(specs: Iterable[TensorSpec]) -> list[Any]:
+    return [(name, datatype.name, shape) for name, datatype, shape in specs]
+
+
+def _specs(plain: list[Any]) -> tuple[TensorSpec, ...]:
+    return tuple([TensorSpec(name, datatypes.BY_NAME[datatype], tuple(shape)) for name, datatype, shape in plain])
