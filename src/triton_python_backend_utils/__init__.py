@@ -1,1 +1,72 @@
-"""The name under which model.py files import their utilities."""
+"""The utilities that a model.py imports. They need no server, so a model can be unit-tested with them."""
+
+from despina.core import requests as _requests
+from despina.runtime.pb_utils import messages as _messages
+from despina.runtime.pb_utils.context import get_model_dir
+from despina.runtime.pb_utils.conversions import (
+    TRITON_STRING_TO_NUMPY,
+    deserialize_bytes_tensor,
+    numpy_to_triton_type,
+    serialize_byte_tensor,
+    triton_string_to_numpy,
+    triton_to_numpy_type,
+)
+from despina.runtime.pb_utils.errors import TritonError, TritonModelException
+from despina.runtime.pb_utils.logger import Logger
+from despina.runtime.pb_utils.messages import (
+    InferenceRequest,
+    InferenceResponse,
+    PreferredMemory,
+    get_input_tensor_by_name,
+    get_output_tensor_by_name,
+)
+from despina.runtime.pb_utils.model_config import (
+    ModelConfig,
+    get_input_config_by_name,
+    get_output_config_by_name,
+    using_decoupled_model_transaction_policy,
+)
+from despina.runtime.pb_utils.tensor import Tensor
+from despina.runtime.pb_utils.unsupported import MetricFamily, is_model_ready, load_model, unload_model
+
+TRITONSERVER_MEMORY_CPU = _messages.MemoryType.CPU
+TRITONSERVER_MEMORY_GPU = _messages.MemoryType.GPU
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _requests.SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _requests.SEQUENCE_END
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+
+__all__ = [
+    "TRITONSERVER_MEMORY_CPU",
+    "TRITONSERVER_MEMORY_GPU",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_START",
+    "TRITONSERVER_REQUEST_RELEASE_ALL",
+    "TRITONSERVER_REQUEST_RELEASE_RESCHEDULE",
+    "TRITONSERVER_RESPONSE_COMPLETE_FINAL",
+    "TRITON_STRING_TO_NUMPY",
+    "InferenceRequest",
+    "InferenceResponse",
+    "Logger",
+    "MetricFamily",
+    "ModelConfig",
+    "PreferredMemory",
+    "Tensor",
+    "TritonError",
+    "TritonModelException",
+    "deserialize_bytes_tensor",
+    "get_input_config_by_name",
+    "get_input_tensor_by_name",
+    "get_model_dir",
+    "get_output_config_by_name",
+    "get_output_tensor_by_name",
+    "is_model_ready",
+    "load_model",
+    "numpy_to_triton_type",
+    "serialize_byte_tensor",
+    "triton_string_to_numpy",
+    "triton_to_numpy_type",
+    "unload_model",
+    "using_decoupled_model_transaction_policy",
+]

@@ -1,0 +1,97 @@
+"""Turns a frame into a batch, runs it, and turns its outcomes into a frame."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from despina.core import datatypes, wire
+from despina.core.arena import Heap
+from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.errors import ServingError
+from despina.core.frames import TIMES
+from despina.core.memo import Memo
+from despina.core.tensors import Array, TensorSpec, pack_strings
+from despina.core.wire import ResultHeader, WorkHeader
+from despina.runtime.backend import Answer, Batch, Config, Instance, Outcome, Work
+from despina.runtime.failures import report
+
+
+class BatchRunner:
+    def __init__(self, instance: Instance, config: Config, heap: Heap, is_cancelled: Callable[[int], bool]) -> None:
+        self._instance = instance
+        self._model_name = config["name"]
+        self._declared = {output["name"] for output in config["output"]}
+        self._heap = heap
+        self._is_cancelled = is_cancelled
+        self._work_headers: Memo[bytes, WorkHeader] = Memo()
+        self._result_headers: Memo[tuple[Any, ...], bytes] = Memo()
+
+    def run(self, parts: Sequence[Buffer]) -> list[Buffer]:
+        received_ns = time.monotonic_ns()
+        batch = Batch(self._decode(parts), self._is_cancelled)
+        outcomes: Sequence[Outcome]
+        try:
+            outcomes = self._instance.execute(batch)
+        except Exception as error:
+            outcomes = [report(error, f"model '{self._model_name}' failed")] * len(batch.requests)
+        ended_ns = batch.ended_ns or time.monotonic_ns()
+        started_ns = batch.started_ns or ended_ns
+
+        results: list[Buffer] = []
+        for work, outcome in zip(batch.requests, outcomes, strict=True):
+            if isinstance(outcome, ServingError):
+                results.append(wire.encode_error(outcome))
+                continue
+            try:
+                results += self._encode(work[0], outcome)
+            except Exception as error:
+                results.append(wire.encode_error(report(error, f"model '{self._model_name}' gave an unusable output")))
+        results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, time.monotonic_ns() - ended_ns))
+        return results
+
+    def _decode(self, parts: Sequence[Any]) -> list[Work]:
+        requests = []
+        position, end = 0, len(parts)
+        while position < end:
+            encoded = bytes(parts[position])
+            header = self._work_headers.get(encoded)
+            if header is None:
+                header = self._work_headers.remember(encoded, wire.decode_work(encoded), len(encoded))
+            first = position + 2
+            position = first + len(header.inputs)
+            requests.append((header, parts[first - 1], parts[first:position]))
+        return requests
+
+    def _encode(self, header: WorkHeader, answer: Answer) -> list[Buffer]:
+        """Copies the outputs that were asked for: the model may use its arrays again."""
+        outputs, parameters = answer
+        parts: list[Buffer] = [b""]
+        sent = []
+        undeclared: tuple[str, ...] = ()
+        for name, datatype, array in outputs:
+            if name in header.outputs:
+                sent.append((name, datatype, array.shape))
+                if datatype is datatypes.BYTES:
+                    parts.append(pack_strings(array.ravel().tolist()))
+                elif array.nbytes < LARGE_BYTES:
+                    parts.append(array.tobytes())
+                else:
+                    parts.append(self._copy_to_arena(array))
+            elif name not in self._declared:
+                undeclared += (name,)
+        key = (undeclared, *sent)
+        encoded = None if parameters else self._result_headers.get(key)
+        if encoded is None:
+            specs = tuple(map(TensorSpec._make, sent))
+            encoded = wire.encode_result(ResultHeader(specs, parameters or {}, undeclared))
+            if not parameters:
+                self._result_headers.remember(key, encoded, len(encoded))
+        parts[0] = encoded
+        return parts
+
+    def _copy_to_arena(self, array: Array) -> memoryview:
+        block = self._heap.allocate(array.nbytes)
+        np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
+        return block

@@ -1,0 +1,28 @@
+"""Turns a model's exception into a log entry and an error for its client."""
+
+import traceback
+from pathlib import Path
+
+from despina.core.errors import Code, ServingError
+from despina.core.log import logger
+from despina.runtime.printing import flush_printed
+
+_OWN_CODE = (str(Path(__file__).parents[1]), "<frozen importlib")
+
+
+def report(error: BaseException, context: str) -> ServingError:
+    """The log gets the traceback. The client gets the exception and the line that raised it."""
+    flush_printed()
+    if isinstance(error, ServingError):
+        return error
+    trace = traceback.TracebackException.from_exception(error)
+    in_model = [frame for frame in trace.stack if not frame.filename.startswith(_OWN_CODE)]
+    if in_model or isinstance(error, SyntaxError):
+        trace.stack[:] = in_model
+    logger.error("%s:\n%s", context, "".join(trace.format()).rstrip())
+    place = f" ({Path(in_model[0].filename).name}, line {_last_line_in_first_file(in_model)})" if in_model else ""
+    return ServingError(Code.INTERNAL, f"{context}: {type(error).__name__}: {error}{place}")
+
+
+def _last_line_in_first_file(frames: list[traceback.FrameSummary]) -> int | None:
+    return [frame.lineno for frame in frames if frame.filename == frames[0].filename][-1]

@@ -1,0 +1,59 @@
+"""A worker's entry point, run by its path: python launch.py CHANNEL_FD ARENA_FD LEASE_BASE SERVER_PID [TITLE].
+
+It finds Despina by its own location and adds nothing to `sys.path`, so the interpreter that runs
+it need not have Despina installed and sees none of the server's other packages.
+"""
+
+import ctypes
+import importlib.util
+import os
+import signal
+import sys
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with(server_pid: int) -> None:
+    """An idle worker notices the end of its channel; this also ends one that is stuck in a model."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != server_pid:
+        sys.exit("the server has gone")
+
+
+def _leave_signals_to_the_server() -> None:
+    """A supervisor may signal every process at once, and the server needs its workers in order to drain."""
+
+    def handle(handler: "signal._HANDLER") -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, handler)
+
+    handle(lambda *_: None)  # SIG_IGN would be inherited by programs that the model runs
+    os.register_at_fork(after_in_child=lambda: handle(signal.SIG_DFL))
+
+
+def _import_package(folder: Path) -> None:
+    spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
+    assert spec and spec.loader
+    sys.modules[folder.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _main() -> None:
+    channel_fd, arena_fd, lease_base, server_pid = map(int, sys.argv[1:5])
+    _die_with(server_pid)
+    _leave_signals_to_the_server()
+    here = Path(__file__).resolve().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
+    del sys.argv[1:]  # some models parse the command line
+    _import_package(here.parent)
+    _import_package(here.parent.with_name("triton_python_backend_utils"))
+
+    from despina.runtime.worker import run
+
+    run(channel_fd, arena_fd, lease_base)
+
+
+if __name__ == "__main__":
+    _main()

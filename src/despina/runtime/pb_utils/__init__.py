@@ -1,0 +1,1 @@
+"""The classes and functions behind `triton_python_backend_utils`. They work without a server, too."""

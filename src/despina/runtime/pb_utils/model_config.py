@@ -1,0 +1,93 @@
+"""A model's config: reading it, and completing it in `auto_complete_config`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from despina.core import datatypes
+from despina.core.errors import listing
+
+
+class ModelConfig:
+    """Adds to what config.pbtxt says. Contradicting it raises ValueError."""
+
+    def __init__(self, model_config_json: str) -> None:
+        self._config: dict[str, Any] = json.loads(model_config_json)
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._config
+
+    def __str__(self) -> str:
+        return json.dumps(self._config)
+
+    def set_max_batch_size(self, max_batch_size: int) -> None:
+        """Says how large a batch the model can take: no less than config.pbtxt asks for."""
+        configured = self._config.get("max_batch_size", 0)
+        if configured > max_batch_size:
+            raise ValueError(
+                f"config.pbtxt has max_batch_size {configured}, but auto_complete_config allows only {max_batch_size}"
+            )
+        self._config["max_batch_size"] = max_batch_size
+
+    def set_dynamic_batching(self) -> None:
+        for other in ("sequence_batching", "ensemble_scheduling"):
+            if other in self._config:
+                raise ValueError(f"auto_complete_config asks for dynamic_batching, but config.pbtxt has {other}")
+        self._config.setdefault("dynamic_batching", {})
+
+    def add_input(self, input: Mapping[str, Any]) -> None:
+        """Takes `name`, `data_type`, `dims` and, if wanted, `optional`."""
+        self._add("input", input, ("optional",))
+
+    def add_output(self, output: Mapping[str, Any]) -> None:
+        """Takes `name`, `data_type` and `dims`."""
+        self._add("output", output, ())
+
+    def set_model_transaction_policy(self, transaction_policy_dict: Mapping[str, Any]) -> None:
+        if unknown := set(transaction_policy_dict) - {"decoupled"}:
+            raise ValueError(f"a transaction policy has only 'decoupled', got {listing(sorted(unknown))}")
+        policy = self._config.setdefault("model_transaction_policy", {})
+        for key, value in transaction_policy_dict.items():
+            if policy.setdefault(key, value) != value:
+                raise ValueError(f"config.pbtxt has {key}: {policy[key]}, but auto_complete_config gives {value}")
+
+    def _add(self, role: str, tensor: Mapping[str, Any], optional_keys: tuple[str, ...]) -> None:
+        required = ("name", "data_type", "dims")
+        subject = f"{role} {tensor.get('name', '')!r}"
+        if unknown := [key for key in tensor if key not in required + optional_keys]:
+            raise ValueError(f"{subject} has {listing(unknown)}; only {listing(required + optional_keys)} can be set")
+        if missing := [key for key in required if key not in tensor]:
+            raise ValueError(f"{subject} lacks {listing(missing)}")
+        if tensor["data_type"] not in datatypes.BY_CONFIG_NAME:
+            raise ValueError(
+                f"{subject} has the data_type {tensor['data_type']!r}; use one of {listing(datatypes.BY_CONFIG_NAME)}"
+            )
+        added = {**tensor, "dims": [int(size) for size in tensor["dims"]]}
+        tensors = self._config.setdefault(role, [])
+        configured = _named(tensors, tensor["name"])
+        if configured is None:
+            tensors.append(added)
+            return
+        for key, value in added.items():
+            # JSON cannot tell a field that config.pbtxt left out from one with its default value.
+            if configured.get(key) not in (None, False, [], "TYPE_INVALID", value):
+                raise ValueError(
+                    f"{subject}: config.pbtxt has {key} {configured[key]}, but auto_complete_config gives {value}"
+                )
+        configured.update(added)
+
+
+def get_input_config_by_name(model_config: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+    return _named(model_config.get("input", []), name)
+
+
+def get_output_config_by_name(model_config: Mapping[str, Any], name: str) -> dict[str, Any] | None:
+    return _named(model_config.get("output", []), name)
+
+
+def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled", False))
+
+
+def _named(tensors: list[dict[str, Any]], name: str) -> dict[str, Any] | None:
+    return next((tensor for tensor in tensors if tensor["name"] == name), None)

@@ -1,0 +1,106 @@
+"""A named array."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from despina.core import datatypes
+from despina.core.datatypes import DataType
+from despina.core.tensors import NUMPY_TYPES, Array, TensorSpec
+from despina.runtime.pb_utils import dlpack
+from despina.runtime.pb_utils.errors import TritonModelException
+
+_DATATYPES = {dtype: datatype for datatype, dtype in NUMPY_TYPES.items() if datatype is not datatypes.BF16}
+
+
+class Tensor:
+    """An input or output. It refers to the array that it was made from, which is copied when `execute` returns."""
+
+    __slots__ = ("__weakref__", "_array", "_datatype", "_name")
+
+    def __init__(self, name: str, array: Array) -> None:
+        datatype = _DATATYPES.get(array.dtype) if type(array) is np.ndarray else None
+        if datatype is None:
+            datatype, array = _convert(name, array)
+        if not name or not isinstance(name, str):
+            raise TritonModelException(f"a tensor's name must be a non-empty string, got {name!r}")
+        self._name = name
+        self._datatype = datatype
+        self._array = array
+
+    def name(self) -> str:
+        return self._name
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def triton_dtype(self) -> int:
+        """The datatype's number, as `triton_to_numpy_type` takes it."""
+        return self._datatype.code
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def as_numpy(self) -> Array:
+        """The array itself, not a copy. BYTES inputs are object arrays of `bytes`; BF16 needs `ml_dtypes`."""
+        if self._datatype is datatypes.BF16:
+            return self._array.view(_bfloat16(self._name))
+        return self._array
+
+    def to_dlpack(self) -> Any:
+        if self._datatype is datatypes.BYTES:
+            raise TritonModelException(f"tensor '{self._name}' holds strings, which DLPack cannot; use as_numpy()")
+        return dlpack.to_capsule(self._array, self._datatype is datatypes.BF16)
+
+    @staticmethod
+    def from_dlpack(name: str, producer: Any) -> "Tensor":
+        """A tensor over the memory of a DLPack capsule, or of any object with `__dlpack__`."""
+        array, is_bfloat16 = dlpack.from_producer(producer)
+        tensor = Tensor(name, array)
+        if is_bfloat16:
+            tensor._datatype = datatypes.BF16
+        return tensor
+
+    def __dlpack__(self, stream: object = None, **options: object) -> Any:
+        return (Tensor(self._name, self.as_numpy().copy()) if options.get("copy") else self).to_dlpack()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._name!r}, {self._datatype} {self.shape()})"
+
+
+def received_tensor(spec: TensorSpec, array: Array) -> Tensor:
+    tensor = Tensor.__new__(Tensor)
+    tensor._name, tensor._datatype, _ = spec
+    tensor._array = array
+    return tensor
+
+
+def _convert(name: str, value: object) -> tuple[DataType, Array]:
+    if not isinstance(value, (np.ndarray, np.generic)):
+        raise TypeError(
+            f"tensor {name!r} needs a NumPy array, got {type(value).__name__}; "
+            "wrap it in np.array(...), or use Tensor.from_dlpack"
+        )
+    array = np.asarray(value)
+    if array.dtype.kind in "SUT":
+        return datatypes.BYTES, array
+    if array.dtype.name == "bfloat16":
+        return datatypes.BF16, array.view(np.uint16)
+    native = array.dtype.newbyteorder("=")
+    if native not in _DATATYPES:
+        raise TritonModelException(f"tensor {name!r} has the dtype {array.dtype}, which no client can receive")
+    return _DATATYPES[native], array.astype(native, copy=False)
+
+
+def _bfloat16(name: str) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    except ImportError:
+        raise TritonModelException(
+            f"tensor '{name}' is BF16, which NumPy lacks; use to_dlpack(), or pip install ml_dtypes"
+        ) from None
+    return dtype

@@ -1,0 +1,58 @@
+"""Sends what a model prints to the log, a line at a time and under the model's name."""
+
+import io
+import logging
+import sys
+from typing import Any
+
+from despina.core.limits import KIB
+
+_LONGEST_LINE = 64 * KIB
+
+_writers: list["_LineWriter"] = []
+
+
+class _LineWriter(io.BufferedIOBase):
+    def __init__(self, handler: logging.Handler, fd: int, name: str) -> None:
+        self.name = name
+        self._handler = handler
+        self._fd = fd
+        self._unfinished = b""
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def write(self, data: Any) -> int:
+        lines, newline, rest = (self._unfinished + bytes(data)).rpartition(b"\n")
+        # A progress bar redraws its line after a carriage return: only its last state is worth keeping.
+        self._unfinished = rest[rest.rfind(b"\r", 0, -1) + 1 :]
+        if newline:
+            self._log(lines)
+        if len(self._unfinished) > _LONGEST_LINE:
+            self.finish_line()
+        return len(data)
+
+    def finish_line(self) -> None:
+        line, self._unfinished = self._unfinished, b""
+        if line:
+            self._log(line)
+
+    def _log(self, lines: bytes) -> None:
+        # Straight to the handler: turning the server's own messages off should not silence a print.
+        text = lines.decode(errors="backslashreplace")
+        self._handler.handle(logging.LogRecord("despina", logging.INFO, "", 0, text, None, None))
+
+
+def capture_printed(handler: logging.Handler) -> None:
+    for fd, name in enumerate(("stdout", "stderr"), start=1):
+        writer: Any = _LineWriter(handler, fd, f"<{name}>")
+        _writers.append(writer)
+        setattr(sys, name, io.TextIOWrapper(writer, "utf-8", "backslashreplace", write_through=True))
+
+
+def flush_printed() -> None:
+    for writer in _writers:
+        writer.finish_line()

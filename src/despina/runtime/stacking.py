@@ -1,0 +1,146 @@
+"""For backends that run whole tensors: joins a batch's inputs, and splits the outputs again."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from despina.core import datatypes
+from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.datatypes import DataType
+from despina.core.errors import Code, ServingError
+from despina.core.tensors import NUMPY_TYPES, Array, Shape, TensorSpec
+from despina.runtime.backend import Batch, Config, Outcome, Output, Work, to_array
+
+# Takes the inputs by name, and the names of the outputs to make. Raises ServingError.
+Run = Callable[[dict[str, Array], list[str]], Sequence[Output]]
+
+
+class StackedInstance:
+    def __init__(self, config: Config, run: Run) -> None:
+        self._run = run
+        self._batches = config["max_batch_size"] > 0
+        self._ragged = {tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]}
+        self._batch_inputs = config["batch_input"]
+        self._scatter_sources = {
+            name: entry["source_input"][0] for entry in config["batch_output"] for name in entry["target_name"]
+        }
+        self._output_dims = {
+            tensor["name"]: tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"]
+            for tensor in config["output"]
+        }
+
+    def execute(self, batch: Batch) -> Sequence[Outcome]:
+        return self._execute(batch, batch.requests)
+
+    def close(self) -> None:
+        """Nothing to do: the process ends next."""
+
+    def _execute(self, batch: Batch, requests: list[Work]) -> Sequence[Outcome]:
+        try:
+            inputs = self._stack(requests)
+            wanted = sorted(frozenset().union(*{header.outputs for header, _, _ in requests}))
+            batch.model_starts()
+            outputs = self._run(inputs, wanted)
+            batch.model_ends()
+            return self._split(outputs, requests)
+        except ServingError as error:
+            if len(requests) == 1:
+                return [error]
+        # One request's values, such as an index out of range, must not fail the others: find it by halving.
+        middle = len(requests) // 2
+        return [*self._execute(batch, requests[:middle]), *self._execute(batch, requests[middle:])]
+
+    def _stack(self, requests: list[Work]) -> dict[str, Array]:
+        first = requests[0][0]
+        if all(header is first for header, _, _ in requests):
+            columns = zip(*[buffers for _, _, buffers in requests], strict=True)
+            pieces = {
+                spec.name: ([spec] * len(requests), column) for spec, column in zip(first.inputs, columns, strict=True)
+            }
+        else:
+            by_name = [
+                {spec.name: (spec, buffer) for spec, buffer in zip(header.inputs, buffers, strict=True)}
+                for header, _, buffers in requests
+            ]
+            pieces = {
+                name: ([inputs[name][0] for inputs in by_name], tuple(inputs[name][1] for inputs in by_name))
+                for name in by_name[0]
+            }
+        inputs = {name: self._join(specs, buffers) for name, (specs, buffers) in pieces.items()}
+        for entry in self._batch_inputs:
+            array = _batch_input(entry, _shapes(requests, entry["source_input"][0]), self._batches)
+            inputs.update(dict.fromkeys(entry["target_name"], array))
+        return inputs
+
+    def _join(self, specs: list[TensorSpec], buffers: Sequence[Buffer]) -> Array:
+        name, datatype, shape = specs[0]
+        if name in self._ragged:
+            shape = (sum(spec.element_count for spec in specs),)
+        elif self._batches:
+            shape = (sum([spec.shape[0] for spec in specs]), *shape[1:])
+        if len(specs) == 1:
+            return to_array(specs[0], buffers[0]).reshape(shape)
+        if datatype is not datatypes.BYTES and len(buffers[0]) < LARGE_BYTES:
+            return np.frombuffer(b"".join(buffers), NUMPY_TYPES[datatype]).reshape(shape)
+        return np.concatenate(list(map(to_array, specs, buffers)), axis=None).reshape(shape)
+
+    def _split(self, outputs: Sequence[Output], requests: list[Work]) -> list[Outcome]:
+        if not self._batches:
+            return [(outputs, None)]
+        bounds = [0, *itertools.accumulate([header.rows for header, _, _ in requests])]
+        columns = []
+        for name, datatype, array in outputs:
+            if name in self._scatter_sources:
+                columns.append(self._scatter(name, datatype, array, requests))
+            elif array.shape[:1] == (bounds[-1],):
+                columns.append([(name, datatype, array[start:end]) for start, end in itertools.pairwise(bounds)])
+            else:
+                raise ServingError(
+                    Code.INTERNAL,
+                    f"output '{name}' has the shape {list(array.shape)} for a batch of {bounds[-1]}; "
+                    "if its first dimension is not the batch, set max_batch_size: 0",
+                )
+        return [(row, None) for row in zip(*columns, strict=True)] if columns else [((), None)] * len(requests)
+
+    def _scatter(self, name: str, datatype: DataType, array: Array, requests: list[Work]) -> list[Output]:
+        """Gives each request a piece whose variable dimensions are those of its own source input."""
+        source = self._scatter_sources[name]
+        shapes = [
+            (given[0], *(size if size >= 0 else given[1 + axis] for axis, size in enumerate(self._output_dims[name])))
+            for given in _shapes(requests, source)
+        ]
+        bounds = [0, *itertools.accumulate(map(math.prod, shapes))]
+        if array.size != bounds[-1]:
+            raise ServingError(
+                Code.INTERNAL,
+                f"output '{name}' has {array.size} elements, but batch_output expects {bounds[-1]} "
+                f"from the shape of input '{source}'",
+            )
+        pieces = np.split(array.ravel(), bounds[1:-1])
+        return [(name, datatype, piece.reshape(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def _shapes(requests: list[Work], name: str) -> list[Shape]:
+    shapes = [spec.shape for header, _, _ in requests for spec in header.inputs if spec.name == name]
+    if len(shapes) != len(requests):
+        raise ServingError(Code.INVALID_ARG, f"input '{name}' is needed: batch_input or batch_output is made from it")
+    return shapes
+
+
+def _batch_input(entry: Mapping[str, str], shapes: list[Shape], batches: bool) -> Array:
+    """The tensor that tells a model where the requests lie in a ragged input."""
+    dtype = NUMPY_TYPES[datatypes.BY_CONFIG_NAME[entry["data_type"]]]
+    counts = [math.prod(shape) for shape in shapes]
+    kind = entry["kind"]
+    if kind == "BATCH_ELEMENT_COUNT":
+        return np.array(counts, dtype)
+    if kind == "BATCH_ACCUMULATED_ELEMENT_COUNT":
+        return np.cumsum(counts).astype(dtype)
+    if kind == "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO":
+        return np.cumsum([0, *counts]).astype(dtype)
+    if kind == "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE":
+        return np.zeros(max(counts), dtype)
+    item_shapes = np.array([shape[1:] for shape in shapes for _ in range(shape[0])] if batches else shapes, dtype)
+    return item_shapes.ravel() if kind == "BATCH_ITEM_SHAPE_FLATTEN" else item_shapes
