@@ -1,0 +1,61 @@
+"""A model's inputs and outputs, as clients see them and as the model does."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from despina.core import datatypes
+from despina.core.datatypes import DataType
+from despina.core.tensors import Shape
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output. Shapes include the batch dimension; -1 stands for any size."""
+
+    name: str
+    datatype: DataType
+    client_shape: Shape
+    model_shape: Shape  # differs under `reshape`
+    optional: bool
+    ragged: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    model_name: str
+    version: str
+    max_batch_size: int
+    inputs: Mapping[str, Port]
+    outputs: Mapping[str, Port]
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any], version: int) -> "Signature":
+        batch = (-1,) if config["max_batch_size"] else ()
+
+        def port(tensor: Mapping[str, Any]) -> Port:
+            return Port(
+                tensor["name"],
+                datatypes.BY_CONFIG_NAME[tensor["data_type"]],
+                (*batch, *tensor["dims"]),
+                (*batch, *(tensor["reshape"]["shape"] if "reshape" in tensor else tensor["dims"])),
+                tensor.get("optional", False),
+                tensor.get("allow_ragged_batch", False),
+            )
+
+        inputs, outputs = ({tensor["name"]: port(tensor) for tensor in config[role]} for role in ("input", "output"))
+        return Signature(config["name"], str(version), config["max_batch_size"], inputs, outputs)
+
+
+def fits(shape: Shape, pattern: Shape) -> bool:
+    return len(shape) == len(pattern) and all(wanted in (-1, size) for size, wanted in zip(shape, pattern, strict=True))
+
+
+def reshaped(shape: Shape, source: Shape, target: Shape) -> Shape | None:
+    """`target`, its variable sizes filled in from those of `shape` in order. None if the elements would not match."""
+    if source == target:
+        return shape
+    variable = (size for size, wanted in zip(shape, source, strict=False) if wanted == -1)
+    result = tuple(next(variable, 1) if size == -1 else size for size in target)
+    return result if math.prod(result) == math.prod(shape) else None

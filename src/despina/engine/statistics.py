@@ -1,0 +1,84 @@
+"""What one model version has done, counted as Triton counts it."""
+
+import enum
+import time
+from typing import Any
+
+_STAGES = ("compute_input", "compute_infer", "compute_output")
+
+
+class Failure(enum.Enum):
+    REJECTED = enum.auto()  # by a queue policy
+    CANCELED = enum.auto()
+    BACKEND = enum.auto()
+    OTHER = enum.auto()
+
+
+class Statistics:
+    """Times are in nanoseconds. Each request that succeeds is charged the whole of its batch's compute times."""
+
+    def __init__(self) -> None:
+        self.successes = 0
+        self.rows = 0
+        self.request_ns = 0
+        self.queue_ns = 0
+        self.input_ns = self.infer_ns = self.output_ns = 0
+        self.failures = dict.fromkeys(Failure, 0)
+        self._failure_ns = 0
+        self._last_ns = 0
+        self._batches: dict[int, list[int]] = {}  # by rows: how many, then each stage's time
+
+    @property
+    def executions(self) -> int:
+        return sum(totals[0] for totals in self._batches.values())
+
+    def count_batch(
+        self, successes: int, rows: int, arrivals_ns: int, sent_ns: int, now_ns: int, stages_ns: tuple[int, ...]
+    ) -> None:
+        """`rows` and `arrivals_ns` are sums over the requests that succeeded."""
+        input_ns, infer_ns, output_ns = stages_ns
+        self.successes += successes
+        self.rows += rows
+        self.request_ns += successes * now_ns - arrivals_ns
+        self.queue_ns += successes * sent_ns - arrivals_ns
+        self.input_ns += successes * input_ns
+        self.infer_ns += successes * infer_ns
+        self.output_ns += successes * output_ns
+        self._last_ns = now_ns
+        totals = self._batches.get(rows) or self._batches.setdefault(rows, [0, 0, 0, 0])
+        totals[0] += 1
+        totals[1] += input_ns
+        totals[2] += infer_ns
+        totals[3] += output_ns
+
+    def count_failure(self, reason: Failure, duration_ns: int) -> None:
+        self.failures[reason] += 1
+        self._failure_ns += duration_ns
+
+    def report(self) -> dict[str, Any]:
+        """In the form of the statistics extension."""
+        stages_ns = (self.input_ns, self.infer_ns, self.output_ns)
+        last_ms = (time.time_ns() - time.monotonic_ns() + self._last_ns) // 1_000_000 if self._last_ns else 0
+        return {
+            "last_inference": last_ms,
+            "inference_count": self.rows,
+            "execution_count": self.executions,
+            "inference_stats": {
+                "success": _duration(self.successes, self.request_ns),
+                "fail": _duration(sum(self.failures.values()), self._failure_ns),
+                "queue": _duration(self.successes, self.queue_ns),
+                **{stage: _duration(self.successes, ns) for stage, ns in zip(_STAGES, stages_ns, strict=True)},
+                "cache_hit": _duration(0, 0),
+                "cache_miss": _duration(0, 0),
+            },
+            "response_stats": {},
+            "batch_stats": [
+                {"batch_size": rows, **{stage: _duration(count, ns) for stage, ns in zip(_STAGES, times, strict=True)}}
+                for rows, (count, *times) in sorted(self._batches.items())
+            ],
+            "memory_usage": [],
+        }
+
+
+def _duration(count: int, ns: int) -> dict[str, int]:
+    return {"count": count, "ns": ns}

@@ -1,0 +1,94 @@
+"""Checks a request against its model, before it can share a batch with others."""
+
+from collections.abc import Sequence
+
+from despina.core import datatypes, wire
+from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.requests import Buffers, RequestHeader
+from despina.core.tensors import TensorSpec
+from despina.engine.request import Plan
+from despina.engine.signature import Port, Signature, fits, reshaped
+from despina.scheduling.policy import BatchPolicy
+
+
+def make_plan(header: RequestHeader, signature: Signature, policy: BatchPolicy) -> Plan:
+    _check_names(header, signature)
+    for_model = [_checked_input(spec, signature.inputs[spec.name], signature) for spec in header.inputs]
+    rows = _rows(header.inputs, signature)
+    for name in header.class_counts:
+        if signature.outputs[name].datatype is datatypes.BYTES:
+            raise invalid(f"output {quote(name)} holds strings; classification needs scores")
+    # A string, since a string remembers its hash. Requests with different optional inputs get different keys.
+    shape_key = repr(sorted((name, signature.inputs[name].ragged or shape[1:]) for name, _, shape in header.inputs))
+    return Plan(
+        sizes=[spec.element_count * spec.datatype.size if spec.datatype.size else -1 for spec in header.inputs],
+        terms=policy.terms(rows, shape_key, header.priority, header.timeout_us),
+        work_header=wire.encode_work(header, for_model, header.outputs or signature.outputs, rows),
+    )
+
+
+def check_sizes(header: RequestHeader, plan: Plan, buffers: Buffers) -> None:
+    """The elements of BYTES inputs are counted by the worker, which has to walk them anyway."""
+    for spec, expected, buffer in zip(header.inputs, plan.sizes, buffers, strict=True):
+        if expected not in (-1, len(buffer)):
+            raise invalid(f"input byte size mismatch for input {spec}: expected {expected} bytes, got {len(buffer)}")
+
+
+def _check_names(header: RequestHeader, signature: Signature) -> None:
+    given: set[str] = set()
+    for name, _, _ in header.inputs:
+        if name not in signature.inputs:
+            raise _unknown("input", name, list(signature.inputs), signature)
+        if name in given:
+            raise invalid(f"input {quote(name)} is given twice; give each input once")
+        given.add(name)
+    if missing := [port.name for port in signature.inputs.values() if not port.optional and port.name not in given]:
+        raise invalid(
+            f"missing required input(s) {listing(missing)} for model '{signature.model_name}'; "
+            f"got {listing(spec.name for spec in header.inputs)}"
+        )
+    for name in header.outputs:
+        if name not in signature.outputs:
+            raise _unknown("output", name, list(signature.outputs), signature)
+
+
+def _unknown(role: str, name: str, known: list[str], signature: Signature) -> ServingError:
+    return invalid(
+        f"unexpected inference {role} {quote(name)} for model '{signature.model_name}'{suggestion(name, known)}; "
+        f"its {role}s are {listing(known)}"
+    )
+
+
+def _checked_input(spec: TensorSpec, port: Port, signature: Signature) -> TensorSpec:
+    """The input as the model is to see it."""
+    name, datatype, shape = spec
+    subject = f"input {quote(name)} for model '{signature.model_name}'"
+    if datatype is not port.datatype:
+        raise invalid(f"unexpected datatype for {subject}: expected {port.datatype}, got {datatype}")
+    if not fits(shape, port.client_shape):
+        hint = ""
+        if signature.max_batch_size and fits((1, *shape), port.client_shape):
+            hint = f"; the first dimension is the batch, so send one item as {[1, *shape]}"
+        elif not signature.max_batch_size and fits(shape[1:], port.client_shape):
+            hint = "; this model has max_batch_size 0, so it takes no batch dimension"
+        raise invalid(f"unexpected shape for {subject}: expected {list(port.client_shape)}, got {list(shape)}{hint}")
+    model_shape = reshaped(shape, port.client_shape, port.model_shape)
+    if model_shape is None:
+        raise invalid(f"{subject} has the shape {list(shape)}, which cannot be reshaped to {list(port.model_shape)}")
+    return TensorSpec(name, datatype, model_shape)
+
+
+def _rows(inputs: Sequence[TensorSpec], signature: Signature) -> int:
+    if not signature.max_batch_size or not inputs:
+        return 1
+    first = inputs[0]
+    rows = first.shape[0]
+    for other in inputs:
+        if other.shape[0] != rows:
+            raise invalid(f"the inputs' batch sizes, their first dimensions, must be equal: got {first} and {other}")
+    if not 1 <= rows <= signature.max_batch_size:
+        raise invalid(
+            f"batch-size must be <= {signature.max_batch_size} and at least 1 for model '{signature.model_name}', "
+            f"but input {first} has {rows}" + ("; split the request, or raise max_batch_size" if rows else "")
+        )
+    return rows

@@ -1,0 +1,73 @@
+"""What a config's `dynamic_batching` block asks for."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    max_size: int = 0  # 0 for no limit
+    timeout_us: int = 0  # 0 for none
+    allow_timeout_override: bool = False
+    delay_on_timeout: bool = False  # rather than refuse
+
+    @staticmethod
+    def from_config(policy: Mapping[str, Any]) -> "QueuePolicy":
+        return QueuePolicy(
+            policy.get("max_queue_size", 0),
+            policy.get("default_timeout_microseconds", 0),
+            policy.get("allow_timeout_override", False),
+            policy.get("timeout_action") == "DELAY",
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """All that the batcher knows about a request."""
+
+    rows: int
+    shape_key: Hashable  # only requests with equal keys can share a batch
+    level: int  # lower goes first
+    queue: QueuePolicy
+    timeout_ns: int
+
+
+@dataclass(frozen=True)
+class BatchPolicy:
+    """The default runs requests one at a time, in the order of their arrival."""
+
+    max_rows: int = 0
+    preferred_sizes: frozenset[int] = frozenset()
+    max_delay_ns: int = 0
+    preserve_ordering: bool = False
+    priority_levels: int = 0
+    default_level: int = 0
+    default_queue: QueuePolicy = QueuePolicy()
+    queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any]) -> "BatchPolicy":
+        batching = config.get("dynamic_batching")
+        if batching is None:
+            return BatchPolicy()
+        return BatchPolicy(
+            max_rows=config["max_batch_size"],
+            preferred_sizes=frozenset(batching.get("preferred_batch_size") or [config["max_batch_size"]]),
+            max_delay_ns=batching.get("max_queue_delay_microseconds", 0) * 1000,
+            preserve_ordering=batching.get("preserve_ordering", False),
+            priority_levels=batching.get("priority_levels", 0),
+            default_level=batching.get("default_priority_level", 0),
+            default_queue=QueuePolicy.from_config(batching.get("default_queue_policy", {})),
+            queues={
+                int(level): QueuePolicy.from_config(policy)
+                for level, policy in batching.get("priority_queue_policy", {}).items()
+            },
+        )
+
+    def terms(self, rows: int, shape_key: Hashable, priority: int = 0, timeout_us: int = 0) -> Terms:
+        level = priority if 0 < priority <= self.priority_levels else self.default_level
+        queue = self.queues.get(level, self.default_queue)
+        # As in Triton, a request can only shorten a timeout that the config sets.
+        shortened = queue.allow_timeout_override and 0 < timeout_us < queue.timeout_us
+        return Terms(rows, shape_key, level, queue, (timeout_us if shortened else queue.timeout_us) * 1000)

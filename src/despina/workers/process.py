@@ -1,0 +1,80 @@
+"""A worker's process, as the operating system sees it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import despina.runtime
+
+_LAUNCHER = Path(despina.runtime.__file__).with_name("launch.py")
+
+
+class WorkerProcess:
+    """Starts a worker, and calls `on_exit` on the loop with how it ended, in words."""
+
+    def __init__(
+        self,
+        channel: socket.socket,
+        arena_fd: int,
+        lease_base: int,
+        cpus: int,
+        label: str,
+        on_exit: Callable[[str], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._on_exit = on_exit
+        self._process: subprocess.Popen[bytes] | None = None
+        self._killed = False
+        fds = (channel.fileno(), arena_fd)
+        # The label is there for `ps`.
+        command = [sys.executable, str(_LAUNCHER), *map(str, (*fds, lease_base, os.getpid())), label]
+        # The kernel kills a worker when the thread that started it ends, so this one waits for it.
+        threading.Thread(target=self._run, args=(command, fds, channel, cpus), name=label, daemon=True).start()
+
+    def kill(self) -> None:
+        self._killed = True
+        if self._process and self._process.returncode is None:
+            _kill_group(self._process.pid)
+
+    def _run(self, command: list[str], fds: tuple[int, ...], channel: socket.socket, cpus: int) -> None:
+        try:
+            with channel:
+                # In a session of its own, it misses the terminal's Ctrl-C, and its children can be ended with it.
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=fds, env=_environment(cpus), start_new_session=True
+                )
+        except OSError as error:
+            ending = f"could not be started: {error}"
+        else:
+            if self._killed:
+                self.kill()
+            ending = _describe(self._process.wait())
+            _kill_group(self._process.pid)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._on_exit, ending)
+
+
+def _environment(cpus: int) -> dict[str, str]:
+    # OpenMP, OpenBLAS, MKL and PyTorch all read this. Left alone, each takes every core of the host.
+    threads = {"OMP_NUM_THREADS": str(cpus)} if cpus < (os.cpu_count() or 1) else {}
+    return {**threads, **os.environ}
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with code {status}"
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    detail = "as happens when memory runs out" if name == "SIGKILL" else signal.strsignal(-status)
+    return f"was killed by {name} ({detail})"

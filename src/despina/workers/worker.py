@@ -1,0 +1,149 @@
+"""The server's end of one worker: its process, and the channel to it."""
+
+import asyncio
+import collections
+import contextlib
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from despina.core import wire
+from despina.core.arena import Heap, OwnedArena
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.frames import POSITION, FrameCodec, Kind
+from despina.runtime.backend import InstanceSpec
+from despina.workers.process import WorkerProcess
+
+# Takes the parts of the worker's answer, or the reason why none will come.
+OnAnswer = Callable[[Sequence[Buffer] | ServingError], None]
+
+_RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
+
+
+class Worker(asyncio.Protocol):
+    def __init__(self, arena: OwnedArena, heap: Heap, label: str, cpus: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._label = label
+        lease = arena.lease()
+        self._codec = FrameCodec(heap, lease, self._return_loans_soon)
+        self._return_planned = False
+        self._expected: dict[int, collections.deque[OnAnswer]] = collections.defaultdict(collections.deque)
+        self._transport: asyncio.Transport | None = None
+        self._stopping = False
+        self._ended = asyncio.Event()
+        self.ending: ServingError | None = None
+        self._socket, theirs = socket.socketpair()
+        self._process: WorkerProcess | None = WorkerProcess(theirs, arena.fd, lease.base, cpus, label, self._exited)
+
+    async def connect(self) -> None:
+        await self._loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def ask(self, kind: Kind, instance: int, parts: Sequence[Buffer], on_answer: OnAnswer) -> None:
+        """`on_answer` is called exactly once, and never before this returns."""
+        if self.ending:
+            self._loop.call_soon(on_answer, self.ending)
+            return
+        try:
+            self.send(kind, instance, parts)
+        except ServingError as error:
+            self._loop.call_soon(on_answer, error)
+        else:
+            self._expected[instance].append(on_answer)
+
+    async def exchange(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+        answered: asyncio.Future[Sequence[Buffer] | ServingError] = self._loop.create_future()
+        self.ask(kind, instance, parts, lambda answer: None if answered.done() else answered.set_result(answer))
+        answer = await answered
+        if isinstance(answer, ServingError):
+            raise ServingError(answer.code, answer.message)
+        return answer
+
+    async def call(self, instance: int, call: str, **arguments: object) -> dict[str, Any]:
+        (reply,) = await self.exchange(Kind.CALL, instance, [wire.dump({"call": call, **arguments})])
+        return wire.decode_reply(reply)
+
+    def send(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> None:
+        if self._transport:
+            self._transport.write(self._codec.encode(kind, instance, parts))
+
+    async def wait(self) -> ServingError:
+        await self._ended.wait()
+        assert self.ending
+        return self.ending
+
+    async def stop(self, timeout: float) -> None:
+        """Ends the channel, upon which the worker finalizes its instances and exits. Past `timeout`, kills it."""
+        self._stopping = True
+        try:
+            if self._transport and timeout > 0:
+                transport, self._transport = self._transport, None
+                transport.write_eof()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._ended.wait(), timeout)
+        finally:
+            self._kill()
+        await self._ended.wait()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        if self.ending:
+            transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self.ending:
+            return
+        for kind, instance, parts in self._codec.feed(data):
+            if kind != Kind.RETURNS:
+                self._expected[instance].popleft()(parts)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        if not self._stopping:
+            self._kill()  # it is dying already, or else of no more use
+
+    def _kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    def _exited(self, how: str) -> None:
+        if self._stopping:
+            self.ending = ServingError(Code.UNAVAILABLE, f"model '{self._label}' was stopped before it answered")
+        else:
+            self.ending = ServingError(Code.INTERNAL, f"the worker of model '{self._label}' {how}")
+        self._process = None
+        if self._transport:
+            self._transport.abort()
+            self._transport = None
+        self._codec.close()
+        self._ended.set()
+        for answers in self._expected.values():
+            while answers:
+                answers.popleft()(self.ending)
+
+    def _return_loans_soon(self) -> None:
+        if not self._return_planned:
+            self._return_planned = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._loop.call_later, _RETURN_DELAY_SECONDS, self._return_loans)
+
+    def _return_loans(self) -> None:
+        self._return_planned = False
+        if self._codec.returns_due:
+            self.send(Kind.RETURNS, 0, ())
+
+
+class Instance:
+    """A started instance of a model, in a worker."""
+
+    __slots__ = ("checks_readiness", "number", "spec", "worker")
+
+    def __init__(self, worker: Worker, number: int, spec: InstanceSpec, checks_readiness: bool) -> None:
+        self.worker = worker
+        self.number = number
+        self.spec = spec
+        self.checks_readiness = checks_readiness
+
+    def cancel(self, position: int) -> None:
+        """Tells the model that the client of one request in its running batch has given up."""
+        self.worker.send(Kind.CANCEL, self.number, [POSITION.pack(position)])
