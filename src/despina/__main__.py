@@ -1,0 +1,3 @@
+from despina.cli.main import main
+
+raise SystemExit(main())

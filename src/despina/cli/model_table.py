@@ -1,0 +1,42 @@
+"""The table of models in the start-up log."""
+
+import collections
+from collections.abc import Iterator
+
+from despina.engine.catalog import Catalog
+from despina.engine.model import Model
+
+_HEADINGS = ("Model", "Version", "Backend", "Instances", "Batching", "Status")
+_LONGEST_REASON = 160
+
+
+def model_table(catalog: Catalog) -> str:
+    rows = [_HEADINGS, *_rows(catalog)]
+    if len(rows) == 1:
+        return "no models are loaded; a repository holds NAME/VERSION/FILE, such as my_model/1/model.py"
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _rows(catalog: Catalog) -> Iterator[tuple[str, ...]]:
+    for name, entry in catalog.entries.items():
+        for version, model in sorted(entry.versions.items()):
+            backend = model.definition.config["backend"]
+            yield name, str(version), backend, _instances(model), _batching(model), "READY"
+        for failed, reason in entry.failures.items():
+            # The whole reason has been logged above.
+            summary = reason.partition("\n")[0]
+            summary = summary if len(summary) <= _LONGEST_REASON else summary[:_LONGEST_REASON] + "..."
+            yield name, "-" if failed is None else str(failed), "-", "-", "-", f"UNAVAILABLE: {summary}"
+
+
+def _instances(model: Model) -> str:
+    kinds = collections.Counter(instance.spec.kind for instance in model.dispatcher.instances)
+    return ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
+
+
+def _batching(model: Model) -> str:
+    limit = model.signature.max_batch_size
+    if not limit:
+        return "none"
+    return f"dynamic, up to {limit}" if model.policy.max_rows else f"by the client, up to {limit}"

@@ -1,0 +1,122 @@
+"""`despina serve`: start, serve until a signal, drain, stop."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import sys
+import time
+from collections.abc import Awaitable, Sequence
+
+import uvloop
+
+import despina
+from despina.cli.model_table import model_table
+from despina.cli.serve_flags import ServeOptions, parse
+from despina.core import log
+from despina.core.errors import Code, ServingError
+from despina.core.log import logger
+from despina.engine.engine import Engine
+from despina.frontends.endpoints import Endpoints
+
+_LEAST_FINALIZE_SECONDS = 1.0
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parse(arguments)
+    try:
+        log.configure(options.engine.log)
+    except OSError as error:
+        print(f"despina: cannot write to --log-file {options.engine.log.file}: {error.strerror}", file=sys.stderr)
+        return 1
+    _allow_more_connections()
+    try:
+        uvloop.run(_serve(options))
+    except ServingError as error:
+        logger.error("%s", error.message)
+        if options.engine.log.file or not options.engine.log.error:
+            print(f"despina: {error.message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+async def _serve(options: ServeOptions) -> None:
+    signals = _Signals()
+    engine = Engine(options.engine)
+    endpoints = Endpoints(engine, options.endpoints)
+    deadline = time.monotonic() + options.exit_timeout_seconds
+    try:
+        logger.info("Despina %s", despina.__version__)
+        for warning in options.warnings:
+            logger.warning("%s", warning)
+        if await signals.unless_interrupted(_start(engine, endpoints, options)):
+            await signals.unless_interrupted(asyncio.Event().wait())
+            deadline = time.monotonic() + options.exit_timeout_seconds
+            await _drain(engine, endpoints, signals, options.exit_timeout_seconds)
+    finally:
+        timeout = max(deadline - time.monotonic(), _LEAST_FINALIZE_SECONDS) if signals.count < 2 else 0
+        # The ports close last, so that requests which did not finish in time still get their error.
+        if not await signals.unless_interrupted(engine.stop(timeout)):
+            await engine.stop(timeout=0)
+        await asyncio.sleep(0)
+        endpoints.close()
+    logger.info("stopped")
+
+
+async def _start(engine: Engine, endpoints: Endpoints, options: ServeOptions) -> None:
+    began = time.monotonic()
+    await engine.start()
+    logger.info("%s", model_table(engine.catalog))
+    failed = [name for name, entry in engine.catalog.entries.items() if entry.failures]
+    if failed and options.exit_on_error:
+        raise ServingError(
+            Code.INTERNAL,
+            f"failed to load all models: mend {', '.join(failed)}, or serve the others with --exit-on-error=false",
+        )
+    await endpoints.start()
+    gc.collect()
+    gc.freeze()
+    addresses = ", ".join(f"{label} on {address}" for label, address in endpoints.addresses.items())
+    logger.info("serving after %.1f s: %s", time.monotonic() - began, addresses or "no port is open")
+
+
+async def _drain(engine: Engine, endpoints: Endpoints, signals: "_Signals", seconds: float) -> None:
+    logger.info("finishing the requests in progress, for up to %g s; signal again to stop at once", seconds)
+    engine.begin_draining()
+    try:
+        await signals.unless_interrupted(asyncio.wait_for(endpoints.drain(), seconds))
+    except asyncio.TimeoutError:
+        logger.warning("some requests did not finish within --exit-timeout-secs=%g", seconds)
+
+
+class _Signals:
+    """Each SIGINT or SIGTERM cuts short the step that is in progress."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._step: asyncio.Future[object] | None = None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._received)
+
+    async def unless_interrupted(self, step: Awaitable[object]) -> bool:
+        """Whether the step ran to its end."""
+        self._step = task = asyncio.ensure_future(step)
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        return not task.cancelled()
+
+    def _received(self) -> None:
+        self.count += 1
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self._step is None or not self._step.cancel():
+            asyncio.get_running_loop().call_soon(self._interrupt)  # between two steps, it is meant for the next
+
+
+def _allow_more_connections() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports a limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

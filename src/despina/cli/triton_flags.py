@@ -1,0 +1,68 @@
+"""Triton's flags for what Despina does not do. docs/flags.md has the same lists."""
+
+import argparse
+from collections.abc import Iterator
+
+_ONE_LOOP = "one event loop serves all connections"
+_NO_GPU = "this version does not place models on GPUs"
+_NO_KEEPALIVE = "the server answers pings, but sends none and closes no idle connection"
+_NO_CLOUD = "this version has no SageMaker or Vertex AI port"
+
+# Accepted with a warning: results are the same without them.
+_NO_EFFECT = {
+    _ONE_LOOP: """http-thread-count grpc-infer-thread-count buffer-manager-thread-count
+        grpc-infer-allocation-pool-size grpc-max-response-pool-size""",
+    _NO_GPU: """pinned-memory-pool-byte-size cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
+        min-supported-compute-capability model-load-gpu-limit allow-gpu-metrics host-policy""",
+    _NO_KEEPALIVE: """grpc-keepalive-time grpc-keepalive-timeout grpc-keepalive-permit-without-calls
+        grpc-http2-max-pings-without-data grpc-http2-min-recv-ping-interval-without-data grpc-http2-max-ping-strikes
+        grpc-max-connection-age grpc-max-connection-age-grace""",
+    _NO_CLOUD: """sagemaker-address sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
+        vertex-ai-address vertex-ai-port vertex-ai-thread-count vertex-ai-default-model""",
+    "this version has no TLS": "grpc-server-cert grpc-server-key grpc-root-cert",
+    "this version has no response cache": "cache-config cache-directory response-cache-byte-size",
+    "this version has no rate limiter": "rate-limit rate-limit-resource",
+    "this version has no tracing": "trace-config trace-file trace-level trace-rate trace-count trace-log-frequency",
+    "this version has no repository agents": "repoagent-directory",
+    "this version has no client shared memory": "allow-client-shm",
+    "this version reports only the counters of models": "allow-cpu-metrics metrics-config metrics-interval-ms",
+    "models load at start-up only": "repository-poll-secs",
+    "a name may be in only one repository": "model-namespacing",
+}
+
+# Refused: serving without them would give other results, or leave open what was meant to be closed.
+_REFUSED = {
+    "end TLS in a proxy in front of the server": "grpc-use-ssl grpc-use-ssl-mutual",
+    "restrict access in a proxy in front of the server": "http-restricted-api grpc-restricted-protocol",
+    "send the values as request parameters": "http-header-forward-pattern grpc-header-forward-pattern",
+    "use the HTTP port": "allow-sagemaker allow-vertex-ai",
+}
+
+# For these, the value that turns the feature off asks for just what Despina does.
+_SWITCHES = """enable-peer-access allow-gpu-metrics allow-cpu-metrics allow-client-shm model-namespacing rate-limit
+    grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai""".split()  # noqa: SIM905
+
+NO_EFFECT = {flag: reason for reason, flags in _NO_EFFECT.items() for flag in flags.split()}
+REFUSED = {flag: way_forward for way_forward, flags in _REFUSED.items() for flag in flags.split()}
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    for flag in (*NO_EFFECT, *REFUSED):
+        parser.add_argument(f"--{flag}", dest=flag, help=argparse.SUPPRESS)
+
+
+def warnings(flags: argparse.Namespace) -> Iterator[str]:
+    return (f"--{flag} has no effect: {reason}" for flag, reason in NO_EFFECT.items() if _asked_for(flags, flag))
+
+
+def refusals(flags: argparse.Namespace) -> Iterator[str]:
+    return (
+        f"--{flag} is not supported in this version; {way_forward}"
+        for flag, way_forward in REFUSED.items()
+        if _asked_for(flags, flag)
+    )
+
+
+def _asked_for(flags: argparse.Namespace, flag: str) -> bool:
+    value = getattr(flags, flag)
+    return value is not None and not (flag in _SWITCHES and value.lower() in ("false", "off", "0"))

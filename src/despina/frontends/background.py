@@ -1,0 +1,29 @@
+"""Work that a front end starts and nobody awaits."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from despina.core.errors import Code, ServingError
+from despina.core.limits import KIB
+from despina.core.log import logger
+
+# Encoding or decoding more than this would hold up other requests, so it goes to a thread.
+INLINE_BYTES = 256 * KIB
+
+_running: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+
+
+def spawn(work: Coroutine[Any, Any, None], on_error: Callable[[ServingError], None]) -> None:
+    async def run() -> None:
+        try:
+            await work
+        except ServingError as error:
+            on_error(error)
+        except Exception as error:
+            logger.exception("cannot handle a request")
+            on_error(ServingError(Code.INTERNAL, f"internal error: {error!r}"))
+
+    task = asyncio.get_running_loop().create_task(run())
+    _running.add(task)
+    task.add_done_callback(_running.discard)

@@ -1,0 +1,1 @@
+"""KServe v2 over gRPC, with health checks and reflection."""

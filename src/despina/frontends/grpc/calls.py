@@ -1,0 +1,59 @@
+"""Errors and messages, as every gRPC method handles them."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid
+from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.frontends.background import spawn
+from despina.frontends.grpc.fields import malformed
+from despina.schema import POOL, message_class
+from despina.transport.grpc import Call, Status, UnaryHandler
+
+_STATUSES = {
+    Code.UNKNOWN: Status.UNKNOWN,
+    Code.INTERNAL: Status.INTERNAL,
+    Code.NOT_FOUND: Status.NOT_FOUND,
+    Code.INVALID_ARG: Status.INVALID_ARGUMENT,
+    Code.UNAVAILABLE: Status.UNAVAILABLE,
+    Code.UNSUPPORTED: Status.UNIMPLEMENTED,
+    Code.ALREADY_EXISTS: Status.ALREADY_EXISTS,
+    Code.CANCELLED: Status.CANCELLED,
+}
+
+# Takes the request message, and returns the response's fields.
+Method = Callable[[Any], Awaitable[dict[str, Any]]]
+
+
+def fail(call: Call, error: ServingError) -> None:
+    call.finish(_STATUSES[error.code], error.message)
+
+
+def parse(message_name: str, data: Buffer, limit: int = MAX_DESCRIPTION_BYTES) -> Any:
+    if len(data) > limit:
+        raise description_too_large(len(data))
+    try:
+        return message_class(message_name).FromString(bytes(data))
+    except DecodeError:
+        raise malformed(message_name) from None
+
+
+def description_too_large(size: int) -> ServingError:
+    return invalid(f"apart from tensor data, the request has {size} bytes; the limit is {MAX_DESCRIPTION_BYTES}")
+
+
+def unary_handlers(service: str, methods: dict[str, Method]) -> dict[str, UnaryHandler]:
+    """For methods that are not on the inference path, and so are ordinary coroutines."""
+    descriptors = POOL.FindServiceByName(service).methods_by_name
+    return {f"/{service}/{name}": _handler(descriptors[name], method) for name, method in methods.items()}
+
+
+def _handler(descriptor: Any, method: Method) -> UnaryHandler:
+    async def answer(call: Call, data: Buffer) -> None:
+        fields = await method(parse(descriptor.input_type.full_name, data))
+        call.reply(message_class(descriptor.output_type.full_name)(**fields).SerializeToString())
+
+    return lambda call, data: spawn(answer(call, data), lambda error: fail(call, error))

@@ -1,0 +1,41 @@
+"""The standard gRPC health service, which Kubernetes and load balancers ask.
+
+As in Triton, the answer is the server's readiness, whatever service is named.
+"""
+
+import asyncio
+from typing import Any
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.engine.engine import Engine
+from despina.frontends.background import spawn
+from despina.frontends.grpc import calls
+from despina.schema import message_class
+from despina.transport.grpc import Call, UnaryHandler
+
+SERVICE = "grpc.health.v1.Health"
+
+_WATCH_SECONDS = 0.5  # a model's own `is_ready` can only be asked, so a watch polls
+
+
+def health_handlers(engine: Engine) -> dict[str, UnaryHandler]:
+    async def check(request: Any = None) -> dict[str, Any]:
+        return {"status": "SERVING" if await engine.is_ready() else "NOT_SERVING"}
+
+    async def report_changes(call: Call, cancelled: asyncio.Event) -> None:
+        reported = None
+        while not cancelled.is_set():
+            if (status := await check()) != reported:
+                call.send(message_class("grpc.health.v1.HealthCheckResponse")(**status).SerializeToString())
+                reported = status
+            if not engine.serving:  # an open watch would hold up the drain
+                raise ServingError(Code.UNAVAILABLE, "the server is shutting down")
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def watch(call: Call, request: Buffer) -> None:
+        cancelled = asyncio.Event()
+        call.on_cancel = cancelled.set
+        spawn(report_changes(call, cancelled), lambda error: calls.fail(call, error))
+
+    return {**calls.unary_handlers(SERVICE, {"Check": check}), f"/{SERVICE}/Watch": watch}

@@ -1,0 +1,72 @@
+"""Server reflection, by which tools such as grpcurl learn the protocol from the server."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError, quote
+from despina.frontends.grpc import calls
+from despina.schema import POOL, message_class
+from despina.transport.grpc import Call, Status, StreamReceiver
+
+_PACKAGES = ("grpc.reflection.v1", "grpc.reflection.v1alpha")
+
+
+def reflection_handlers(services: Sequence[str]) -> dict[str, Callable[[Call], StreamReceiver]]:
+    listed = [*services, *(f"{package}.ServerReflection" for package in _PACKAGES)]
+
+    def handler(package: str) -> Callable[[Call], StreamReceiver]:
+        return lambda call: _Reflection(call, package, listed)
+
+    return {f"/{package}.ServerReflection/ServerReflectionInfo": handler(package) for package in _PACKAGES}
+
+
+class _Reflection:
+    def __init__(self, call: Call, package: str, services: Sequence[str]) -> None:
+        self._call = call
+        self._package = package
+        self._services = services
+
+    def message(self, data: Buffer) -> None:
+        try:
+            request = calls.parse(f"{self._package}.ServerReflectionRequest", data)
+        except ServingError as error:
+            calls.fail(self._call, error)
+            return
+        response = message_class(f"{self._package}.ServerReflectionResponse")
+        answer = self._answer(request)
+        self._call.send(response(valid_host=request.host, original_request=request, **answer).SerializeToString())
+
+    def end(self) -> None:
+        self._call.finish()
+
+    def _answer(self, request: Any) -> dict[str, Any]:
+        question = request.WhichOneof("message_request")
+        try:
+            if question == "list_services":
+                return {"list_services_response": {"service": [{"name": name} for name in self._services]}}
+            if question == "file_by_filename":
+                return _files(POOL.FindFileByName(request.file_by_filename))
+            if question == "file_containing_symbol":
+                return _files(_file_containing(request.file_containing_symbol))
+            if question == "all_extension_numbers_of_type":
+                name = POOL.FindMessageTypeByName(request.all_extension_numbers_of_type).full_name
+                return {"all_extension_numbers_response": {"base_type_name": name}}  # the protocol has no extensions
+        except KeyError:
+            pass
+        message = f"nothing is known of {quote(str(getattr(request, question or 'host')))}"
+        return {"error_response": {"error_code": Status.NOT_FOUND, "error_message": message}}
+
+
+def _file_containing(symbol: str) -> Any:
+    try:
+        return POOL.FindFileContainingSymbol(symbol)
+    except KeyError:
+        return POOL.FindMethodByName(symbol).containing_service.file
+
+
+def _files(file: Any) -> dict[str, Any]:
+    files = [file]
+    for each in files:  # grows as it goes
+        files += [dependency for dependency in each.dependencies if dependency not in files]
+    return {"file_descriptor_response": {"file_descriptor_proto": [each.serialized_pb for each in files]}}

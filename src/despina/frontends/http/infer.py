@@ -1,0 +1,164 @@
+"""POST /v2/models/NAME/infer."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.limits import MAX_MESSAGE_BYTES
+from despina.core.requests import Buffers, ResponseHeader
+from despina.engine.engine import Engine
+from despina.engine.request import Request
+from despina.frontends.background import INLINE_BYTES, spawn
+from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, read_raw
+from despina.frontends.http.infer_response import Template, Templates
+from despina.frontends.http.responses import error_response
+from despina.transport import compression
+from despina.transport.http1 import HttpConnection
+from despina.transport.http1_parsing import Head, HttpError
+
+_LENGTH_HEADER = "Inference-Header-Content-Length"
+
+
+class InferService:
+    """What all infer routes share."""
+
+    def __init__(self, engine: Engine, max_input_bytes: int) -> None:
+        self.engine = engine
+        self.max_input_bytes = max_input_bytes
+        self.reader = BodyReader()
+        self.templates = Templates()
+
+    def over_limit(self, what: str) -> str:
+        return (
+            f"{what} exceeds the maximum allowed input size of {self.max_input_bytes} bytes; "
+            "send tensors as uncompressed binary data, or raise --http-max-input-size"
+        )
+
+
+class InferRoute:
+    """All that follows from a request's HTTP head, worked out once. Raises ServingError."""
+
+    def __init__(self, service: InferService, head: Head, model: str, version: str) -> None:
+        self.service = service
+        self._model = model
+        self._version = version
+        self._json_length = _json_length(head)
+        self._encoding = _request_encoding(head)
+        self.response_encoding = _response_encoding(head.headers.get("accept-encoding", ""))
+        if (self._json_length or 0) > service.max_input_bytes:
+            raise invalid(service.over_limit("the request's JSON"))
+        self.aligned_offset = self._json_length or 0
+        self.body_limit = MAX_MESSAGE_BYTES if self._json_length and not self._encoding else service.max_input_bytes
+        self._read: Callable[[Buffer], Decoded] = self._read_raw
+        if self._json_length != 0:
+            self._read = functools.partial(service.reader.read, model, version, self._json_length)
+
+    def too_large(self) -> HttpError:
+        if self.body_limit == MAX_MESSAGE_BYTES:
+            return HttpError(400, f"the request's body exceeds the limit of {MAX_MESSAGE_BYTES} bytes; split it")
+        return HttpError(400, self.service.over_limit("the request's body"))
+
+    def handle(self, connection: HttpConnection, body: Buffer) -> None:
+        request = _HttpRequest(self, connection)
+        if self._encoding or (len(body) if self._json_length is None else self._json_length) > INLINE_BYTES:
+            spawn(self._handle_in_thread(request, body), request.fail)
+            return
+        try:
+            decoded = self._read(body)
+        except ServingError as error:
+            request.fail(error)
+        else:
+            request.submit(decoded)
+
+    async def _handle_in_thread(self, request: "_HttpRequest", body: Buffer) -> None:
+        decoded = await asyncio.to_thread(lambda: self._read(self._decompressed(body)))
+        if not request.connection.closed:
+            request.submit(decoded)
+
+    def _decompressed(self, body: Buffer) -> Buffer:
+        try:
+            return (
+                compression.decompress(self._encoding, body, self.service.max_input_bytes) if self._encoding else body
+            )
+        except compression.TooLargeError:
+            raise invalid(self.service.over_limit("the decompressed body")) from None
+
+    def _read_raw(self, body: Buffer) -> Decoded:
+        return read_raw(self.service.engine.catalog.find(self._model, self._version).signature, self._version, body)
+
+
+class _HttpRequest(Request):
+    __slots__ = ("_binary_outputs", "_route", "connection")
+
+    _binary_outputs: BinaryOutputs
+
+    def __init__(self, route: InferRoute, connection: HttpConnection) -> None:
+        self._route = route
+        self.connection = connection
+
+    def submit(self, decoded: Decoded) -> None:
+        form, self.id, self.buffers = decoded
+        self.header = form.header
+        self._binary_outputs = form.binary_outputs
+        self.connection.on_disconnect = self.cancel
+        self._route.service.engine.infer(self)
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        templates = self._route.service.templates
+        template = templates.get((header, self._binary_outputs)) or templates.make(header, self._binary_outputs)
+        size = sum(map(len, buffers))
+        if (size > compression.INLINE_BYTES and self._route.response_encoding) or (
+            size > INLINE_BYTES and template.json_bytes(buffers) > INLINE_BYTES
+        ):
+            self.connection.on_disconnect = None
+            spawn(self._respond_from_thread(template, buffers), self.fail)
+        else:
+            start, text, binary = self._encode(template, buffers)
+            self.connection.respond(start, text, *binary)
+
+    def fail(self, error: ServingError) -> None:
+        self.connection.respond(*error_response(error))
+
+    async def _respond_from_thread(self, template: Template, buffers: Buffers) -> None:
+        start, text, binary = await asyncio.to_thread(self._encode, template, buffers)
+        self.connection.respond(start, text, *binary)
+
+    def _encode(self, template: Template, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
+        start, text, binary = template.fill(self.id, buffers)
+        if encoding := self._route.response_encoding:
+            start += b"Content-Encoding: %b\r\n" % encoding.encode()
+            return start, compression.compress(encoding, text, *binary), []
+        return start, text, binary
+
+
+def _json_length(head: Head) -> int | None:
+    text = head.headers.get(_LENGTH_HEADER.lower())
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise invalid(f"{_LENGTH_HEADER} must be the number of bytes of the body's JSON, got {quote(text)}")
+    return None if text is None else int(text)
+
+
+def _request_encoding(head: Head) -> str:
+    encoding = head.headers.get("content-encoding", "").lower()
+    if encoding not in ("", "identity", *compression.ENCODINGS):
+        raise ServingError(
+            Code.UNSUPPORTED, f"Content-Encoding {quote(encoding)} is not supported; use gzip or deflate"
+        )
+    return "" if encoding == "identity" else encoding
+
+
+@functools.lru_cache(64)
+def _response_encoding(accepted: str) -> str:
+    """The one with the highest weight, and of equals the first. Empty for none."""
+    best, best_weight = "", 0.0
+    for choice in accepted.lower().replace(" ", "").split(","):
+        name, _, weight_text = choice.partition(";q=")
+        try:
+            weight = float(weight_text or 1)
+        except ValueError:
+            continue
+        if weight > best_weight and name in ("identity", *compression.ENCODINGS):
+            best, best_weight = name, weight
+    return "" if best == "identity" else best

@@ -1,0 +1,176 @@
+"""Reads the body of an infer request: JSON, JSON followed by binary tensors, or one raw tensor."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from despina.core import datatypes
+from despina.core.buffers import Buffer
+from despina.core.errors import invalid, listing, quote
+from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.core.memo import Memo
+from despina.core.requests import RequestHeader, refuse_shared_memory, request_header
+from despina.core.tensors import TensorSpec, input_spec, pack_strings
+from despina.engine.signature import Signature
+from despina.frontends.http import json_text
+from despina.frontends.http.json_tensors import decode_data
+
+_ABSENT = msgspec.Raw()
+_TAKEN = msgspec.Raw(b"0")
+
+
+class _Input(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    datatype: str
+    shape: list[int]
+    parameters: dict[str, Any] | None = None
+    data: msgspec.Raw = _ABSENT
+
+
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Body(msgspec.Struct, omit_defaults=True, gc=False):
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+    parameters: dict[str, Any] | None = None
+    id: str | None = None
+
+
+class _DataOnly(msgspec.Struct, gc=False):
+    data: msgspec.Raw = _ABSENT
+
+
+class _Outline(msgspec.Struct, gc=False):
+    inputs: list[_DataOnly]
+
+
+_BODY = msgspec.json.Decoder(_Body)
+_OUTLINE = msgspec.json.Decoder(_Outline)
+_encode = msgspec.json.Encoder().encode
+
+BinaryOutputs = bool | frozenset[str]  # all, none, or those named
+
+
+@dataclass(slots=True, frozen=True)
+class Form:
+    """What a request's JSON says, apart from its id and its data."""
+
+    header: RequestHeader
+    binary_outputs: BinaryOutputs
+    inputs: tuple[tuple[TensorSpec, int, int | None], ...] = ()  # each with its elements, and its bytes if binary
+
+
+Decoded = tuple[Form, bytes, list[Buffer]]  # and the request's id, and its inputs
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._forms: Memo[tuple[str, str, bytes], Form] = Memo()
+
+    def read(self, model: str, version: str, json_length: int | None, body: Buffer) -> Decoded:
+        position = len(body) if json_length is None else json_length
+        if position > len(body):
+            raise invalid(f"Inference-Header-Content-Length is {position}, but the body has only {len(body)} bytes")
+        text = bytes(body[:position])
+        if position > MAX_DESCRIPTION_BYTES:
+            _check_description_size(text)
+        message = json_text.decode(text, _BODY)
+
+        # Without its id and its data, the message is the same from one request to the next.
+        request_id, message.id = message.id, None
+        texts = []
+        for tensor in message.inputs:
+            texts.append(tensor.data)
+            if tensor.data is not _ABSENT:
+                tensor.data = _TAKEN
+        key = (model, version, _encode(message))
+        form = self._forms.get(key)
+        if form is None:
+            form = self._forms.remember(key, _make_form(model, version, message), len(key[2]) + len(model + version))
+
+        buffers: list[Buffer] = []
+        for (spec, count, size), data in zip(form.inputs, texts, strict=False):
+            if size is None:
+                buffers.append(decode_data(spec, count, bytes(data)))
+            elif position + size <= len(body):
+                buffers.append(body[position : position + size])
+                position += size
+            else:
+                raise invalid(
+                    f"input {spec} has binary_data_size {size}, but only {len(body) - position} bytes are left for it"
+                    + ("; set the header Inference-Header-Content-Length" if json_length is None else "")
+                )
+        if position != len(body):
+            raise invalid(f"{len(body) - position} bytes follow the binary inputs; check each binary_data_size")
+        return form, request_id.encode() if request_id else b"", buffers
+
+
+def read_raw(signature: Signature, version: str, body: Buffer) -> Decoded:
+    """A body that is nothing but the model's one input, whose shape follows from its length."""
+    subject = f"a raw request (Inference-Header-Content-Length: 0) for model '{signature.model_name}'"
+    if len(signature.inputs) != 1:
+        raise invalid(f"{subject} can fill only one input, but the model has {listing(signature.inputs)}")
+    (port,) = signature.inputs.values()
+    shape = [1, *port.client_shape[1:]] if signature.max_batch_size else list(port.client_shape)
+    if shape.count(-1) > 1:
+        raise invalid(f"{subject} cannot fill input {quote(port.name)}: {shape} has more than one variable dimension")
+    if port.datatype is datatypes.BYTES:
+        if abs(math.prod(shape)) != 1:
+            raise invalid(f"{subject} is one string, but input {quote(port.name)} has the shape {shape}")
+        shape, body = [1] * len(shape), pack_strings([body])
+    elif -1 in shape:
+        step = -math.prod(shape) * port.datatype.size
+        if not step or len(body) % step:
+            raise invalid(f"{subject} must be a multiple of {step} bytes for input {quote(port.name)}, got {len(body)}")
+        shape[shape.index(-1)] = len(body) // step
+    header = RequestHeader(signature.model_name, version, (TensorSpec(port.name, port.datatype, tuple(shape)),))
+    return Form(header, binary_outputs=True), b"", [body]
+
+
+def _check_description_size(text: bytes) -> None:
+    size = len(text) - sum(len(tensor.data) for tensor in json_text.decode(text, _OUTLINE).inputs)
+    if size > MAX_DESCRIPTION_BYTES:
+        raise invalid(f"apart from tensor data, the request has {size} bytes; the limit is {MAX_DESCRIPTION_BYTES}")
+
+
+def _make_form(model: str, version: str, message: _Body) -> Form:
+    inputs = []
+    for tensor in message.inputs:
+        spec = input_spec(tensor.name, tensor.datatype, tensor.shape)
+        inputs.append((spec, spec.element_count, _binary_size(spec, tensor)))
+    parameters = dict(message.parameters or {})
+    binary_outputs: BinaryOutputs = _flag(parameters, "binary_data_output")
+    parameters.pop("binary_data_output", None)
+    outputs = [(output.name, output.parameters or {}) for output in message.outputs or ()]
+    if outputs:
+        binary_outputs = frozenset(name for name, wishes in outputs if _flag(wishes, "binary_data"))
+    header = request_header(model, version, [spec for spec, _, _ in inputs], outputs, parameters)
+    return Form(header, binary_outputs, tuple(inputs))
+
+
+def _binary_size(spec: TensorSpec, tensor: _Input) -> int | None:
+    parameters = tensor.parameters or {}
+    refuse_shared_memory("input", spec.name, parameters)
+    size = parameters.get("binary_data_size")
+    if size is not None and (type(size) is not int or size < 0):
+        raise invalid(f"binary_data_size of input {spec} must be a number of bytes, got {quote(size)}")
+    if size is None and tensor.data is _ABSENT:
+        if not spec.element_count:
+            return 0
+        raise invalid(f"input {spec} has no data; give it 'data', or the parameter binary_data_size")
+    if size is not None and tensor.data is not _ABSENT:
+        raise invalid(f"input {spec} has both 'data' and binary_data_size; give one of them")
+    return size
+
+
+def _flag(parameters: Mapping[str, Any], name: str) -> bool:
+    value = parameters.get(name, False)
+    if not isinstance(value, bool):
+        raise invalid(f"parameter {quote(name)} must be true or false, got {quote(value)}")
+    return value

@@ -1,0 +1,65 @@
+"""Writes the body of an infer response."""
+
+import json
+from dataclasses import dataclass
+
+from despina.core.buffers import Buffer
+from despina.core.memo import Memo
+from despina.core.requests import Buffers, ResponseHeader
+from despina.core.tensors import TensorSpec
+from despina.frontends.http.infer_request import BinaryOutputs
+from despina.frontends.http.json_tensors import encode_data
+from despina.transport.http1 import response_start
+
+_JSON = response_start(200)
+_BINARY = response_start(200, "application/octet-stream") + b"Inference-Header-Content-Length: %d\r\n"
+
+
+@dataclass(slots=True, frozen=True)
+class Template:
+    text: bytes  # with a place for the id, and one for each output's data or size
+    as_json: tuple[TensorSpec | None, ...]  # None for a binary output
+
+    def json_bytes(self, buffers: Buffers) -> int:
+        return sum(len(buffer) for spec, buffer in zip(self.as_json, buffers, strict=True) if spec)
+
+    def fill(self, request_id: bytes, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
+        """The response's start, its JSON, and the binary outputs that follow."""
+        values: list[bytes | int] = [b'"id":%b,' % _text(request_id.decode()) if request_id else b""]
+        binary = []
+        for spec, buffer in zip(self.as_json, buffers, strict=False):
+            if spec:
+                values.append(encode_data(spec, buffer))
+            else:
+                values.append(len(buffer))
+                binary.append(buffer)
+        text = self.text % tuple(values)
+        return _BINARY % len(text) if binary else _JSON, text, binary
+
+
+class Templates(Memo[tuple[ResponseHeader, BinaryOutputs], Template]):
+    __slots__ = ()
+
+    def make(self, header: ResponseHeader, binary: BinaryOutputs) -> Template:
+        as_json = tuple(None if binary is True or spec.name in (binary or ()) else spec for spec in header.outputs)
+        outputs = [
+            _members({"name": spec.name, "datatype": spec.datatype.name, "shape": spec.shape})
+            + (b',"data":%b' if in_json else b',"parameters":{"binary_data_size":%d}')
+            for spec, in_json in zip(header.outputs, as_json, strict=True)
+        ]
+        members: dict[str, object] = {"model_name": header.model_name, "model_version": header.model_version}
+        if header.parameters:
+            members["parameters"] = header.parameters
+        text = b"{%b" + _members(members) + b',"outputs":[' + b",".join(b"{" + each + b"}" for each in outputs) + b"]}"
+        return self.remember((header, binary), Template(text, as_json), len(text))
+
+
+def _members(members: dict[str, object]) -> bytes:
+    return _text(members)[1:-1].replace(b"%", b"%%")
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+def _text(value: object) -> bytes:
+    return _encode(value).encode()

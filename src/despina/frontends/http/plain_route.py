@@ -1,0 +1,48 @@
+"""A route that is not on the inference path, and so is an ordinary coroutine."""
+
+from collections.abc import Awaitable, Callable
+
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError
+from despina.core.limits import MIB
+from despina.frontends.background import spawn
+from despina.frontends.http.responses import error_response, status_of
+from despina.transport.http1 import HttpConnection
+from despina.transport.http1_parsing import HttpError
+
+Response = tuple[bytes, bytes]  # its start and its body
+
+
+class PlainRoute:
+    aligned_offset = 0
+
+    def __init__(self, answer: Callable[[Buffer], Awaitable[Response]], body_limit: int) -> None:
+        self._answer = answer
+        self.body_limit = body_limit
+
+    def too_large(self) -> HttpError:
+        return HttpError(400, f"the request's body exceeds this route's limit of {self.body_limit} bytes")
+
+    def handle(self, connection: HttpConnection, body: Buffer) -> None:
+        async def respond() -> None:
+            connection.respond(*await self._answer(body))
+
+        spawn(respond(), lambda error: connection.respond(*error_response(error)))
+
+
+class Refusal:
+    """The same error for every request. A small body is read first, so that the connection stays usable."""
+
+    aligned_offset = 0
+    body_limit = MIB
+
+    def __init__(self, error: ServingError | HttpError, headers: bytes = b"") -> None:
+        self._status, self._message = status_of(error), error.message
+        start, self._text = error_response(error)
+        self._start = start + headers
+
+    def too_large(self) -> HttpError:
+        return HttpError(self._status, self._message)
+
+    def handle(self, connection: HttpConnection, body: Buffer) -> None:
+        connection.respond(self._start, self._text)

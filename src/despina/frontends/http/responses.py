@@ -1,0 +1,21 @@
+"""Errors and JSON values as HTTP responses."""
+
+import json
+
+from despina.core.errors import Code, ServingError
+from despina.transport.http1 import response_start
+from despina.transport.http1_parsing import HttpError
+
+_STATUSES = {Code.NOT_FOUND: 404, Code.INTERNAL: 500, Code.UNSUPPORTED: 501, Code.UNAVAILABLE: 503}
+
+
+def status_of(error: ServingError | HttpError) -> int:
+    return error.status if isinstance(error, HttpError) else _STATUSES.get(error.code, 400)
+
+
+def error_response(error: ServingError | HttpError) -> tuple[bytes, bytes]:
+    return json_response({"error": error.message}, status_of(error))
+
+
+def json_response(value: object, status: int = 200) -> tuple[bytes, bytes]:
+    return response_start(status), json.dumps(value, separators=(",", ":")).encode()

@@ -1,0 +1,71 @@
+"""GET /metrics, in Prometheus's text format.
+
+It is written here because `prometheus_client` would add `_total` to Triton's counter names.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from despina.core.buffers import Buffer
+from despina.core.errors import quote
+from despina.engine.engine import Engine
+from despina.engine.model import Model
+from despina.frontends.http.plain_route import PlainRoute, Refusal, Response
+from despina.frontends.http.responses import error_response
+from despina.transport.http1 import HttpService, Route, response_start
+from despina.transport.http1_parsing import Head, HttpError
+
+_FAILURES = "nv_inference_request_failure"
+_COUNTERS: dict[str, tuple[str, Callable[[Model], float]]] = {
+    "request_success": ("Requests that succeeded", lambda m: m.statistics.successes),
+    "count": ("Rows inferred: a request with a batch of 8 counts 8", lambda m: m.statistics.rows),
+    "exec_count": ("Batches executed", lambda m: m.statistics.executions),
+    "request_duration_us": ("Microseconds from arrival to response", lambda m: m.statistics.request_ns // 1000),
+    "queue_duration_us": ("Microseconds spent waiting for an instance", lambda m: m.statistics.queue_ns // 1000),
+    "compute_input_duration_us": ("Microseconds spent preparing inputs", lambda m: m.statistics.input_ns // 1000),
+    "compute_infer_duration_us": ("Microseconds spent in the model", lambda m: m.statistics.infer_ns // 1000),
+    "compute_output_duration_us": ("Microseconds spent copying outputs", lambda m: m.statistics.output_ns // 1000),
+}
+_GAUGES: dict[str, tuple[str, Callable[[Model], float]]] = {
+    "nv_inference_pending_request_count": ("Requests waiting for an instance", lambda m: m.dispatcher.waiting),
+    "nv_model_load_duration_secs": ("Seconds that the model took to load", lambda m: m.load_seconds),
+}
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
+
+
+def metrics_service(engine: Engine) -> HttpService:
+    async def scrape(body: Buffer) -> Response:
+        return response_start(200, "text/plain; charset=utf-8"), "".join(_lines(engine)).encode(errors="replace")
+
+    def find(head: Head) -> Route:
+        if head.path.rstrip("/") != "/metrics":
+            return Refusal(HttpError(404, f"Not Found: {quote(head.path)}; this port serves only /metrics"))
+        if head.method != "GET":
+            return Refusal(HttpError(405, "Method Not Allowed: /metrics takes GET"), b"Allow: GET\r\n")
+        return PlainRoute(scrape, body_limit=0)
+
+    return HttpService(find, error_response, engine.allocate)
+
+
+def _lines(engine: Engine) -> Iterator[str]:
+    models = [(model, _model_labels(model)) for model in engine.catalog.models()]
+    counters = {f"nv_inference_{name}": family for name, family in _COUNTERS.items()}
+    for kind, families in (("counter", counters), ("gauge", _GAUGES)):
+        for name, (description, read) in families.items():
+            yield f"# HELP {name} {description}\n# TYPE {name} {kind}\n"
+            yield from (_sample(name, labels, read(model)) for model, labels in models)
+    yield f"# HELP {_FAILURES} Requests that failed\n# TYPE {_FAILURES} counter\n"
+    for model, labels in models:
+        for reason, count in model.statistics.failures.items():
+            yield _sample(_FAILURES, {**labels, "reason": reason.name}, count)
+
+
+def _model_labels(model: Model) -> dict[str, str]:
+    tags = model.definition.config["metric_tags"]
+    labels = {"_" + re.sub(r"[^A-Za-z0-9_]", "_", key): value for key, value in tags.items()}
+    return {**labels, "model": model.name, "version": str(model.version)}
+
+
+def _sample(name: str, labels: Mapping[str, str], value: float) -> str:
+    text = ",".join(f'{key}="{labels[key].translate(_ESCAPES)}"' for key in sorted(labels))
+    return f"{name}{{{text}}} {value}\n"

@@ -1,0 +1,263 @@
+"""HTTP/1.1 on a socket: one request at a time, each body read straight to where it will be used."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, Protocol
+
+from despina.core.buffers import LARGE_BYTES, Allocator, Buffer
+from despina.core.errors import ServingError
+from despina.core.limits import KIB, MAX_HEADER_BYTES
+from despina.core.log import logger
+from despina.core.memo import Memo
+from despina.transport.http1_parsing import BLANK_LINE, ChunkedBody, Head, HttpError, check_head_start, parse_head
+from despina.transport.listener import Connections
+
+_READ_BYTES = 64 * KIB
+_ALIGNMENT = 64
+_LINGER_SECONDS = 5.0
+
+
+class Route(Protocol):
+    """What becomes of the requests that have one particular head."""
+
+    body_limit: int
+    aligned_offset: int  # where tensors start in the body
+
+    def too_large(self) -> HttpError: ...
+
+    def handle(self, connection: "HttpConnection", body: Buffer) -> None:
+        """Calls `connection.respond` once, now or later."""
+
+
+class HttpService:
+    """What the connections of one port share."""
+
+    def __init__(
+        self,
+        find_route: Callable[[Head], Route],
+        render_error: Callable[[HttpError], tuple[bytes, bytes]],
+        allocate: Allocator,
+    ) -> None:
+        self.find_route = find_route
+        self.render_error = render_error  # to the arguments of `respond`
+        self.allocate = allocate
+        # A client sends the same head again and again. Looking it up costs a tenth of parsing it.
+        self.known_heads: Memo[bytes, tuple[Head, Route]] = Memo()
+        self.read_buffer = memoryview(bytearray(_READ_BYTES))  # emptied before the next read begins
+
+
+@functools.cache
+def response_start(status: int, content_type: str = "application/json") -> bytes:
+    """A status line and first header, to which more headers may be appended."""
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: {content_type}\r\n".encode()
+
+
+class HttpConnection(asyncio.BufferedProtocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, service: HttpService, connections: Connections) -> None:
+        self._service = service
+        self._connections = connections
+        self._unread = b""  # received, and not yet part of a request
+        self._head: Head | None = None  # from a request's head until its response
+        self._route: Route
+        self._body: memoryview | None = None  # a large one, while it arrives
+        self._filled = 0
+        self._chunked: ChunkedBody | None = None
+        self._answering = False
+        self._parsing = False
+        self._writable = True
+        self._reading = True
+        self._last_request = False
+        self._linger: asyncio.TimerHandle | None = None
+        self.closed = False  # no answer can be sent any more
+        self.on_disconnect: Callable[[], None] | None = None  # for the request that is being answered
+
+    def respond(self, start: bytes, body: bytes, *more: Buffer) -> None:
+        """`start` is from `response_start`. `more` continues the body, and is not copied if it is large."""
+        head, self._head = self._head, None
+        self.on_disconnect = None
+        self._answering = False
+        if self.closed:
+            return
+        size = len(body) + sum(map(len, more)) if more else len(body)
+        closing = self._last_request or head is None or not head.keep_alive
+        if closing:
+            start += b"Connection: close\r\n"
+        elif head and head.is_http10:
+            start += b"Connection: keep-alive\r\n"
+        if head and head.method == "HEAD":
+            body, more = b"", ()
+        if size < LARGE_BYTES:
+            self._transport.write(b"%bContent-Length: %d\r\n\r\n%b%b" % (start, size, body, b"".join(more)))
+        else:
+            self._transport.writelines([b"%bContent-Length: %d\r\n\r\n" % (start, size), body, *more])
+        if closing:
+            self._close_after_response()
+        elif self._unread and not self._parsing:
+            asyncio.get_running_loop().call_soon(self._resume)
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget_input()
+        if self._linger:
+            self._linger.cancel()
+        self._connections.discard(self)
+        on_disconnect, self.on_disconnect = self.on_disconnect, None
+        if on_disconnect:
+            on_disconnect()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._service.read_buffer if self._body is None else self._body[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._body is not None:
+            self._filled += nbytes
+            if self._filled == len(self._body):
+                body, self._body = self._body, None
+                self._dispatch(body)
+        elif not self.closed:
+            self._unread += self._service.read_buffer[:nbytes]
+            self._parse()
+
+    def pause_writing(self) -> None:
+        self._writable = False
+
+    def resume_writing(self) -> None:
+        self._writable = True
+        asyncio.get_running_loop().call_soon(self._resume)
+
+    def close_when_idle(self) -> None:
+        self._last_request = True
+        if self._head is None and not self._unread:
+            self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def _resume(self) -> None:
+        if not self._reading and not self._transport.is_closing():
+            self._reading = True
+            self._transport.resume_reading()
+        self._parse()
+
+    def _parse(self) -> None:
+        """Handles the requests in `_unread`, for as long as each is answered at once."""
+        self._parsing = True
+        try:
+            while self._unread and self._writable and not self._answering and self._take_request():
+                pass
+        except HttpError as error:
+            self._refuse(error)
+        finally:
+            self._parsing = False
+        # Otherwise reading goes on, since that is how a client's hanging up is noticed.
+        if len(self._unread) > MAX_HEADER_BYTES and (self._answering or not self._writable):
+            self._reading = False
+            self._transport.pause_reading()
+
+    def _take_request(self) -> bool:
+        """False if more input is needed."""
+        data, start = self._unread, 0
+        head = self._head
+        is_new = head is None
+        if head is None:
+            start = data.find(BLANK_LINE) + 4
+            if start < 4:
+                check_head_start(data)
+                return False
+            known = self._service.known_heads.get(data[:start]) or self._learn(data[:start])
+            if known is None:
+                self._unread = data[start:]
+                return True
+            head, self._route = known
+            self._head = head
+
+        size = head.content_length
+        if size is not None and size < LARGE_BYTES and size <= len(data) - start and size <= self._route.body_limit:
+            self._unread = data[start + size :]
+            self._dispatch(data[start : start + size])
+            return True
+
+        self._unread = data = data[start:]
+        if is_new:
+            self._expect_body(head)
+        if self._chunked:
+            return self._take_chunks(self._chunked, data)
+        if self._body is not None:
+            return self._start_large_body(self._body, data)
+        return False
+
+    def _learn(self, data: bytes) -> tuple[Head, Route] | None:
+        """None for blank lines, which may come between requests."""
+        if not data.strip(b"\r\n"):
+            return None
+        head = parse_head(data)
+        return self._service.known_heads.remember(data, (head, self._service.find_route(head)), len(data))
+
+    def _expect_body(self, head: Head) -> None:
+        size = head.content_length
+        if size is None:
+            self._chunked = ChunkedBody()
+        elif size > self._route.body_limit:
+            raise self._route.too_large()
+        elif size >= LARGE_BYTES:
+            padding = -self._route.aligned_offset % _ALIGNMENT
+            try:
+                self._body = self._service.allocate(padding + size)[padding:]
+            except ServingError as error:
+                raise HttpError(503, error.message) from None
+        if head.expects_continue:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _start_large_body(self, body: memoryview, data: bytes) -> bool:
+        self._filled = filled = min(len(data), len(body))
+        body[:filled] = memoryview(data)[:filled]
+        self._unread = data[filled:]
+        if filled < len(body):
+            return False
+        self._body = None
+        self._dispatch(body)
+        return True
+
+    def _take_chunks(self, chunked: ChunkedBody, data: bytes) -> bool:
+        self._unread = data[chunked.feed(data) :]
+        if chunked.size > self._route.body_limit:
+            raise self._route.too_large()
+        if chunked.complete:
+            self._chunked = None
+            body = chunked.take()
+            self._dispatch(body if len(body) >= LARGE_BYTES else bytes(body))
+        return chunked.complete
+
+    def _dispatch(self, body: Buffer) -> None:
+        self._answering = True
+        try:
+            self._route.handle(self, body)
+        except Exception as error:
+            logger.exception("cannot handle an HTTP request")
+            self._refuse(HttpError(500, f"internal error: {error!r}"))
+
+    def _refuse(self, error: HttpError) -> None:
+        """Where the next request would start is not known, so this is the connection's last."""
+        self._last_request = True
+        self.respond(*self._service.render_error(error))
+
+    def _close_after_response(self) -> None:
+        """Closing over unread input resets the connection, and the client might never see the response.
+
+        So input is read and dropped until the client closes, or has had the response for a while.
+        """
+        self._forget_input()
+        self._transport.write_eof()
+        self._resume()
+        self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
+
+    def _forget_input(self) -> None:
+        self.closed = True
+        self._unread, self._body, self._chunked = b"", None, None

@@ -1,0 +1,39 @@
+"""Writes model repositories."""
+
+import textwrap
+
+import onnx
+
+PREAMBLE = "import json, os, time\nimport numpy as np\nimport triton_python_backend_utils as pb_utils\n\n"
+
+# Answers each input NAME as the output NAME_OUT.
+ECHO = """
+class TritonPythonModel:
+    def execute(self, requests):
+        return [
+            pb_utils.InferenceResponse([pb_utils.Tensor(t.name() + "_OUT", t.as_numpy()) for t in request.inputs()])
+            for request in requests
+        ]
+"""
+
+
+def write_model(repository, name, config, files, version=1):
+    folder = repository / name
+    (folder / str(version)).mkdir(parents=True, exist_ok=True)
+    if config is not None:
+        (folder / "config.pbtxt").write_text(textwrap.dedent(config))
+    for file, content in files.items():
+        (folder / str(version) / file).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def python_model(repository, name, config, source=ECHO, version=1):
+    """`source` follows the imports of json, os, time, np and pb_utils."""
+    config = None if config is None else 'backend: "python"\n' + textwrap.dedent(config)
+    return write_model(repository, name, config, {"model.py": PREAMBLE + textwrap.dedent(source)}, version)
+
+
+def onnx_model(repository, name, config, graph, version=1):
+    """`graph` is in ONNX's text format: `g (float[N] X) => (float[N] Y) { Y = Neg(X) }`."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]>\n{graph}')
+    return write_model(repository, name, config, {"model.onnx": model.SerializeToString()}, version)
