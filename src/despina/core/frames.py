@@ -13,17 +13,16 @@ Both ends are always the same release of Despina, so the format has no version.
 """
 
 import collections
-import enum
 import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from despina.core.arena import Heap, Lease, locate
 from despina.core.buffers import LARGE_BYTES, Buffer
 
-_PREFIX = struct.Struct("<QBHIII")  # frame size, kind, instance, then the bytes of lengths, loans and returns
+_PREFIX = struct.Struct("<QBHIII")  # bytes that follow, kind, instance, then the bytes of lengths, loans and returns
+_PREFIX_BYTES, _pack_prefix, _unpack_prefix = _PREFIX.size, _PREFIX.pack, _PREFIX.unpack_from
 _LOAN = struct.Struct("<5Q")  # part, loan number, block address, start, size
 _RETURN = struct.Struct("<Q")
 
@@ -31,19 +30,15 @@ TIMES = struct.Struct("<3q")  # nanoseconds spent on a batch's inputs, in the mo
 POSITION = struct.Struct("<I")
 
 
-class Kind(enum.IntEnum):
-    CALL = 1  # to a worker: [JSON]
-    REPLY = 2  # to the server: [JSON]
-    BATCH = 3  # to a worker: [header, id, *tensors] for each request
-    RESULTS = 4  # to the server: [header, *tensors] for each request of the batch, then [TIMES]
-    CANCEL = 5  # to a worker: [POSITION] of a request in the running batch
-    RETURNS = 6  # either way: no parts
+# Kinds of frame.
+CALL = 1  # to a worker: [JSON]
+REPLY = 2  # to the server: [JSON]
+BATCH = 3  # to a worker: [header, id, *tensors] for each request
+RESULTS = 4  # to the server: [header, *tensors] for each request of the batch, then [TIMES]
+CANCEL = 5  # to a worker: [POSITION] of a request in the running batch
+RETURNS = 6  # either way: no parts
 
-
-class Frame(NamedTuple):
-    kind: int
-    instance: int
-    parts: Sequence[Buffer]
+Frame = tuple[int, int, Sequence[Buffer]]  # kind, instance, parts
 
 
 class FrameCodec:
@@ -59,31 +54,52 @@ class FrameCodec:
         self._lent: dict[int, Buffer] = {}
         self._loan_numbers = itertools.count()
         self.returns_due: collections.deque[int] = collections.deque()
-        self._partial = bytearray()
+        self._pieces: list[bytes] = []  # of a frame that has not all arrived
+        self._missing = 0
 
-    def encode(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> bytes:
-        lengths = tuple(map(len, parts))
+    def encode(self, kind: int, instance: int, parts: Sequence[Buffer]) -> bytes:
+        lengths = (*map(len, parts),)
+        size = sum(lengths)
         loans = returns = b""
-        if lengths and max(lengths) >= LARGE_BYTES:
+        if size >= LARGE_BYTES and max(lengths) >= LARGE_BYTES:
             parts, loans = self._lend_large(parts)
-            lengths = tuple(map(len, parts))
+            lengths = (*map(len, parts),)
+            size = sum(lengths) + len(loans)
         if self.returns_due:
             returns = b"".join([_RETURN.pack(self.returns_due.popleft()) for _ in range(len(self.returns_due))])
         table = b"%ds" * len(lengths) % lengths
-        size = _PREFIX.size + len(table) + len(loans) + len(returns) + sum(lengths)
-        prefix = _PREFIX.pack(size, kind, instance, len(table), len(loans), len(returns))
+        prefix = _pack_prefix(size + len(table) + len(returns), kind, instance, len(table), len(loans), len(returns))
         return b"".join([prefix, table, loans, returns, *parts])
 
-    def feed(self, data: Buffer) -> list[Frame]:
-        """The frames that `data` completes. They keep no reference to it."""
-        if not self._partial:
-            frames, used = self._decode_all(data)
-            if used < len(data):
-                self._partial += data[used:]
-        else:
-            self._partial += data
-            frames, used = self._decode_all(self._partial)
-            del self._partial[:used]
+    def feed(self, data: bytes) -> list[Frame]:
+        """The frames that `data` completes."""
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return []
+            data = b"".join(self._pieces)
+            self._pieces.clear()
+        frames = []
+        start, end = 0, len(data)
+        while (stop := start + _PREFIX_BYTES) <= end:
+            table_at = stop
+            size, kind, instance, table_size, loans_size, returns_size = _unpack_prefix(data, start)
+            if (stop := table_at + size) > end:
+                break
+            loans_at = table_at + table_size
+            returns_at = loans_at + loans_size
+            parts: Sequence[Buffer] = struct.unpack_from(data[table_at:loans_at], data, returns_at + returns_size)
+            if loans_size:
+                parts = self._borrow(list(parts), data[loans_at:returns_at])
+            if returns_size:
+                for (number,) in _RETURN.iter_unpack(data[returns_at : returns_at + returns_size]):
+                    del self._lent[number]
+            frames.append((kind, instance, parts))
+            start = stop
+        if start < end:
+            self._pieces.append(data[start:])
+            self._missing = stop - end
         return frames
 
     def close(self) -> None:
@@ -107,26 +123,6 @@ class FrameCodec:
         for index, number, *_ in loans:
             self._lent[number], small[index] = small[index], b""
         return small, b"".join([_LOAN.pack(*loan) for loan in loans])
-
-    def _decode_all(self, data: Buffer | bytearray) -> tuple[list[Frame], int]:
-        frames = []
-        start, end = 0, len(data)
-        while end - start >= _PREFIX.size:
-            size, kind, instance, table_size, loans_size, returns_size = _PREFIX.unpack_from(data, start)
-            if end - start < size:
-                break
-            loans_at = start + _PREFIX.size + table_size
-            returns_at = loans_at + loans_size
-            data_at = returns_at + returns_size
-            parts: Sequence[Buffer] = struct.unpack_from(bytes(data[start + _PREFIX.size : loans_at]), data, data_at)
-            if loans_size:
-                parts = self._borrow(list(parts), bytes(data[loans_at:returns_at]))
-            if returns_size:
-                for (number,) in _RETURN.iter_unpack(bytes(data[returns_at:data_at])):
-                    del self._lent[number]
-            frames.append(Frame(kind, instance, parts))
-            start += size
-        return frames, start
 
     def _borrow(self, parts: list[Buffer], loans: bytes) -> list[Buffer]:
         for index, number, address, start, size in _LOAN.iter_unpack(loans):

@@ -8,7 +8,7 @@ from time import monotonic_ns
 
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
-from despina.core.frames import TIMES, Kind
+from despina.core.frames import BATCH, TIMES
 from despina.core.log import logger
 from despina.engine.outputs import Outputs
 from despina.engine.request import Request
@@ -121,11 +121,13 @@ class Dispatcher:
     def _send(self, instance: Instance, requests: list[Request], now_ns: int) -> None:
         parts: list[Buffer] = []
         for request in requests:
-            parts += (request.work_header, request.id, *request.buffers)
+            parts.append(request.work_header)
+            parts.append(request.id)
+            parts += request.buffers
             request.buffers = ()  # the worker is now their only holder
         run = _Run(instance, requests, now_ns)
         self._runs.append(run)
-        instance.worker.ask(Kind.BATCH, instance.number, parts, functools.partial(self._finish, run))
+        instance.worker.ask(BATCH, instance.number, parts, functools.partial(self._finish, run))
 
     def _finish(self, run: _Run, answer: Sequence[Buffer] | ServingError) -> None:
         run.answer = answer
@@ -148,8 +150,10 @@ class Dispatcher:
         outputs = self._outputs
         successes = rows = arrivals_ns = position = 0
         for request in run.requests:
-            encoded = bytes(parts[position])
+            encoded = parts[position]
             position = first = position + 1
+            if type(encoded) is not bytes:
+                encoded = bytes(encoded)
             try:
                 header = outputs.headers.get(encoded) or outputs.decode_header(encoded)
                 position += len(header.outputs)

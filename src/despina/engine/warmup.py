@@ -10,7 +10,7 @@ from typing import Any
 from despina.core import datatypes, wire
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid, quote
-from despina.core.frames import Kind
+from despina.core.frames import BATCH
 from despina.core.requests import RequestHeader
 from despina.core.tensors import TensorSpec
 from despina.engine.outputs import Outputs
@@ -27,7 +27,7 @@ async def warm_up(definition: ModelDefinition, signature: Signature, outputs: Ou
             # As in Triton, a sample of batch size N is N requests of one row each.
             request = await asyncio.to_thread(_make_request, sample, definition, signature)
             for _ in range(max(sample["count"], 1)):
-                parts = await instance.worker.exchange(Kind.BATCH, instance.number, request * sample["batch_size"])
+                parts = await instance.worker.exchange(BATCH, instance.number, request * sample["batch_size"])
                 position = 0
                 for _ in range(sample["batch_size"]):
                     position += 1 + len(outputs.decode_header(bytes(parts[position])).outputs)

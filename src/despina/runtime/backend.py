@@ -1,12 +1,13 @@
 """What a worker asks of a backend."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from numpy import ndarray
 
 from despina.core import datatypes
 from despina.core.buffers import Buffer
@@ -43,7 +44,7 @@ class InstanceSpec:
 
 Work = tuple[WorkHeader, bytes, Buffers]  # one request: its header, its id and its inputs
 Output = tuple[str, DataType, Array]
-Answer = tuple[Sequence[Output], Mapping[str, Scalar] | None]  # outputs, and the response's parameters
+Answer = tuple[Iterable[Output], Mapping[str, Scalar] | None]  # outputs, and the response's parameters
 Outcome = Answer | ServingError
 
 
@@ -92,7 +93,7 @@ def to_array(spec: TensorSpec, buffer: Buffer) -> Array:
     if datatype is datatypes.BYTES:
         return object_array(unpack_strings(buffer, spec), shape)
     if type(buffer) is bytes:
-        return np.ndarray(shape, NUMPY_TYPES[datatype], bytearray(buffer))
+        return ndarray(shape, NUMPY_TYPES[datatype], bytearray(buffer))
     # frombuffer keeps the view, and so the block; the ndarray constructor would keep only what the view is of.
     array = np.frombuffer(buffer, NUMPY_TYPES[datatype]).reshape(shape)
     return array if array.flags.aligned else array.copy()

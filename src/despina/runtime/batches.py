@@ -40,12 +40,12 @@ class BatchRunner:
         started_ns = batch.started_ns or ended_ns
 
         results: list[Buffer] = []
-        for work, outcome in zip(batch.requests, outcomes, strict=True):
+        for position, outcome in enumerate(outcomes):
             if isinstance(outcome, ServingError):
                 results.append(wire.encode_error(outcome))
                 continue
             try:
-                results += self._encode(work[0], outcome)
+                results += self._encode(batch.requests[position][0], outcome)
             except Exception as error:
                 results.append(wire.encode_error(report(error, f"model '{self._model_name}' gave an unusable output")))
         results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, time.monotonic_ns() - ended_ns))
@@ -55,7 +55,9 @@ class BatchRunner:
         requests = []
         position, end = 0, len(parts)
         while position < end:
-            encoded = bytes(parts[position])
+            encoded = parts[position]
+            if type(encoded) is not bytes:
+                encoded = bytes(encoded)
             header = self._work_headers.get(encoded)
             if header is None:
                 header = self._work_headers.remember(encoded, wire.decode_work(encoded), len(encoded))
@@ -68,11 +70,10 @@ class BatchRunner:
         """Copies the outputs that were asked for: the model may use its arrays again."""
         outputs, parameters = answer
         parts: list[Buffer] = [b""]
-        sent = []
-        undeclared: tuple[str, ...] = ()
+        key: tuple[Any, ...] = ()  # a name, a datatype and a shape for each output; None for those of one dropped
         for name, datatype, array in outputs:
             if name in header.outputs:
-                sent.append((name, datatype, array.shape))
+                key += (name, datatype, array.shape)
                 if datatype is datatypes.BYTES:
                     parts.append(pack_strings(array.ravel().tolist()))
                 elif array.nbytes < LARGE_BYTES:
@@ -80,11 +81,12 @@ class BatchRunner:
                 else:
                     parts.append(self._copy_to_arena(array))
             elif name not in self._declared:
-                undeclared += (name,)
-        key = (undeclared, *sent)
+                key += (name, None, None)
         encoded = None if parameters else self._result_headers.get(key)
         if encoded is None:
-            specs = tuple(map(TensorSpec._make, sent))
+            described = list(map(TensorSpec, key[::3], key[1::3], key[2::3]))
+            specs = tuple(spec for spec in described if spec.datatype)
+            undeclared = [spec.name for spec in described if not spec.datatype]
             encoded = wire.encode_result(ResultHeader(specs, parameters or {}, undeclared))
             if not parameters:
                 self._result_headers.remember(key, encoded, len(encoded))

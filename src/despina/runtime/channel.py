@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
-from despina.core.frames import POSITION, Frame, FrameCodec, Kind
+from despina.core.frames import CANCEL, POSITION, RETURNS, Frame, FrameCodec
 from despina.core.limits import KIB
+
+_READ_BYTES = 64 * KIB
 
 
 class Channel:
@@ -22,7 +24,6 @@ class Channel:
     def __init__(self, sock: socket.socket, heap: Heap) -> None:
         self._socket = sock
         self._codec = FrameCodec(heap)
-        self._buffer = memoryview(bytearray(256 * KIB))
         self._sending = threading.Lock()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -54,7 +55,7 @@ class Channel:
                 self._read(socket.MSG_DONTWAIT)
             return self._ended or position in self._cancelled[instance]
 
-    def send(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> None:
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
         with self._sending:
             try:  # noqa: SIM105 - contextlib.suppress is too slow for this path
                 self._socket.sendall(self._codec.encode(kind, instance, parts))
@@ -63,7 +64,7 @@ class Channel:
 
     def return_loans(self) -> None:
         if self._codec.returns_due:
-            self.send(Kind.RETURNS, 0, ())
+            self.send(RETURNS, 0, ())
 
     def abandon(self) -> None:
         """For a forked child of the worker, which must not keep the channel open after the worker's death."""
@@ -76,9 +77,9 @@ class Channel:
         self._lock.release()
         frames: list[Frame] = []
         try:
-            size = self._socket.recv_into(self._buffer, 0, flags)
-            self._ended = size == 0
-            frames = self._codec.feed(self._buffer[:size])
+            data = self._socket.recv(_READ_BYTES, flags)
+            self._ended = not data
+            frames = self._codec.feed(data)
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -87,10 +88,12 @@ class Channel:
             self._lock.acquire()
             self._reading = False
         for frame in frames:
-            if frame.kind == Kind.CANCEL:
-                self._cancelled[frame.instance].update(POSITION.unpack(frame.parts[0]))
-            elif frame.kind != Kind.RETURNS:
-                self._cancelled.pop(frame.instance, None)
-                self._mailboxes[frame.instance].append(frame)
+            kind, instance, parts = frame
+            if kind == CANCEL:
+                self._cancelled[instance].update(POSITION.unpack(parts[0]))
+            elif kind != RETURNS:
+                if self._cancelled:
+                    self._cancelled.pop(instance, None)
+                self._mailboxes[instance].append(frame)
         if self._waiting:
             self._changed.notify_all()

@@ -4,6 +4,7 @@ It finds Despina by its own location and adds nothing to `sys.path`, so the inte
 it need not have Despina installed and sees none of the server's other packages.
 """
 
+import contextlib
 import ctypes
 import importlib.util
 import os
@@ -33,6 +34,13 @@ def _leave_signals_to_the_server() -> None:
     os.register_at_fork(after_in_child=lambda: handle(signal.SIG_DFL))
 
 
+def _give_way_to_the_server() -> None:
+    """Without this, a worker that is woken by a batch takes the core of the loop that has responses to write."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _import_package(folder: Path) -> None:
     spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
     assert spec and spec.loader
@@ -44,6 +52,7 @@ def _main() -> None:
     channel_fd, arena_fd, lease_base, server_pid = map(int, sys.argv[1:5])
     _die_with(server_pid)
     _leave_signals_to_the_server()
+    _give_way_to_the_server()
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     del sys.argv[1:]  # some models parse the command line

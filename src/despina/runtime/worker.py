@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from despina.core import log, wire
 from despina.core.arena import Arena, Heap, Lease
-from despina.core.frames import Kind
+from despina.core.frames import BATCH, REPLY, RESULTS
 from despina.core.limits import MIB
 from despina.runtime.backend import Backend, Instance, InstanceSpec, ModelSource
 from despina.runtime.backends import open_backend
@@ -67,14 +67,14 @@ class _Slot:
     def serve(self) -> None:
         channel, number = self._worker.channel, self._number
         while frame := channel.receive(number):
-            if frame.kind == Kind.BATCH:
-                results = self._runner.run(frame.parts)
+            if frame[0] == BATCH:
+                results = self._runner.run(frame[2])
                 del frame  # so that its loans go back with the results
-                channel.send(Kind.RESULTS, number, results)
+                channel.send(RESULTS, number, results)
                 del results
                 channel.return_loans()
             else:
-                channel.send(Kind.REPLY, number, [self._answer(wire.load(frame.parts[0]))])
+                channel.send(REPLY, number, [self._answer(wire.load(frame[2][0]))])
         if self._instance:
             try:
                 self._instance.close()

@@ -101,7 +101,7 @@ class DynamicBatcher(Generic[T]):
 
     def _batch_length(self, lanes: Lanes[T], now_ns: int) -> int:
         max_rows, preferred_sizes = self._policy.max_rows, self._policy.preferred_sizes
-        if not max_rows:
+        if not max_rows or (self.waiting == 1 and not self._delay_ns):
             return 1
         count = rows = preferred_count = 0
         oldest_ns = now_ns
@@ -135,6 +135,8 @@ class DynamicBatcher(Generic[T]):
 
     def _take(self, key: Hashable, lanes: Lanes[T], count: int) -> list[T]:
         batch: list[T] = []
+        if count == self.waiting and len(lanes) == 1:
+            batch += lanes.popitem()[1]
         while len(batch) < count:
             number = min(lanes)
             lane = lanes[number]

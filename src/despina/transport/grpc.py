@@ -1,7 +1,6 @@
 """gRPC on a socket. This module is the whole interface for front ends."""
 
 import asyncio
-import functools
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -44,13 +43,14 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._shared_buffer = self._buffer = _read_buffer.view
         self._writable = True
+        self._busy = False  # the session is in the middle of something
         self._output_ended = False
         self._active = False  # bytes have moved since the closing timer was set
         self._closing_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._session = Session(self._service, functools.partial(self._loop.call_soon, self._flush), monotonic)
+        self._session = Session(self._service, self._output_is_ready, monotonic)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -62,7 +62,8 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._connections.discard(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        self._buffer = self._session.landing_space() or self._shared_buffer
+        if self._session.streams:
+            self._buffer = self._session.landing_space() or self._shared_buffer
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
@@ -72,7 +73,9 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if session.closed:
             return
         started = monotonic()
+        self._busy = True
         session.receive(data)
+        self._busy = False
         if session.closed:
             # The peer gets a moment to read why. Closing over its unread input would destroy the answer.
             self._set_closing_timer(self.abort)
@@ -101,11 +104,19 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def abort(self) -> None:
         self._transport.abort()
 
+    def _output_is_ready(self) -> None:
+        if self._session.streams or self._busy or self._closing_timer:
+            self._loop.call_soon(self._flush)
+        else:
+            self._flush()  # no other call could add to it
+
     def _flush(self) -> None:
         transport = self._transport
         if not self._writable or self._output_ended or transport.is_closing():
             return
+        self._busy = True
         output = self._session.sender.take()
+        self._busy = False
         if len(output) == 1:
             transport.write(output[0])
         elif output:

@@ -66,6 +66,9 @@ class Session(Connection):
         super().__init__(wake, clock)
         self.service = service
         self.intake = Intake(service.allocate, service.max_decompressed_bytes)
+        # Repeated headers are one object, so a client's next call usually needs no second look at them.
+        self.usual_metadata: Headers | None = None
+        self.usual_handler: UnaryHandler | None = None
 
     def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> "Call":
         return Call(self, stream_id, headers, receiving)
@@ -121,8 +124,11 @@ class Call(Stream):
     # What HTTP/2 tells a stream.
 
     def opened(self) -> None:
-        metadata, service = self.metadata, self._session.service
-        if metadata[":method"] != "POST":
+        metadata, session = self.metadata, self._session
+        service = session.service
+        if metadata is session.usual_metadata:
+            self._handler = session.usual_handler
+        elif metadata[":method"] != "POST":
             self._refuse(Status.INTERNAL, "this is the gRPC port, and a gRPC call is a POST", 405)
         elif (content_type := metadata.get("content-type", "")) != CONTENT_TYPE and not _is_grpc(content_type):
             self._refuse(Status.INTERNAL, f"this is the gRPC port: the content-type must be {CONTENT_TYPE}", 415)
@@ -135,6 +141,8 @@ class Call(Stream):
             self._handler = service.unary.get(metadata[":path"])
             if self._handler is None:
                 self._open_streaming(metadata[":path"])
+            elif self._compressor is None:
+                session.usual_metadata, session.usual_handler = metadata, self._handler
 
     def data_received(self, data: memoryview, end: bool) -> None:
         if self._reader is None:

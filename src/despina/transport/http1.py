@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any, Protocol
 
@@ -31,6 +31,11 @@ class Route(Protocol):
         """Calls `connection.respond` once, now or later."""
 
 
+# With the size of the body, if that is small and within the route's limit.
+KnownHead = tuple[Head, Route, int]
+_NOT_SMALL = _READ_BYTES
+
+
 class HttpService:
     """What the connections of one port share."""
 
@@ -44,7 +49,7 @@ class HttpService:
         self.render_error = render_error  # to the arguments of `respond`
         self.allocate = allocate
         # A client sends the same head again and again. Looking it up costs a tenth of parsing it.
-        self.known_heads: Memo[bytes, tuple[Head, Route]] = Memo()
+        self.known_heads: Memo[bytes, KnownHead] = Memo()
         self.read_buffer = memoryview(bytearray(_READ_BYTES))  # emptied before the next read begins
 
 
@@ -75,25 +80,28 @@ class HttpConnection(asyncio.BufferedProtocol):
         self.closed = False  # no answer can be sent any more
         self.on_disconnect: Callable[[], None] | None = None  # for the request that is being answered
 
-    def respond(self, start: bytes, body: bytes, *more: Buffer) -> None:
+    def respond(self, start: bytes, body: bytes, more: Sequence[Buffer] = ()) -> None:
         """`start` is from `response_start`. `more` continues the body, and is not copied if it is large."""
         head, self._head = self._head, None
         self.on_disconnect = None
         self._answering = False
         if self.closed:
             return
-        size = len(body) + sum(map(len, more)) if more else len(body)
+        size = len(body)
+        for part in more:
+            size += len(part)
         closing = self._last_request or head is None or not head.keep_alive
         if closing:
             start += b"Connection: close\r\n"
         elif head and head.is_http10:
             start += b"Connection: keep-alive\r\n"
+        parts = (start, b"Content-Length: %d\r\n\r\n" % size, body, *more)
         if head and head.method == "HEAD":
-            body, more = b"", ()
-        if size < LARGE_BYTES:
-            self._transport.write(b"%bContent-Length: %d\r\n\r\n%b%b" % (start, size, body, b"".join(more)))
+            self._transport.writelines(parts[:2])
+        elif size < LARGE_BYTES:
+            self._transport.write(b"".join(parts))
         else:
-            self._transport.writelines([b"%bContent-Length: %d\r\n\r\n" % (start, size), body, *more])
+            self._transport.writelines(parts)
         if closing:
             self._close_after_response()
         elif self._unread and not self._parsing:
@@ -119,10 +127,19 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._body is not None:
             self._filled += nbytes
             if self._filled == len(self._body):
-                body, self._body = self._body, None
-                self._dispatch(body)
+                large_body, self._body = self._body, None
+                self._dispatch(large_body)
         elif not self.closed:
-            self._unread += self._service.read_buffer[:nbytes]
+            data = self._service.read_buffer[:nbytes].tobytes()
+            if self._head is None and not self._unread and self._writable:
+                # The usual case, spared the general one's steps: one whole small request with a known head.
+                text, _, body = data.partition(BLANK_LINE)
+                known = self._service.known_heads.get(text)
+                if known and len(text) + 4 + known[2] == nbytes:
+                    self._head, self._route, _ = known
+                    self._dispatch(body)
+                    return
+            self._unread += data
             self._parse()
 
     def pause_writing(self) -> None:
@@ -171,11 +188,11 @@ class HttpConnection(asyncio.BufferedProtocol):
             if start < 4:
                 check_head_start(data)
                 return False
-            known = self._service.known_heads.get(data[:start]) or self._learn(data[:start])
+            known = self._service.known_heads.get(data[: start - 4]) or self._learn(data[:start])
             if known is None:
                 self._unread = data[start:]
                 return True
-            head, self._route = known
+            head, self._route, _ = known
             self._head = head
 
         size = head.content_length
@@ -193,12 +210,14 @@ class HttpConnection(asyncio.BufferedProtocol):
             return self._start_large_body(self._body, data)
         return False
 
-    def _learn(self, data: bytes) -> tuple[Head, Route] | None:
+    def _learn(self, data: bytes) -> KnownHead | None:
         """None for blank lines, which may come between requests."""
         if not data.strip(b"\r\n"):
             return None
         head = parse_head(data)
-        return self._service.known_heads.remember(data, (head, self._service.find_route(head)), len(data))
+        route, size = self._service.find_route(head), head.content_length
+        small_size = size if size is not None and size < LARGE_BYTES and size <= route.body_limit else _NOT_SMALL
+        return self._service.known_heads.remember(data[:-4], (head, route, small_size), len(data))
 
     def _expect_body(self, head: Head) -> None:
         size = head.content_length

@@ -11,7 +11,7 @@ from despina.core import wire
 from despina.core.arena import Heap, OwnedArena
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
-from despina.core.frames import POSITION, FrameCodec, Kind
+from despina.core.frames import CALL, CANCEL, POSITION, RETURNS, FrameCodec
 from despina.runtime.backend import InstanceSpec
 from despina.workers.process import WorkerProcess
 
@@ -39,7 +39,7 @@ class Worker(asyncio.Protocol):
     async def connect(self) -> None:
         await self._loop.create_unix_connection(lambda: self, sock=self._socket)
 
-    def ask(self, kind: Kind, instance: int, parts: Sequence[Buffer], on_answer: OnAnswer) -> None:
+    def ask(self, kind: int, instance: int, parts: Sequence[Buffer], on_answer: OnAnswer) -> None:
         """`on_answer` is called exactly once, and never before this returns."""
         if self.ending:
             self._loop.call_soon(on_answer, self.ending)
@@ -51,7 +51,7 @@ class Worker(asyncio.Protocol):
         else:
             self._expected[instance].append(on_answer)
 
-    async def exchange(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+    async def exchange(self, kind: int, instance: int, parts: Sequence[Buffer]) -> Sequence[Buffer]:
         answered: asyncio.Future[Sequence[Buffer] | ServingError] = self._loop.create_future()
         self.ask(kind, instance, parts, lambda answer: None if answered.done() else answered.set_result(answer))
         answer = await answered
@@ -60,10 +60,10 @@ class Worker(asyncio.Protocol):
         return answer
 
     async def call(self, instance: int, call: str, **arguments: object) -> dict[str, Any]:
-        (reply,) = await self.exchange(Kind.CALL, instance, [wire.dump({"call": call, **arguments})])
+        (reply,) = await self.exchange(CALL, instance, [wire.dump({"call": call, **arguments})])
         return wire.decode_reply(reply)
 
-    def send(self, kind: Kind, instance: int, parts: Sequence[Buffer]) -> None:
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
         if self._transport:
             self._transport.write(self._codec.encode(kind, instance, parts))
 
@@ -94,7 +94,7 @@ class Worker(asyncio.Protocol):
         if self.ending:
             return
         for kind, instance, parts in self._codec.feed(data):
-            if kind != Kind.RETURNS:
+            if kind != RETURNS:
                 self._expected[instance].popleft()(parts)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -130,7 +130,7 @@ class Worker(asyncio.Protocol):
     def _return_loans(self) -> None:
         self._return_planned = False
         if self._codec.returns_due:
-            self.send(Kind.RETURNS, 0, ())
+            self.send(RETURNS, 0, ())
 
 
 class Instance:
@@ -146,4 +146,4 @@ class Instance:
 
     def cancel(self, position: int) -> None:
         """Tells the model that the client of one request in its running batch has given up."""
-        self.worker.send(Kind.CANCEL, self.number, [POSITION.pack(position)])
+        self.worker.send(CANCEL, self.number, [POSITION.pack(position)])

@@ -4,6 +4,10 @@ The protobuf library would copy each tensor in and out. This leaves tensors wher
 leaves everything else to the library.
 """
 
+import functools
+import itertools
+from typing import NamedTuple
+
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid
 from despina.core.limits import MAX_MESSAGE_FIELDS
@@ -12,47 +16,55 @@ from despina.core.limits import MAX_MESSAGE_FIELDS
 ID_TAG = 0x1A
 RAW_OUTPUT_TAG = 0x32
 _RAW_INPUT_TAG = 0x3A
-_TAKEN_TAGS = (_RAW_INPUT_TAG, ID_TAG)
 
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
-def split_infer_request(message: Buffer) -> tuple[bytes, Buffer, list[Buffer]]:
-    """A ModelInferRequest's raw contents and its id, and before them the message without those."""
-    rest: list[Buffer] = []
-    request_id: Buffer = b""
-    contents: list[Buffer] = []
-    position = kept_from = 0
-    end = len(message)
+class Cut(NamedTuple):
+    """Where a ModelInferRequest has its id and its raw contents."""
+
+    # Of the message's pieces: what stays the same from one request to the next, a value that does not, and so on.
+    lengths: list[int]
+    id_index: int | None  # among the values
+    description: bytes  # the message without those fields
+
+
+def cut_infer_request(message: Buffer) -> Cut:
+    lengths: list[int] = []
+    id_index = None
+    description: list[Buffer] = []
+    position = piece_start = 0
     try:
         for _ in range(MAX_MESSAGE_FIELDS):
-            if position >= end:
+            if position >= len(message):
                 break
-            tag, length = message[position], message[position + 1]
-            if tag & 0x87 == _LENGTH_DELIMITED and length < 0x80:
-                start = position + 2
-            else:
-                tag, start, length = _read_field(message, position)
-            if tag in _TAKEN_TAGS:
-                rest.append(message[kept_from:position])
-                kept_from = start + length
+            tag, start, length = _read_field(message, position)
+            if tag in (_RAW_INPUT_TAG, ID_TAG):
                 if tag == ID_TAG:
-                    request_id = message[start:kept_from]
-                else:
-                    contents.append(message[start:kept_from])
+                    if id_index is not None:
+                        raise invalid("the request has more than one id")
+                    id_index = len(lengths) // 2
+                description.append(message[piece_start:position])
+                lengths += (start - piece_start, length)
+                piece_start = start + length
             position = start + length
         else:
             raise invalid(f"the request has more than {MAX_MESSAGE_FIELDS} fields")
     except IndexError:
         raise malformed() from None
-    if position > end:
+    if position > len(message):
         raise malformed()
-    if kept_from < end:
-        rest.append(message[kept_from:])
-    return b"".join(rest), request_id, contents
+    description.append(message[piece_start:])
+    return Cut([*lengths, len(message) - piece_start], id_index, b"".join(description))
 
 
+def values_of(message: Buffer, cut: Cut) -> list[Buffer]:
+    bounds = list(itertools.accumulate(cut.lengths))
+    return [message[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=False)]
+
+
+@functools.lru_cache(1024)
 def field_start(tag: int, length: int) -> bytes:
     """What goes before a field's `length` bytes."""
     encoded = [tag]
@@ -82,6 +94,8 @@ def _read_field(message: Buffer, position: int) -> tuple[int, int, int]:
 
 
 def _read_varint(message: Buffer, position: int) -> tuple[int, int]:
+    if message[position] < 0x80:
+        return message[position], position + 1
     value = 0
     for index in range(10):
         byte = message[position + index]

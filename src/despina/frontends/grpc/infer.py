@@ -1,19 +1,19 @@
 """The ModelInfer method."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from despina.core.buffers import Buffer
-from despina.core.errors import ServingError, invalid
-from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.core.errors import ServingError
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, ResponseHeader, Scalar
 from despina.engine.engine import Engine
 from despina.engine.request import Request
-from despina.frontends.background import INLINE_BYTES, spawn
+from despina.frontends.background import spawn
 from despina.frontends.grpc import calls
-from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start, split_infer_request
-from despina.frontends.grpc.infer_request import MessageReader
+from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
+from despina.frontends.grpc.infer_request import Decoded, MessageReader
 from despina.schema import message_class
 from despina.transport.grpc import Call
 
@@ -27,25 +27,21 @@ class InferMethod:
     def handle(self, call: Call, message: Buffer) -> None:
         request = _GrpcRequest(call, self._descriptions)
         try:
-            description, request_id, contents = split_infer_request(message)
-            request.id = _checked_id(request_id) if request_id else b""
-            if contents:
-                request.header, request.buffers = self._reader.read_raw(description, contents), contents
-            elif len(description) <= INLINE_BYTES:
-                request.header, request.buffers = self._reader.read_typed(description)
-            else:
-                spawn(self._read_in_thread(call, request, description), request.fail)
-                return
+            decoded = self._reader.read(message)
         except ServingError as error:
             request.fail(error)
-        else:
+            return
+        if isinstance(decoded, tuple):
+            request.header, request.id, request.buffers = decoded
             call.on_cancel = request.cancel
             self._engine.infer(request)
+        else:
+            spawn(self._read_in_thread(call, request, decoded), request.fail)
 
-    async def _read_in_thread(self, call: Call, request: Request, data: bytes) -> None:
+    async def _read_in_thread(self, call: Call, request: Request, read: Callable[[], Decoded]) -> None:
         cancelled = asyncio.Event()
         call.on_cancel = cancelled.set
-        request.header, request.buffers = await asyncio.to_thread(self._reader.read_typed, data)
+        request.header, request.id, request.buffers = await asyncio.to_thread(read)
         if not cancelled.is_set():
             call.on_cancel = request.cancel
             self._engine.infer(request)
@@ -71,15 +67,6 @@ class _GrpcRequest(Request):
 
     def fail(self, error: ServingError) -> None:
         calls.fail(self._call, error)
-
-
-def _checked_id(request_id: Buffer) -> bytes:
-    if len(request_id) > MAX_DESCRIPTION_BYTES:
-        raise calls.description_too_large(len(request_id))
-    try:
-        return str(request_id, "utf-8").encode()
-    except UnicodeDecodeError:
-        raise invalid("the request's id is not UTF-8") from None
 
 
 def _describe(header: ResponseHeader) -> bytes:

@@ -1,7 +1,9 @@
 """Reads a ModelInferRequest."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +12,11 @@ from despina.core.buffers import Buffer
 from despina.core.errors import invalid, listing
 from despina.core.limits import MAX_DESCRIPTION_BYTES, MAX_MESSAGE_BYTES
 from despina.core.memo import Memo
-from despina.core.requests import RequestHeader, refuse_shared_memory, request_header
+from despina.core.requests import Buffers, RequestHeader, refuse_shared_memory, request_header
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, input_spec, pack_strings
+from despina.frontends.background import INLINE_BYTES
 from despina.frontends.grpc.calls import description_too_large, parse
+from despina.frontends.grpc.fields import cut_infer_request, values_of
 
 _REQUEST = "inference.ModelInferRequest"
 
@@ -29,13 +33,49 @@ _TYPED_FIELDS = {
 }
 
 
-class MessageReader:
-    """Takes the parts that `split_infer_request` gives."""
+Decoded = tuple[RequestHeader, bytes, Buffers]  # with the request's id, and its inputs
 
+
+class _Stencil(NamedTuple):
+    """How one small request was cut. Another of the same size is the same request if the fixed pieces are."""
+
+    split: Callable[[bytes], tuple[bytes, ...]]
+    fixed: tuple[bytes, ...]
+    id_index: int | None
+    header: RequestHeader
+
+
+class MessageReader:
     def __init__(self) -> None:
         self._headers: Memo[bytes, RequestHeader] = Memo()
+        self._stencils: Memo[int, _Stencil] = Memo()
 
-    def read_raw(self, description: bytes, contents: list[Buffer]) -> RequestHeader:
+    def read(self, message: Buffer) -> Decoded | Callable[[], Decoded]:
+        """The request, or if it has large typed contents, a function that reads it on another thread."""
+        if type(message) is bytes and (stencil := self._stencils.get(len(message))):
+            split, fixed, id_index, header = stencil
+            pieces = split(message)
+            if pieces[::2] == fixed:
+                if id_index is None:
+                    return header, b"", pieces[1::2]
+                contents: list[Buffer] = [*pieces[1::2]]
+                return header, _checked_id(contents.pop(id_index)), contents
+
+        cut = cut_infer_request(message)
+        contents = values_of(message, cut)
+        request_id = b"" if cut.id_index is None else _checked_id(contents.pop(cut.id_index))
+        if not contents:
+            read_typed = functools.partial(self._read_typed, cut.description, request_id)
+            return read_typed if len(cut.description) > INLINE_BYTES else read_typed()
+        header = self._header(cut.description, contents)
+        # The first to come keeps the place, or two kinds of one size would take turns to evict each other.
+        if type(message) is bytes and len(message) not in self._stencils:
+            split = struct.Struct("".join([f"{length}s" for length in cut.lengths])).unpack
+            stencil = _Stencil(split, split(message)[::2], cut.id_index, header)
+            self._stencils.remember(len(message), stencil, len(cut.description))
+        return header, request_id, contents
+
+    def _header(self, description: bytes, contents: list[Buffer]) -> RequestHeader:
         header = self._headers.get(description)
         if header is None:
             message = parse(_REQUEST, description)
@@ -50,7 +90,7 @@ class MessageReader:
             )
         return header
 
-    def read_typed(self, data: bytes) -> tuple[RequestHeader, list[Buffer]]:
+    def _read_typed(self, data: bytes, request_id: bytes) -> Decoded:
         message = parse(_REQUEST, data, limit=MAX_MESSAGE_BYTES)
         buffers: list[Buffer] = []
         for tensor in message.inputs:
@@ -59,7 +99,16 @@ class MessageReader:
         description = message.SerializeToString()
         if len(description) > MAX_DESCRIPTION_BYTES:
             raise description_too_large(len(description))
-        return self.read_raw(description, buffers), buffers
+        return self._header(description, buffers), request_id, buffers
+
+
+def _checked_id(request_id: Buffer) -> bytes:
+    if len(request_id) > MAX_DESCRIPTION_BYTES:
+        raise description_too_large(len(request_id))
+    try:
+        return str(request_id, "utf-8").encode()
+    except UnicodeDecodeError:
+        raise invalid("the request's id is not UTF-8") from None
 
 
 def _spec(tensor: Any) -> TensorSpec:

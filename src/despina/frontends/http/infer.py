@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
 
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
@@ -51,9 +50,7 @@ class InferRoute:
             raise invalid(service.over_limit("the request's JSON"))
         self.aligned_offset = self._json_length or 0
         self.body_limit = MAX_MESSAGE_BYTES if self._json_length and not self._encoding else service.max_input_bytes
-        self._read: Callable[[Buffer], Decoded] = self._read_raw
-        if self._json_length != 0:
-            self._read = functools.partial(service.reader.read, model, version, self._json_length)
+        self._read = service.reader.read if self._json_length != 0 else self._read_raw
 
     def too_large(self) -> HttpError:
         if self.body_limit == MAX_MESSAGE_BYTES:
@@ -66,14 +63,16 @@ class InferRoute:
             spawn(self._handle_in_thread(request, body), request.fail)
             return
         try:
-            decoded = self._read(body)
+            decoded = self._read(self._model, self._version, self._json_length, body)
         except ServingError as error:
             request.fail(error)
         else:
             request.submit(decoded)
 
     async def _handle_in_thread(self, request: "_HttpRequest", body: Buffer) -> None:
-        decoded = await asyncio.to_thread(lambda: self._read(self._decompressed(body)))
+        decoded = await asyncio.to_thread(
+            lambda: self._read(self._model, self._version, self._json_length, self._decompressed(body))
+        )
         if not request.connection.closed:
             request.submit(decoded)
 
@@ -85,8 +84,8 @@ class InferRoute:
         except compression.TooLargeError:
             raise invalid(self.service.over_limit("the decompressed body")) from None
 
-    def _read_raw(self, body: Buffer) -> Decoded:
-        return read_raw(self.service.engine.catalog.find(self._model, self._version).signature, self._version, body)
+    def _read_raw(self, model: str, version: str, json_length: int | None, body: Buffer) -> Decoded:
+        return read_raw(self.service.engine.catalog.find(model, version).signature, version, body)
 
 
 class _HttpRequest(Request):
@@ -106,24 +105,26 @@ class _HttpRequest(Request):
         self._route.service.engine.infer(self)
 
     def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
-        templates = self._route.service.templates
+        route = self._route
+        templates = route.service.templates
         template = templates.get((header, self._binary_outputs)) or templates.make(header, self._binary_outputs)
-        size = sum(map(len, buffers))
-        if (size > compression.INLINE_BYTES and self._route.response_encoding) or (
-            size > INLINE_BYTES and template.json_bytes(buffers) > INLINE_BYTES
-        ):
+        size = 0
+        for buffer in buffers:
+            size += len(buffer)
+        if size > compression.INLINE_BYTES and (route.response_encoding or template.json_bytes(buffers) > INLINE_BYTES):
             self.connection.on_disconnect = None
             spawn(self._respond_from_thread(template, buffers), self.fail)
+        elif route.response_encoding:
+            self.connection.respond(*self._encode(template, buffers))
         else:
-            start, text, binary = self._encode(template, buffers)
-            self.connection.respond(start, text, *binary)
+            start, text, binary = template.fill(self.id, buffers)
+            self.connection.respond(start, text, binary)
 
     def fail(self, error: ServingError) -> None:
         self.connection.respond(*error_response(error))
 
     async def _respond_from_thread(self, template: Template, buffers: Buffers) -> None:
-        start, text, binary = await asyncio.to_thread(self._encode, template, buffers)
-        self.connection.respond(start, text, *binary)
+        self.connection.respond(*await asyncio.to_thread(self._encode, template, buffers))
 
     def _encode(self, template: Template, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         start, text, binary = template.fill(self.id, buffers)

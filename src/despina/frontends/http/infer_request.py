@@ -1,7 +1,7 @@
 """Reads the body of an infer request: JSON, JSON followed by binary tensors, or one raw tensor."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from despina.core.requests import RequestHeader, refuse_shared_memory, request_h
 from despina.core.tensors import TensorSpec, input_spec, pack_strings
 from despina.engine.signature import Signature
 from despina.frontends.http import json_text
-from despina.frontends.http.json_tensors import decode_data
+from despina.frontends.http.json_tensors import data_decoder
 
 _ABSENT = msgspec.Raw()
 _TAKEN = msgspec.Raw(b"0")
@@ -63,7 +63,9 @@ class Form:
 
     header: RequestHeader
     binary_outputs: BinaryOutputs
-    inputs: tuple[tuple[TensorSpec, int, int | None], ...] = ()  # each with its elements, and its bytes if binary
+    # Each with its binary_data_size, or else with what reads its `data`.
+    inputs: tuple[tuple[TensorSpec, int, Callable[[msgspec.Raw], bytes] | None], ...] = ()
+    has_json_data: bool = False
 
 
 Decoded = tuple[Form, bytes, list[Buffer]]  # and the request's id, and its inputs
@@ -74,30 +76,36 @@ class BodyReader:
         self._forms: Memo[tuple[str, str, bytes], Form] = Memo()
 
     def read(self, model: str, version: str, json_length: int | None, body: Buffer) -> Decoded:
-        position = len(body) if json_length is None else json_length
-        if position > len(body):
-            raise invalid(f"Inference-Header-Content-Length is {position}, but the body has only {len(body)} bytes")
-        text = bytes(body[:position])
-        if position > MAX_DESCRIPTION_BYTES:
-            _check_description_size(text)
-        message = json_text.decode(text, _BODY)
+        if json_length is None:
+            position, text = len(body), body
+        elif json_length <= len(body):
+            position, text = json_length, body[:json_length]
+        else:
+            raise invalid(f"Inference-Header-Content-Length is {json_length}, but the body has only {len(body)} bytes")
+        if type(text) is not bytes:
+            text = bytes(text)
 
-        # Without its id and its data, the message is the same from one request to the next.
-        request_id, message.id = message.id, None
-        texts = []
-        for tensor in message.inputs:
-            texts.append(tensor.data)
-            if tensor.data is not _ABSENT:
-                tensor.data = _TAKEN
-        key = (model, version, _encode(message))
-        form = self._forms.get(key)
-        if form is None:
-            form = self._forms.remember(key, _make_form(model, version, message), len(key[2]) + len(model + version))
+        request_id = b""
+        data = []
+        form = self._forms.get((model, version, text)) if json_length else None
+        if form is None or form.has_json_data:
+            if position > MAX_DESCRIPTION_BYTES:
+                _check_description_size(text)
+            message = json_text.decode(text, _BODY)
+            # Without its id and its data, the message is the same from one request to the next.
+            if message.id:
+                request_id, message.id = message.id.encode(), None
+            for tensor in message.inputs:
+                if tensor.data is not _ABSENT:
+                    data.append(tensor.data)
+                    tensor.data = _TAKEN
+            description = _encode(message) if data or request_id else text
+            form = self._forms.get((model, version, description)) or self._learn(model, version, description, message)
 
         buffers: list[Buffer] = []
-        for (spec, count, size), data in zip(form.inputs, texts, strict=False):
-            if size is None:
-                buffers.append(decode_data(spec, count, bytes(data)))
+        for spec, size, decode in form.inputs:
+            if decode:
+                buffers.append(decode(data.pop(0)))
             elif position + size <= len(body):
                 buffers.append(body[position : position + size])
                 position += size
@@ -108,7 +116,11 @@ class BodyReader:
                 )
         if position != len(body):
             raise invalid(f"{len(body) - position} bytes follow the binary inputs; check each binary_data_size")
-        return form, request_id.encode() if request_id else b"", buffers
+        return form, request_id, buffers
+
+    def _learn(self, model: str, version: str, description: bytes, message: _Body) -> Form:
+        size = len(description) + len(model) + len(version)
+        return self._forms.remember((model, version, description), _make_form(model, version, message), size)
 
 
 def read_raw(signature: Signature, version: str, body: Buffer) -> Decoded:
@@ -143,7 +155,8 @@ def _make_form(model: str, version: str, message: _Body) -> Form:
     inputs = []
     for tensor in message.inputs:
         spec = input_spec(tensor.name, tensor.datatype, tensor.shape)
-        inputs.append((spec, spec.element_count, _binary_size(spec, tensor)))
+        size = _binary_size(spec, tensor)
+        inputs.append((spec, size or 0, data_decoder(spec) if size is None else None))
     parameters = dict(message.parameters or {})
     binary_outputs: BinaryOutputs = _flag(parameters, "binary_data_output")
     parameters.pop("binary_data_output", None)
@@ -151,7 +164,7 @@ def _make_form(model: str, version: str, message: _Body) -> Form:
     if outputs:
         binary_outputs = frozenset(name for name, wishes in outputs if _flag(wishes, "binary_data"))
     header = request_header(model, version, [spec for spec, _, _ in inputs], outputs, parameters)
-    return Form(header, binary_outputs, tuple(inputs))
+    return Form(header, binary_outputs, tuple(inputs), any(decode for _, _, decode in inputs))
 
 
 def _binary_size(spec: TensorSpec, tensor: _Input) -> int | None:

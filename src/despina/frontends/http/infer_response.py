@@ -1,16 +1,19 @@
 """Writes the body of an infer response."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import msgspec
 
 from despina.core.buffers import Buffer
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, ResponseHeader
-from despina.core.tensors import TensorSpec
 from despina.frontends.http.infer_request import BinaryOutputs
-from despina.frontends.http.json_tensors import encode_data
+from despina.frontends.http.json_tensors import data_encoder
 from despina.transport.http1 import response_start
 
+_encode_id = msgspec.json.Encoder().encode
 _JSON = response_start(200)
 _BINARY = response_start(200, "application/octet-stream") + b"Inference-Header-Content-Length: %d\r\n"
 
@@ -18,40 +21,43 @@ _BINARY = response_start(200, "application/octet-stream") + b"Inference-Header-C
 @dataclass(slots=True, frozen=True)
 class Template:
     text: bytes  # with a place for the id, and one for each output's data or size
-    as_json: tuple[TensorSpec | None, ...]  # None for a binary output
-
-    def json_bytes(self, buffers: Buffers) -> int:
-        return sum(len(buffer) for spec, buffer in zip(self.as_json, buffers, strict=True) if spec)
+    encoders: tuple[Callable[[Buffer], bytes] | None, ...]  # None for a binary output
 
     def fill(self, request_id: bytes, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         """The response's start, its JSON, and the binary outputs that follow."""
-        values: list[bytes | int] = [b'"id":%b,' % _text(request_id.decode()) if request_id else b""]
+        values: tuple[bytes | int, ...] = (b'"id":%b,' % _encode_id(request_id.decode()) if request_id else b"",)
         binary = []
-        for spec, buffer in zip(self.as_json, buffers, strict=False):
-            if spec:
-                values.append(encode_data(spec, buffer))
+        for encode in self.encoders:
+            buffer = buffers[len(values) - 1]
+            if encode:
+                values += (encode(buffer),)
             else:
-                values.append(len(buffer))
+                values += (len(buffer),)
                 binary.append(buffer)
-        text = self.text % tuple(values)
+        text = self.text % values
         return _BINARY % len(text) if binary else _JSON, text, binary
+
+    def json_bytes(self, buffers: Buffers) -> int:
+        return sum(len(buffer) for encode, buffer in zip(self.encoders, buffers, strict=True) if encode)
 
 
 class Templates(Memo[tuple[ResponseHeader, BinaryOutputs], Template]):
     __slots__ = ()
 
     def make(self, header: ResponseHeader, binary: BinaryOutputs) -> Template:
-        as_json = tuple(None if binary is True or spec.name in (binary or ()) else spec for spec in header.outputs)
+        encoders = tuple(
+            None if binary is True or spec.name in (binary or ()) else data_encoder(spec) for spec in header.outputs
+        )
         outputs = [
             _members({"name": spec.name, "datatype": spec.datatype.name, "shape": spec.shape})
             + (b',"data":%b' if in_json else b',"parameters":{"binary_data_size":%d}')
-            for spec, in_json in zip(header.outputs, as_json, strict=True)
+            for spec, in_json in zip(header.outputs, encoders, strict=True)
         ]
         members: dict[str, object] = {"model_name": header.model_name, "model_version": header.model_version}
         if header.parameters:
             members["parameters"] = header.parameters
         text = b"{%b" + _members(members) + b',"outputs":[' + b",".join(b"{" + each + b"}" for each in outputs) + b"]}"
-        return self.remember((header, binary), Template(text, as_json), len(text))
+        return self.remember((header, binary), Template(text, encoders), len(text))
 
 
 def _members(members: dict[str, object]) -> bytes:

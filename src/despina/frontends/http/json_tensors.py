@@ -7,7 +7,7 @@ and lets the event loop have the GIL between pieces.
 import array
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -22,6 +22,8 @@ from despina.core.tensors import NUMPY_TYPES, TensorSpec, as_numbers, float32_to
 from despina.frontends.http.json_text import STRING
 
 _PIECE_BYTES = 64 * KIB
+_SMALL_ELEMENTS = 1024
+_N = ord("n")  # looking for a number takes a tenth of the time that looking for bytes does
 _SPACE = b" \t\r\n"
 _FORMATS = dict(zip(datatypes.ALL, "?BHIQbhiq-fd--", strict=True))  # for array and memoryview; "-" where they lack one
 
@@ -32,8 +34,36 @@ _BOOLEANS = msgspec.json.Decoder(list[bool])
 _encode = msgspec.json.Encoder().encode
 
 
-def decode_data(spec: TensorSpec, count: int, text: bytes) -> bytes:
-    """`text` is valid JSON, flat or nested. `count` is the number of elements that `spec` has."""
+def data_decoder(spec: TensorSpec) -> Callable[[msgspec.Raw], bytes]:
+    """A function from the tensor's `data` to its bytes: for a small flat tensor, just two library calls."""
+    count = spec.element_count
+    if _FORMATS[spec.datatype] == "-" or not 0 < count <= _SMALL_ELEMENTS:
+        return lambda data: _decode_data(spec, count, bytes(data))
+    code = _FORMATS[spec.datatype]
+    parse = (_BOOLEANS if code == "?" else _FLOATS if code in "fd" else _INTEGERS).decode
+    pack = struct.Struct(f"<{count}{code}").pack
+
+    def decode(data: msgspec.Raw) -> bytes:
+        if len(data) <= _PIECE_BYTES:
+            try:
+                return pack(*parse(data))
+            except (msgspec.DecodeError, struct.error, OverflowError, UnicodeDecodeError):
+                pass  # nested, not finite, or wrong
+        return _decode_data(spec, count, bytes(data))
+
+    return decode
+
+
+def data_encoder(spec: TensorSpec) -> Callable[[Buffer], bytes]:
+    """A function from the tensor's bytes to a flat JSON array."""
+    if _FORMATS[spec.datatype] == "-" or spec.element_count > _SMALL_ELEMENTS:
+        return lambda buffer: _encode_data(spec, buffer)
+    unpack = struct.Struct(f"<{spec.element_count}{_FORMATS[spec.datatype]}").unpack
+    return lambda buffer: _numbers_as_json(unpack(buffer))
+
+
+def _decode_data(spec: TensorSpec, count: int, text: bytes) -> bytes:
+    """`text` is valid JSON, flat or nested."""
     if not text.startswith(b"["):
         raise invalid(f"'data' of input {spec} must be an array, got {quote(text.decode(errors='replace'))}")
     if spec.datatype is datatypes.BYTES:
@@ -50,8 +80,7 @@ def decode_data(spec: TensorSpec, count: int, text: bytes) -> bytes:
     return b"".join([_decode_numbers(spec, piece) for piece in _pieces(text)])
 
 
-def encode_data(spec: TensorSpec, buffer: Buffer) -> bytes:
-    """A flat JSON array."""
+def _encode_data(spec: TensorSpec, buffer: Buffer) -> bytes:
     if spec.datatype is datatypes.BYTES:
         # As from Triton, bytes that are not UTF-8 arrive unchanged, though that is not valid JSON.
         strings = [element.decode(errors="surrogateescape") for element in unpack_strings(buffer)]
@@ -65,9 +94,13 @@ def encode_data(spec: TensorSpec, buffer: Buffer) -> bytes:
 def _encode_numbers(datatype: DataType, buffer: Buffer) -> bytes:
     code: Any = _FORMATS[datatype]
     values = as_numbers(datatype, buffer).tolist() if code == "-" else memoryview(buffer).cast(code).tolist()
+    return _numbers_as_json(values)
+
+
+def _numbers_as_json(values: Sequence[float]) -> bytes:
     text = _encode(values)
     # msgspec writes null for NaN and infinities; Triton, like the json module, writes their names.
-    return json.dumps(values, separators=(",", ":")).encode() if b"n" in text else text
+    return json.dumps(values, separators=(",", ":")).encode() if _N in text else text
 
 
 def _pieces(text: bytes) -> Iterator[bytes]:

@@ -14,13 +14,14 @@ T = TypeVar("T")
 STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _STRING_OR_NON_FINITE = re.compile(STRING.pattern + rb"|(NaN|-?Infinity)", re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _PARENTHESES = bytes.maketrans(b"[]{}", b"()()")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _POSITION = re.compile(r"\(byte (\d+)\)")
 
 
 def decode(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
-    if text.count(b"[") + text.count(b"{") > MAX_JSON_DEPTH:
+    if len(text) > MAX_JSON_DEPTH and len(text.translate(None, _NOT_OPENERS)) > MAX_JSON_DEPTH:
         _check_structure(text)
     try:
         return decoder.decode(text)

@@ -9,11 +9,10 @@ from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from despina.core.errors import Code, ServingError
-from despina.runtime.backend import Batch, Config, InstanceSpec, ModelSource, Outcome, parameters_of, to_array
+from despina.runtime.backend import Batch, Config, InstanceSpec, ModelSource, Outcome, parameters_of
 from despina.runtime.pb_utils import context
 from despina.runtime.pb_utils.messages import InferenceResponse, outcome_of, received_request
 from despina.runtime.pb_utils.model_config import ModelConfig
-from despina.runtime.pb_utils.tensor import received_tensor
 
 if TYPE_CHECKING:
     import asyncio
@@ -69,13 +68,11 @@ class PythonInstance:
     def execute(self, batch: Batch) -> Sequence[Outcome]:
         requests = []
         refusals: dict[int, ServingError] = {}
-        for position, (header, request_id, buffers) in enumerate(batch.requests):
+        for position, work in enumerate(batch.requests):
             try:
-                inputs = list(map(received_tensor, header.inputs, map(to_array, header.inputs, buffers)))
+                requests.append(received_request(work, batch, position))
             except ServingError as error:
                 refusals[position] = error
-            else:
-                requests.append(received_request(header, request_id, inputs, batch, position))
         count = len(requests)  # the model may change the list
 
         batch.model_starts()
@@ -86,14 +83,14 @@ class PythonInstance:
 
         if len(responses) != count:
             raise self._wrong_result(f"{len(responses)} responses to {count} requests")
-        outcomes = [
-            outcome_of(response)
-            if isinstance(response, InferenceResponse)
-            else self._wrong_result(f"{_kind(response)} in place of a response")
-            for response in responses
-        ]
-        for position, refusal in refusals.items():
-            outcomes.insert(position, refusal)
+        outcomes = []
+        for response in responses:
+            if isinstance(response, InferenceResponse):
+                outcomes.append(outcome_of(response))
+            else:
+                outcomes.append(self._wrong_result(f"{_kind(response)} in place of a response"))
+        for position in refusals:
+            outcomes.insert(position, refusals[position])
         return outcomes
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import enum
 import json
+import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NoReturn
@@ -10,11 +11,14 @@ from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
 from despina.core.requests import Scalar
 from despina.core.wire import WorkHeader
-from despina.runtime.backend import Batch, Outcome
+from despina.runtime.backend import Batch, Outcome, Work, to_array
 from despina.runtime.pb_utils.errors import TritonError, TritonModelException, unsupported
 from despina.runtime.pb_utils.tensor import Tensor
 
 Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` returns it
+
+_new = object.__new__
+_as_output = operator.attrgetter("_name", "_datatype", "_array")
 
 
 class MemoryType(enum.IntEnum):
@@ -64,7 +68,7 @@ class InferenceRequest:
         self._batch = None
 
     def inputs(self) -> list[Tensor]:
-        return list(self._inputs)
+        return self._inputs[:]
 
     def request_id(self) -> str:
         return str(self._id, "utf-8")
@@ -128,7 +132,7 @@ class InferenceResponse:
         self._parameters = _checked(parameters) if parameters else None
 
     def output_tensors(self) -> list[Tensor]:
-        return list(self._tensors)
+        return self._tensors[:]
 
     def has_error(self) -> bool:
         return self._error is not None
@@ -156,26 +160,30 @@ def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) 
     return next((tensor for tensor in inference_response.output_tensors() if tensor.name() == name), None)
 
 
-def received_request(
-    header: WorkHeader, request_id: Buffer, inputs: list[Tensor], batch: Batch, position: int
-) -> InferenceRequest:
-    request = InferenceRequest.__new__(InferenceRequest)
-    request._header = header
-    request._id = request_id
-    request._inputs = inputs
+def received_request(work: Work, batch: Batch, position: int) -> InferenceRequest:
+    """Raises ServingError if an input is malformed."""
+    request = _new(InferenceRequest)
+    request._header, request._id, buffers = work
     request._batch = batch
     request._position = position
+    inputs: list[Tensor] = []
+    request._inputs = inputs
+    for spec in request._header.inputs:
+        tensor = _new(Tensor)
+        tensor._name, tensor._datatype, _ = spec
+        tensor._array = to_array(spec, buffers[len(inputs)])
+        inputs.append(tensor)
     return request
 
 
 def outcome_of(response: InferenceResponse) -> Outcome:
     if response._error is not None:
         return ServingError(response._error.code(), response._error.message())
-    return [(tensor._name, tensor._datatype, tensor._array) for tensor in response._tensors], response._parameters
+    return map(_as_output, response._tensors), response._parameters
 
 
 def _tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
-    tensors = list(given)
+    tensors = [*given]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TritonModelException(

@@ -4,10 +4,11 @@ import importlib
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from despina.core import datatypes
 from despina.core.datatypes import DataType
-from despina.core.tensors import NUMPY_TYPES, Array, TensorSpec
+from despina.core.tensors import NUMPY_TYPES, Array
 from despina.runtime.pb_utils import dlpack
 from despina.runtime.pb_utils.errors import TritonModelException
 
@@ -20,7 +21,7 @@ class Tensor:
     __slots__ = ("__weakref__", "_array", "_datatype", "_name")
 
     def __init__(self, name: str, array: Array) -> None:
-        datatype = _DATATYPES.get(array.dtype) if type(array) is np.ndarray else None
+        datatype = _DATATYPES.get(array.dtype) if type(array) is ndarray else None
         if datatype is None:
             datatype, array = _convert(name, array)
         if not name or not isinstance(name, str):
@@ -70,13 +71,6 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self._name!r}, {self._datatype} {self.shape()})"
-
-
-def received_tensor(spec: TensorSpec, array: Array) -> Tensor:
-    tensor = Tensor.__new__(Tensor)
-    tensor._name, tensor._datatype, _ = spec
-    tensor._array = array
-    return tensor
 
 
 def _convert(name: str, value: object) -> tuple[DataType, Array]:

@@ -466,4 +466,4 @@ _HANDLERS = [_KNOWN_HANDLERS.get(kind, Connection._on_unknown) for kind in range
 
 def _has_declared_length(stream: Stream) -> bool:
     declared = stream.metadata.get("content-length")
-    return declared is None or declared == str(stream.received).zfill(len(declared))
+    return declared is None or declared == (text := f"{stream.received}") or declared == text.zfill(len(declared))
