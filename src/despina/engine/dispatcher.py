@@ -17,6 +17,10 @@ from despina.scheduling.dynamic import DynamicBatcher
 from despina.scheduling.policy import BatchPolicy
 from despina.workers.worker import Instance
 
+# One turn of the loop reads all clients. A quick model would finish early in it and then sit idle, and the loop
+# would in turn sit out the one large batch that follows. Looking for results on the way keeps both busy.
+_POLL_EVERY = 12
+
 
 class _Run:
     """A batch that was sent to an instance."""
@@ -69,6 +73,8 @@ class Dispatcher:
             self.fail(request, error, Failure.REJECTED)
         elif self._idle or self._has_deadlines:
             self._advance()
+        elif self._batcher.waiting % _POLL_EVERY == 0 and self._runs:
+            self._runs[0].instance.worker.poll()
 
     def fail(self, request: Request, error: ServingError, reason: Failure) -> None:
         self._statistics.count_failure(reason, monotonic_ns() - request.arrival_ns)

@@ -12,12 +12,14 @@ from despina.core.arena import Heap, OwnedArena
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
 from despina.core.frames import CALL, CANCEL, POSITION, RETURNS, FrameCodec
+from despina.core.limits import KIB
 from despina.runtime.backend import InstanceSpec
 from despina.workers.process import WorkerProcess
 
 # Takes the parts of the worker's answer, or the reason why none will come.
 OnAnswer = Callable[[Sequence[Buffer] | ServingError], None]
 
+_POLL_BYTES = 64 * KIB
 _RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
 
 
@@ -31,6 +33,7 @@ class Worker(asyncio.Protocol):
         self._expected: dict[int, collections.deque[OnAnswer]] = collections.defaultdict(collections.deque)
         self._transport: asyncio.Transport | None = None
         self._stopping = False
+        self._receiving = False
         self._ended = asyncio.Event()
         self.ending: ServingError | None = None
         self._socket, theirs = socket.socketpair()
@@ -67,6 +70,15 @@ class Worker(asyncio.Protocol):
         if self._transport:
             self._transport.write(self._codec.encode(kind, instance, parts))
 
+    def poll(self) -> None:
+        """Takes what the worker has sent now, rather than in the loop's next turn."""
+        if self._transport and not self._receiving:
+            try:
+                data = self._socket.recv(_POLL_BYTES, socket.MSG_DONTWAIT)
+            except OSError:
+                return
+            self.data_received(data)
+
     async def wait(self) -> ServingError:
         await self._ended.wait()
         assert self.ending
@@ -93,9 +105,11 @@ class Worker(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.ending:
             return
+        self._receiving = True
         for kind, instance, parts in self._codec.feed(data):
             if kind != RETURNS:
                 self._expected[instance].popleft()(parts)
+        self._receiving = False
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
