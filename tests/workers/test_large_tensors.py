@@ -1,0 +1,82 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
+
+from tests.support.models import python_model
+from tests.support.server import wait_for
+
+MIB = 1 << 20
+
+CONFIG = """
+input [{ name: "X" data_type: TYPE_UINT8 dims: [-1] }]
+output [{ name: "Y" data_type: TYPE_UINT8 dims: [-1] }]
+instance_group [{ count: 2 }]
+"""
+SOURCE = """
+class TritonPythonModel:
+    def execute(self, requests):
+        if requests[0].request_id() == "die":
+            os._exit(1)
+        print("shared memory:", sorted(os.listdir("/dev/shm")))
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", r.inputs()[0].as_numpy())]) for r in requests]
+"""
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux's /proc and /dev/shm")
+
+
+@pytest.fixture
+def server(serve, tmp_path):
+    python_model(tmp_path, "echo", CONFIG, SOURCE)
+    return serve(tmp_path)
+
+
+def echo(client, protocol, data, **options):
+    tensor = getattr(tritonclient, protocol).InferInput("X", data.shape, "UINT8").set_data_from_numpy(data)
+    return client.infer("echo", [tensor], **options).as_numpy("Y")
+
+
+def arena_bytes(server):
+    descriptors = Path(f"/proc/{server.process.pid}/fd")
+    for link in descriptors.iterdir():
+        try:
+            if "despina-arena" in os.readlink(link):
+                return link.stat().st_blocks * 512
+        except FileNotFoundError:
+            continue
+    raise AssertionError("the server has no arena")
+
+
+def test_100_mib_echo_without_dev_shm_and_the_memory_comes_back(server, protocol):
+    before = sorted(os.listdir("/dev/shm"))
+    data = np.random.default_rng(0).integers(0, 256, 100 * MIB, np.uint8)
+    assert np.array_equal(echo(server.client(protocol), protocol, data), data)
+    assert f"shared memory: {before}" in server.log
+    for process in (server.process, *server.workers()):
+        assert "/dev/shm" not in Path(f"/proc/{process.pid}/maps").read_text()
+    wait_for(lambda: arena_bytes(server) == 0, "the arena to empty")
+
+
+def test_concurrent_tensors_of_many_sizes_never_mix_and_blocks_are_reused(server, protocol):
+    def client_loop(seed):
+        rng = np.random.default_rng(seed)
+        with getattr(tritonclient, protocol).InferenceServerClient(getattr(server, f"{protocol}_address")) as client:
+            for _ in range(100):
+                data = np.frombuffer(rng.bytes(int(2 ** rng.uniform(13, 20))), np.uint8)
+                assert np.array_equal(echo(client, protocol, data), data)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(client_loop, range(4)))
+    assert 0 < arena_bytes(server) < 40 * MIB  # some 160 MiB have passed through
+
+
+def test_what_a_dead_worker_held_is_freed(server):
+    client = server.client("grpc")
+    with pytest.raises(InferenceServerException, match="exited with code 1"):
+        echo(client, "grpc", np.ones(100 * MIB, np.uint8), request_id="die")
+    wait_for(lambda: arena_bytes(server) == 0, "the arena to empty")
