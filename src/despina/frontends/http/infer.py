@@ -10,14 +10,16 @@ from despina.core.requests import Buffers, ResponseHeader
 from despina.engine.engine import Engine
 from despina.engine.request import Request
 from despina.frontends.background import INLINE_BYTES, spawn
-from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, read_raw
+from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, Form, cut_stencil, read_raw
 from despina.frontends.http.infer_response import Template, Templates
+from despina.frontends.http.json_stencil import Stencil
 from despina.frontends.http.responses import error_response
 from despina.transport import compression
 from despina.transport.http1 import HttpConnection
 from despina.transport.http1_parsing import Head, HttpError
 
 _LENGTH_HEADER = "Inference-Header-Content-Length"
+_WHEN_TO_CUT_STENCIL = frozenset(4**power for power in range(1, 16))  # so ever more rarely, if none fits
 
 
 class InferService:
@@ -50,6 +52,8 @@ class InferRoute:
             raise invalid(service.over_limit("the request's JSON"))
         self.aligned_offset = self._json_length or 0
         self.body_limit = MAX_MESSAGE_BYTES if self._json_length and not self._encoding else service.max_input_bytes
+        self._reads = 0
+        self._usual: tuple[Stencil, Form] | None = None
         self._read = service.reader.read if self._json_length != 0 else self._read_raw
 
     def too_large(self) -> HttpError:
@@ -59,6 +63,9 @@ class InferRoute:
 
     def handle(self, connection: HttpConnection, body: Buffer) -> None:
         request = _HttpRequest(self, connection)
+        if self._usual and type(body) is bytes and (buffers := self._usual[0].read(body)):
+            request.submit((self._usual[1], b"", buffers))
+            return
         if self._encoding or (len(body) if self._json_length is None else self._json_length) > INLINE_BYTES:
             spawn(self._handle_in_thread(request, body), request.fail)
             return
@@ -66,8 +73,14 @@ class InferRoute:
             decoded = self._read(self._model, self._version, self._json_length, body)
         except ServingError as error:
             request.fail(error)
-        else:
-            request.submit(decoded)
+            return
+        self._reads += 1
+        # Not after the first request: a head with a trace id in it never comes again.
+        if self._reads in _WHEN_TO_CUT_STENCIL and self._json_length is None and type(body) is bytes:
+            form, request_id, _ = decoded
+            stencil = None if request_id else cut_stencil(form, body)
+            self._usual = (stencil, form) if stencil else None
+        request.submit(decoded)
 
     async def _handle_in_thread(self, request: "_HttpRequest", body: Buffer) -> None:
         decoded = await asyncio.to_thread(

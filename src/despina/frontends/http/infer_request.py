@@ -16,7 +16,8 @@ from despina.core.requests import RequestHeader, refuse_shared_memory, request_h
 from despina.core.tensors import TensorSpec, input_spec, pack_strings
 from despina.engine.signature import Signature
 from despina.frontends.http import json_text
-from despina.frontends.http.json_tensors import data_decoder
+from despina.frontends.http.json_stencil import Stencil
+from despina.frontends.http.json_tensors import decode_data, flat_decoder
 
 _ABSENT = msgspec.Raw()
 _TAKEN = msgspec.Raw(b"0")
@@ -64,7 +65,7 @@ class Form:
     header: RequestHeader
     binary_outputs: BinaryOutputs
     # Each with its binary_data_size, or else with what reads its `data`.
-    inputs: tuple[tuple[TensorSpec, int, Callable[[msgspec.Raw], bytes] | None], ...] = ()
+    inputs: tuple[tuple[TensorSpec, int, Callable[[Buffer | msgspec.Raw], bytes | None] | None], ...] = ()
     has_json_data: bool = False
 
 
@@ -105,7 +106,8 @@ class BodyReader:
         buffers: list[Buffer] = []
         for spec, size, decode in form.inputs:
             if decode:
-                buffers.append(decode(data.pop(0)))
+                array = data.pop(0)
+                buffers.append(decode(array) or decode_data(spec, bytes(array)))
             elif position + size <= len(body):
                 buffers.append(body[position : position + size])
                 position += size
@@ -121,6 +123,14 @@ class BodyReader:
     def _learn(self, model: str, version: str, description: bytes, message: _Body) -> Form:
         size = len(description) + len(model) + len(version)
         return self._forms.remember((model, version, description), _make_form(model, version, message), size)
+
+
+def cut_stencil(form: Form, text: bytes) -> Stencil | None:
+    """For a body that is all JSON, has no id, and was read as `form`."""
+    decoders = [decode for _, _, decode in form.inputs if decode]
+    if len(decoders) < len(form.inputs):
+        return None
+    return Stencil.cut(text, [bytes(tensor.data) for tensor in json_text.decode(text, _OUTLINE).inputs], decoders)
 
 
 def read_raw(signature: Signature, version: str, body: Buffer) -> Decoded:
@@ -156,7 +166,7 @@ def _make_form(model: str, version: str, message: _Body) -> Form:
     for tensor in message.inputs:
         spec = input_spec(tensor.name, tensor.datatype, tensor.shape)
         size = _binary_size(spec, tensor)
-        inputs.append((spec, size or 0, data_decoder(spec) if size is None else None))
+        inputs.append((spec, size or 0, flat_decoder(spec) if size is None else None))
     parameters = dict(message.parameters or {})
     binary_outputs: BinaryOutputs = _flag(parameters, "binary_data_output")
     parameters.pop("binary_data_output", None)

@@ -34,22 +34,19 @@ _BOOLEANS = msgspec.json.Decoder(list[bool])
 _encode = msgspec.json.Encoder().encode
 
 
-def data_decoder(spec: TensorSpec) -> Callable[[msgspec.Raw], bytes]:
-    """A function from the tensor's `data` to its bytes: for a small flat tensor, just two library calls."""
-    count = spec.element_count
-    if _FORMATS[spec.datatype] == "-" or not 0 < count <= _SMALL_ELEMENTS:
-        return lambda data: _decode_data(spec, count, bytes(data))
+def flat_decoder(spec: TensorSpec) -> Callable[[Buffer | msgspec.Raw], bytes | None]:
+    """A function from a small tensor's flat `data` to its bytes, in two library calls. It gives None for all else."""
     code = _FORMATS[spec.datatype]
+    if code == "-" or not 0 < spec.element_count <= _SMALL_ELEMENTS:
+        return lambda data: None
     parse = (_BOOLEANS if code == "?" else _FLOATS if code in "fd" else _INTEGERS).decode
-    pack = struct.Struct(f"<{count}{code}").pack
+    pack = struct.Struct(f"<{spec.element_count}{code}").pack
 
-    def decode(data: msgspec.Raw) -> bytes:
-        if len(data) <= _PIECE_BYTES:
-            try:
-                return pack(*parse(data))
-            except (msgspec.DecodeError, struct.error, OverflowError, UnicodeDecodeError):
-                pass  # nested, not finite, or wrong
-        return _decode_data(spec, count, bytes(data))
+    def decode(data: Buffer | msgspec.Raw) -> bytes | None:
+        try:
+            return pack(*parse(data)) if len(data) <= _PIECE_BYTES else None
+        except (msgspec.DecodeError, struct.error, OverflowError, UnicodeDecodeError):
+            return None
 
     return decode
 
@@ -62,8 +59,9 @@ def data_encoder(spec: TensorSpec) -> Callable[[Buffer], bytes]:
     return lambda buffer: _numbers_as_json(unpack(buffer))
 
 
-def _decode_data(spec: TensorSpec, count: int, text: bytes) -> bytes:
-    """`text` is valid JSON, flat or nested."""
+def decode_data(spec: TensorSpec, text: bytes) -> bytes:
+    """Any tensor's bytes. `text` is valid JSON, flat or nested."""
+    count = spec.element_count
     if not text.startswith(b"["):
         raise invalid(f"'data' of input {spec} must be an array, got {quote(text.decode(errors='replace'))}")
     if spec.datatype is datatypes.BYTES:
