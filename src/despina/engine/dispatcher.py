@@ -95,11 +95,9 @@ class Dispatcher:
         active = [instance for instance in instances if not instance.spec.passive]
         self.instances += active
         self._idle += active
-        if self.instances:
+        if active:
             self._refusal = None
             self._advance()
-        else:
-            self.refuse_all(ServingError(Code.UNAVAILABLE, f"model '{self._model_name}' has only passive instances"))
 
     def instances_down(self, instances: Sequence[Instance]) -> None:
         """Requests go on waiting, since the worker will be back shortly."""
@@ -166,7 +164,7 @@ class Dispatcher:
                 if request in run.cancelled:
                     raise _cancelled()
                 if request.header.class_counts:
-                    request.succeed(*outputs.classify(header, parts[first:position], request.header.class_counts))
+                    outputs.succeed_with_classes(request, header, parts[first:position])
                 else:
                     request.succeed(header, parts[first:position])
             except ServingError as error:

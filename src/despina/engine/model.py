@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
-from despina.core.errors import ServingError
+from despina.core.errors import Code, ServingError
 from despina.core.log import logger
 from despina.engine.dispatcher import Dispatcher
 from despina.engine.outputs import Outputs
@@ -36,6 +36,10 @@ class Model:
         self.statistics = Statistics()
         self._outputs = Outputs(self.signature, definition.labels)
         self.dispatcher = Dispatcher(self.name, self.policy, self._outputs, self.statistics)
+        if all(group["passive"] for group in definition.config["instance_group"]):
+            self.dispatcher.refuse_all(
+                ServingError(Code.UNAVAILABLE, f"model '{self.name}' has only passive instances")
+            )
         self.load_seconds = 0.0
         self._supervisors = supervisors
         self._said_unready: set[str] = set()

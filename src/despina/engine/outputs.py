@@ -1,5 +1,7 @@
 """Makes a response of what a worker returned."""
 
+import asyncio
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,12 +11,16 @@ import numpy as np
 from despina.core import datatypes, wire
 from despina.core.buffers import Buffer
 from despina.core.errors import invalid, quote
+from despina.core.limits import KIB
 from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, ResponseHeader
 from despina.core.tensors import TensorSpec, as_numbers, pack_strings
+from despina.engine.background import spawn
+from despina.engine.request import Request
 from despina.engine.signature import Signature, fits, reshaped
 
+_INLINE_SORT_BYTES = 32 * KIB
 _MOST_WARNINGS = 100  # a model could invent a new output name for each request
 
 
@@ -39,10 +45,24 @@ class Outputs:
         header = ResponseHeader(self._signature.model_name, self._signature.version, outputs, result.parameters)
         return self.headers.remember(encoded, header, len(encoded))
 
-    def classify(
+    def succeed_with_classes(self, request: Request, header: ResponseHeader, buffers: Buffers) -> None:
+        """Answers with the top classes in place of the outputs that were asked for so. Raises ServingError."""
+        for spec in header.outputs:
+            if spec.name in request.header.class_counts and spec.datatype is datatypes.BYTES:
+                raise invalid(f"output {quote(spec.name)} holds strings; classification needs scores")
+        classify = functools.partial(self._classify, header, buffers, request.header.class_counts)
+
+        async def in_thread() -> None:
+            request.succeed(*await asyncio.to_thread(classify))
+
+        if sum(map(len, buffers)) > _INLINE_SORT_BYTES:
+            spawn(in_thread(), request.fail)
+        else:
+            request.succeed(*classify())
+
+    def _classify(
         self, header: ResponseHeader, buffers: Buffers, class_counts: Mapping[str, int]
     ) -> tuple[ResponseHeader, Buffers]:
-        """Replaces each output that `class_counts` names by its top classes."""
         specs, classified = list(header.outputs), list(buffers)
         for index, spec in enumerate(specs):
             if spec.name in class_counts:
@@ -71,8 +91,6 @@ class Outputs:
         return spec if client_shape is None else TensorSpec(name, datatype, client_shape)
 
     def _top_classes(self, spec: TensorSpec, buffer: Buffer, count: int) -> tuple[TensorSpec, bytes]:
-        if spec.datatype is datatypes.BYTES:
-            raise invalid(f"output {quote(spec.name)} holds strings; classification needs scores")
         batch = spec.shape[:1] if self._signature.max_batch_size else ()
         scores = as_numbers(spec.datatype, buffer).reshape(math.prod(batch), math.prod(spec.shape[len(batch) :]))
         is_float = scores.dtype.kind == "f"

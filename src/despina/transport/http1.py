@@ -1,6 +1,7 @@
 """HTTP/1.1 on a socket: one request at a time, each body read straight to where it will be used."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
@@ -85,7 +86,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         head, self._head = self._head, None
         self.on_disconnect = None
         self._answering = False
-        if self.closed:
+        if self.closed or self._transport.is_closing():
             return
         size = len(body)
         for part in more:
@@ -273,7 +274,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         So input is read and dropped until the client closes, or has had the response for a while.
         """
         self._forget_input()
-        self._transport.write_eof()
+        with contextlib.suppress(OSError):  # the client has reset the connection
+            self._transport.write_eof()
         self._resume()
         self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
 

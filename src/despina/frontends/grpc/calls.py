@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid
 from despina.core.limits import MAX_DESCRIPTION_BYTES
-from despina.frontends.background import spawn
+from despina.engine.background import spawn
 from despina.frontends.grpc.fields import malformed
 from despina.schema import POOL, message_class
 from despina.transport.grpc import Call, Status, UnaryHandler

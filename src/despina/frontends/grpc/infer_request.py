@@ -14,7 +14,7 @@ from despina.core.limits import MAX_DESCRIPTION_BYTES, MAX_MESSAGE_BYTES
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, RequestHeader, refuse_shared_memory, request_header
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, input_spec, pack_strings
-from despina.frontends.background import INLINE_BYTES
+from despina.engine.background import INLINE_BYTES
 from despina.frontends.grpc.calls import description_too_large, parse
 from despina.frontends.grpc.fields import cut_infer_request, values_of
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
 from despina.core.limits import MIB
-from despina.frontends.background import spawn
+from despina.engine.background import spawn
 from despina.frontends.http.responses import error_response, status_of
 from despina.transport.http1 import HttpConnection
 from despina.transport.http1_parsing import HttpError

@@ -1,4 +1,4 @@
-"""Work that a front end starts and nobody awaits."""
+"""Work on a request that nobody awaits."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
