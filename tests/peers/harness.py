@@ -1,0 +1,111 @@
+"""Starts the real Triton, and reduces either server's replies to values that compare with `==`.
+
+An error is reduced to its status, since the text is each server's own.
+"""
+
+import contextlib
+import gzip
+import json
+import os
+import signal
+import socket
+import subprocess
+import zlib
+from pathlib import Path
+
+import grpc
+import pytest
+from google.protobuf.json_format import MessageToDict
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tests.support.server import request, wait_for
+
+LAUNCHERS = Path(__file__).parents[2] / "scripts" / "peers"
+HEADER_LENGTH = "Inference-Header-Content-Length"
+DECOMPRESS = {None: bytes, "gzip": gzip.decompress, "deflate": zlib.decompress}
+
+
+def launcher(peer):
+    """The script that runs `peer`. Skips the test if it is not installed."""
+    if subprocess.run([LAUNCHERS / peer, "--is-installed"]).returncode:
+        pytest.skip(f"{peer} is not installed: scripts/peers/{peer} --install")
+    return LAUNCHERS / peer
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextlib.contextmanager
+def triton(repository, log_file, *flags):
+    """Yields the HTTP, gRPC and metrics addresses."""
+    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+    command = [launcher("tritonserver"), f"--model-repository={repository}", *flags]
+    command += [f"--{service}-port={port}" for service, port in ports.items()]
+    # By default each instance takes 64 MB of /dev/shm, which is all that a container has.
+    command.append("--backend-config=python,shm-default-byte-size=1048576")
+    with log_file.open("wb") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    try:
+        wait_for(lambda: b"Started Metrics" in log_file.read_bytes() or process.poll() is not None, "Triton", 200)
+        assert process.poll() is None, log_file.read_text(errors="replace")
+        yield [f"127.0.0.1:{port}" for port in ports.values()]
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(40)
+        # Its Python stubs outlive it when it crashes.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class Client:
+    """What a case is given. It speaks the bare protocols, so that it can send what tritonclient would not."""
+
+    def __init__(self, http_address, grpc_address, metrics_address):
+        self._http_address, self._metrics_address = http_address, metrics_address
+        self._channel = grpc.insecure_channel(grpc_address, [("grpc.max_receive_message_length", -1)])
+        self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def close(self):
+        self._channel.close()
+
+    def http(self, method, path, body=None, headers=None):
+        """The status, if that is all there is to compare. Otherwise the JSON, with any framing under "framing"."""
+        reply = request(self._http_address, method, path, body, headers)
+        if not reply.body or reply.status != 200:
+            assert not reply.body or reply.error
+            return reply.status
+        encoding = reply.headers["Content-Encoding"]
+        body = DECOMPRESS[encoding](reply.body)
+        length = int(reply.headers.get(HEADER_LENGTH, len(body)))
+        document = json.loads(body[:length])
+        framing = {"type": reply.headers["Content-Type"], "encoding": encoding, "binary": body[length:]}
+        if framing != {"type": "application/json", "encoding": None, "binary": b""}:
+            document["framing"] = framing
+        return document
+
+    def get(self, path):
+        return self.http("GET", path)
+
+    def post_infer(self, model, body, headers=None):
+        """`model` may be NAME/versions/N."""
+        return self.http("POST", f"/v2/models/{model}/infer", body, headers)
+
+    def rpc(self, method, compression=None, **fields):
+        """The name of the status, or the response as a dict with raw contents as bytes."""
+        message = getattr(service_pb2, f"{method}Request")(**fields)
+        try:
+            response = getattr(self.stub, method)(message, timeout=30, compression=compression)
+        except grpc.RpcError as error:
+            assert error.details()
+            return error.code().name
+        document = MessageToDict(response, preserving_proto_field_name=True)
+        if "raw_output_contents" in document:
+            document["raw_output_contents"] = list(response.raw_output_contents)
+        return document
+
+    def metrics(self):
+        return request(self._metrics_address, "GET", "/metrics").body.decode()
