@@ -1,0 +1,78 @@
+"""A wheel and a git URL each give a server that works away from the checkout."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.peers.installing import CHECKOUT, fresh_install, require_clone, run, user_environment
+from tests.support.models import onnx_model, python_model
+
+pytestmark = pytest.mark.timeout(600)
+
+ECHO_CONFIG = """
+input { name: "X" data_type: TYPE_INT32 dims: 2 }
+output { name: "X_OUT" data_type: TYPE_INT32 dims: 2 }
+"""
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT)
+    (wheel,) = folder.iterdir()
+    return wheel
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    return fresh_install(tmp_path_factory.mktemp("from_wheel"), wheel)
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    require_clone()
+    commit = run("git", "rev-parse", "HEAD", cwd=CHECKOUT).strip()
+    return fresh_install(tmp_path_factory.mktemp("from_git"), f"git+{CHECKOUT.as_uri()}@{commit}")
+
+
+def test_wheel_is_pure_python_typed_and_whole(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = {name for name in archive.namelist() if ".dist-info/" not in name}
+
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert {name.split("/")[0] for name in files} == {"despina", "triton_python_backend_utils"}
+    assert {"despina/py.typed", "triton_python_backend_utils/py.typed", "despina/schema/descriptors.binpb"} <= files
+    assert {Path(name).suffix for name in files} == {".py", ".typed", ".proto", ".binpb"}
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_install_serves_a_request(request, source, serve, tmp_path):
+    programs = request.getfixturevalue(source)
+    python_model(tmp_path, "echo", ECHO_CONFIG)
+
+    server = serve(tmp_path, command=[programs / "despina", "serve"], cwd=tmp_path, env=user_environment())
+
+    assert server.infer("echo", ("X", "INT32", [2], [4, 2])).data("X_OUT") == [4, 2]
+    assert server.client("grpc").is_model_ready("echo")
+    location = run(programs / "python", "-c", "import despina; print(despina.__file__)", cwd=tmp_path)
+    assert Path(location).is_relative_to(programs.parent)
+
+
+def test_base_install_has_no_framework(from_wheel):
+    installed = run(sys.executable, "-m", "pip", "--python", from_wheel / "python", "list", "--format=freeze")
+
+    names = {line.split("==")[0] for line in installed.splitlines()}
+    assert "despina" in names
+    assert not names & {"onnxruntime", "onnx", "torch", "grpcio"}
+
+
+def test_onnx_model_without_the_extra_fails_with_the_command_that_installs_it(from_wheel, serve, tmp_path):
+    onnx_model(tmp_path, "negate", None, "g (float[N] X) => (float[N] Y) { Y = Neg(X) }")
+
+    server = serve(tmp_path, command=[from_wheel / "despina", "serve"], wait=False, env=user_environment())
+
+    assert server.process.wait(60) == 1
+    assert "pip install 'despina[onnx]'" in server.log
+    assert "Traceback" not in server.log
