@@ -33,7 +33,8 @@ class Template:
                 values += (encode(buffer),)
             else:
                 values += (len(buffer),)
-                binary.append(buffer)
+                if buffer:  # as from Triton, a response with no binary bytes at all is plain JSON
+                    binary.append(buffer)
         text = self.text % values
         return _BINARY % len(text) if binary else _JSON, text, binary
 
