@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.peers.installing import CHECKOUT, fresh_install, require_clone, run, user_environment
+from tests.support.installing import CHECKOUT, fresh_install, require_clone, run, user_environment
 from tests.support.models import onnx_model, python_model
 
 pytestmark = pytest.mark.timeout(600)

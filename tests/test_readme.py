@@ -13,7 +13,7 @@ import sys
 import pytest
 
 from tests.peers.harness import free_ports
-from tests.peers.installing import CHECKOUT, require, require_clone, run, user_environment
+from tests.support.installing import CHECKOUT, require, require_clone, run, user_environment
 from tests.support.models import onnx_model
 from tests.support.server import wait_for
 
