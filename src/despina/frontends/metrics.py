@@ -10,7 +10,7 @@ from despina.core.buffers import Buffer
 from despina.core.errors import quote
 from despina.engine.engine import Engine
 from despina.engine.model import Model
-from despina.frontends.http.plain_route import PlainRoute, Refusal, Response
+from despina.frontends.http.plain_route import PlainRoute, Refusal, Response, wrong_method
 from despina.frontends.http.responses import error_response
 from despina.transport.http1 import HttpService, Route, response_start
 from despina.transport.http1_parsing import Head, HttpError
@@ -40,9 +40,7 @@ def metrics_service(engine: Engine) -> HttpService:
     def find(head: Head) -> Route:
         if head.path.rstrip("/") != "/metrics":
             return Refusal(HttpError(404, f"Not Found: {quote(head.path)}; this port serves only /metrics"))
-        if head.method != "GET":
-            return Refusal(HttpError(405, "Method Not Allowed: /metrics takes GET"), b"Allow: GET\r\n")
-        return PlainRoute(scrape, body_limit=0)
+        return wrong_method(head, "GET") or PlainRoute(scrape, body_limit=0)
 
     return HttpService(find, error_response, engine.allocate)
 

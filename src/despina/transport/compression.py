@@ -8,6 +8,7 @@ from despina.core.limits import KIB
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 ENCODINGS = tuple(_WINDOW_BITS)
+_EITHER_HEADER = 32 + zlib.MAX_WBITS  # as in Triton, a client may confuse the two names
 
 # Work on more than this belongs in a thread, where zlib releases the GIL.
 INLINE_BYTES = 32 * KIB
@@ -24,7 +25,7 @@ def compress(encoding: str, *parts: Buffer) -> bytes:
 
 def decompress(encoding: str, data: Buffer, limit: int) -> bytes:
     """Decompresses `data`, and never produces more than `limit` bytes on the way."""
-    decompressor = zlib.decompressobj(_WINDOW_BITS[encoding])
+    decompressor = zlib.decompressobj(_EITHER_HEADER)
     try:
         result = decompressor.decompress(data, limit + 1)
     except zlib.error as error:

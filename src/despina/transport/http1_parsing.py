@@ -74,6 +74,9 @@ def check_head_start(data: bytes) -> None:
     if len(data) > MAX_HEADER_BYTES:
         raise HttpError(431, f"the request's headers exceed the limit of {MAX_HEADER_BYTES} bytes")
     _HeadCollector().feed(data[:256])
+    lines = data.lstrip(b"\r\n")
+    if lines.count(b"\n") != lines.count(b"\r\n"):  # the blank line that ends a head would never be found
+        raise HttpError(400, "malformed HTTP request: each line must end with CR LF")
 
 
 def parse_head(data: bytes) -> Head:
@@ -96,7 +99,7 @@ def parse_head(data: bytes) -> Head:
         path,
         headers,
         content_length=None if coding else int(headers.get("content-length", "").lstrip("0") or 0),
-        keep_alive=collector.keep_alive,
+        keep_alive=collector.keep_alive and not (coding and version == "1.0"),  # a 1.0 proxy would misframe chunks
         is_http10=version == "1.0",
         expects_continue=headers.get("expect", "").lower() == "100-continue" and version != "1.0",
     )

@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 
 from despina.core.buffers import Buffer
-from despina.core.errors import ServingError
+from despina.core.errors import ServingError, quote
 from despina.core.limits import MIB
 from despina.engine.background import spawn
 from despina.frontends.http.responses import error_response, status_of
 from despina.transport.http1 import HttpConnection
-from despina.transport.http1_parsing import HttpError
+from despina.transport.http1_parsing import Head, HttpError
 
 Response = tuple[bytes, bytes]  # its start and its body
 
@@ -46,3 +46,12 @@ class Refusal:
 
     def handle(self, connection: HttpConnection, body: Buffer) -> None:
         connection.respond(self._start, self._text)
+
+
+def wrong_method(head: Head, method: str) -> Refusal | None:
+    """None if a route for `method` takes this request. Load balancers and `wget --spider` probe with HEAD."""
+    allowed = ("GET", "HEAD") if method == "GET" else (method,)
+    if head.method in allowed:
+        return None
+    error = HttpError(405, f"Method Not Allowed: {quote(head.path)} takes {method}, not {head.method}")
+    return Refusal(error, f"Allow: {', '.join(allowed)}\r\n".encode())

@@ -13,7 +13,7 @@ from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.engine.engine import Engine
 from despina.frontends.http import json_text
 from despina.frontends.http.infer import InferRoute, InferService
-from despina.frontends.http.plain_route import PlainRoute, Refusal, Response
+from despina.frontends.http.plain_route import PlainRoute, Refusal, Response, wrong_method
 from despina.frontends.http.responses import error_response, json_response
 from despina.transport.http1 import HttpService, Route, response_start
 from despina.transport.http1_parsing import Head, HttpError
@@ -60,17 +60,14 @@ class _Routes:
 
     def find(self, head: Head) -> Route:
         if match := _INFER.fullmatch(head.path):
-            if head.method != "POST":
-                return _wrong_method(head, "POST")
             try:
-                return InferRoute(self._infer, head, *_arguments(match))
+                return wrong_method(head, "POST") or InferRoute(self._infer, head, *_arguments(match))
             except ServingError as error:
                 return Refusal(error)
         for method, pattern, handler in self._table:
             if match := pattern.fullmatch(head.path):
-                if head.method != method:
-                    return _wrong_method(head, method)
-                return PlainRoute(functools.partial(handler, *_arguments(match)), MAX_DESCRIPTION_BYTES)
+                answer = functools.partial(handler, *_arguments(match))
+                return wrong_method(head, method) or PlainRoute(answer, MAX_DESCRIPTION_BYTES)
         for pattern, feature in _UNSUPPORTED.items():
             if pattern.fullmatch(head.path):
                 return Refusal(ServingError(Code.UNSUPPORTED, f"{feature} is not supported in this version"))
@@ -111,8 +108,3 @@ def _arguments(match: re.Match[str]) -> list[str]:
 
 def _verdict(healthy: bool) -> Response:
     return response_start(200 if healthy else 400, "text/plain"), b""
-
-
-def _wrong_method(head: Head, allowed: str) -> Refusal:
-    error = HttpError(405, f"Method Not Allowed: {quote(head.path)} takes {allowed}, not {head.method}")
-    return Refusal(error, f"Allow: {allowed}\r\n".encode())
