@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from tests.peers.harness import launcher
-from tests.peers.installing import require, run
 from tests.peers.models import echo_ports
+from tests.support.installing import require, run
 from tests.support.models import python_model
 from tests.support.server import wait_for
 

@@ -137,7 +137,7 @@ def test_a_model_that_failed_to_load_is_in_the_index_and_makes_the_server_unread
         ("GET", "/", 404, "inference is POST /v2/models/NAME/infer"),
         ("POST", "/v2/models/twice/predict", 404, "'/v2/models/twice/predict'"),
         ("GET", "/v2/models/%FF%00", 404, "unknown model"),
-        ("GET", "/v2/models/twice/versions/two", 400, "'two'"),
+        ("GET", "/v2/models/twice/versions/two", 404, "versions/two"),
         ("GET", "/v2/models/twice/infer", 405, "takes POST, not GET"),
         ("DELETE", "/v2/models/twice", 405, "takes GET, not DELETE"),
         ("POST", "/v2/models/twice/generate", 501, "the generate extension is not supported"),

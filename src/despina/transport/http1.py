@@ -152,7 +152,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def close_when_idle(self) -> None:
         self._last_request = True
-        if self._head is None and not self._unread:
+        if self._head is None and not self._unread.strip(b"\r\n"):
             self._transport.close()
 
     def abort(self) -> None:

@@ -36,7 +36,7 @@ def cut_infer_request(message: Buffer) -> Cut:
     description: list[Buffer] = []
     position = piece_start = 0
     try:
-        for _ in range(MAX_MESSAGE_FIELDS):
+        for _ in range(MAX_MESSAGE_FIELDS + 1):
             if position >= len(message):
                 break
             tag, start, length = _read_field(message, position)

@@ -8,8 +8,8 @@ from typing import Any
 
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
-from despina.engine.engine import Engine
 from despina.engine.background import spawn
+from despina.engine.engine import Engine
 from despina.frontends.grpc import calls
 from despina.schema import message_class
 from despina.transport.grpc import Call, UnaryHandler

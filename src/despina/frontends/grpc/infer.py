@@ -8,9 +8,9 @@ from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, ResponseHeader, Scalar
+from despina.engine.background import spawn
 from despina.engine.engine import Engine
 from despina.engine.request import Request
-from despina.engine.background import spawn
 from despina.frontends.grpc import calls
 from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
 from despina.frontends.grpc.infer_request import Decoded, MessageReader

@@ -7,9 +7,9 @@ from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
 from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.requests import Buffers, ResponseHeader
+from despina.engine.background import INLINE_BYTES, spawn
 from despina.engine.engine import Engine
 from despina.engine.request import Request
-from despina.engine.background import INLINE_BYTES, spawn
 from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, Form, cut_stencil, read_raw
 from despina.frontends.http.infer_response import Template, Templates
 from despina.frontends.http.json_stencil import Stencil

@@ -19,7 +19,7 @@ from despina.core.datatypes import DataType
 from despina.core.errors import ServingError, invalid, quote
 from despina.core.limits import KIB
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, as_numbers, float32_to_bfloat16, unpack_strings
-from despina.frontends.http.json_text import STRING
+from despina.frontends.http.json_text import NON_FINITE, STRING
 
 _PIECE_BYTES = 64 * KIB
 _SMALL_ELEMENTS = 1024
@@ -66,6 +66,10 @@ def decode_data(spec: TensorSpec, text: bytes) -> bytes:
         raise invalid(f"'data' of input {spec} must be an array, got {quote(text.decode(errors='replace'))}")
     if spec.datatype is datatypes.BYTES:
         return _decode_strings(spec, count, text)
+    if b'"' in text:  # what follows would mistake the brackets and commas in a string
+        for string in STRING.finditer(text):
+            if string[0][1:-1] not in NON_FINITE:
+                raise _wrong_element(spec, string[0])
     if text.count(b"[") > 1:
         text = b"[%b]" % text.translate(None, b"[]")
     given = text.count(b",") + 1 if text.strip(b"[]," + _SPACE) else 0
@@ -113,14 +117,20 @@ def _decode_numbers(spec: TensorSpec, text: bytes) -> bytes:
     try:
         return _PACKERS[spec.datatype](text)
     except (msgspec.DecodeError, OverflowError, UnicodeDecodeError):
-        raise _wrong_element(spec, text) from None
+        raise _wrong_element(spec, _first_misfit(spec, text)) from None
 
 
 def _floats(text: bytes) -> list[float]:
     try:
         return _FLOATS.decode(text)
     except msgspec.ValidationError:
-        return [float(value) for value in _NON_FINITE_FLOATS.decode(text)]
+        return [float(value) for value in _NON_FINITE_FLOATS.decode(_as_written(text, b'"%b"'))]
+
+
+def _as_written(text: bytes, form: bytes = b"%b") -> bytes:
+    for name, stand_in in NON_FINITE.items():
+        text = text.replace(stand_in, form % name)
+    return text
 
 
 def _pack_float16(text: bytes) -> bytes:
@@ -165,14 +175,16 @@ def _decode_strings(spec: TensorSpec, count: int, text: bytes) -> bytes:
 
 def _check_only_structure(spec: TensorSpec, between_strings: bytes) -> None:
     if other := between_strings.strip(b"[]," + _SPACE):
-        raise invalid(f"'data' of input {spec} must hold strings, got {quote(other.decode(errors='replace'))}")
+        raise invalid(
+            f"'data' of input {spec} must hold strings, got {quote(_as_written(other).decode(errors='replace'))}"
+        )
 
 
 def _wrong_count(spec: TensorSpec, given: int) -> ServingError:
     return invalid(f"'data' of input {spec} must have {spec.element_count} elements to match its shape, got {given}")
 
 
-def _wrong_element(spec: TensorSpec, text: bytes) -> ServingError:
+def _wrong_element(spec: TensorSpec, element: bytes) -> ServingError:
     if spec.datatype is datatypes.BOOL:
         expected = "true and false"
     elif "INT" in spec.datatype.name:
@@ -180,12 +192,14 @@ def _wrong_element(spec: TensorSpec, text: bytes) -> ServingError:
         expected = f"whole numbers from {limits.min} to {limits.max}"
     else:
         expected = "numbers"
-    culprit = b""
+    got = _as_written(element)[:100].decode(errors="replace") or "an empty array among its rows"
+    return invalid(f"'data' of input {spec} must hold {expected}, got {got}")
+
+
+def _first_misfit(spec: TensorSpec, text: bytes) -> bytes:
     for element in text[1:-1].split(b","):
         try:
             _PACKERS[spec.datatype](b"[%b]" % element)
         except (msgspec.DecodeError, OverflowError, UnicodeDecodeError):
-            culprit = element.strip()
-            break
-    got = culprit[:100].decode(errors="replace") or "an empty array among its rows"
-    return invalid(f"'data' of input {spec} must hold {expected}, got {got}")
+            return element.strip()
+    return b""

@@ -13,6 +13,8 @@ T = TypeVar("T")
 # The closing quote is optional so that an unclosed string is scanned once, not once for each quote in it.
 STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _STRING_OR_NON_FINITE = re.compile(STRING.pattern + rb"|(NaN|-?Infinity)", re.DOTALL)
+# Each is rewritten as a number that is valid JSON but out of any range, so that only float data can take it.
+NON_FINITE = {b"NaN": b"7e77777", b"-Infinity": b"-8e88888", b"Infinity": b"9e99999"}
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _PARENTHESES = bytes.maketrans(b"[]{}", b"()()")
@@ -46,7 +48,7 @@ def _repaired(text: bytes) -> bytes:
         raise invalid("the request's JSON is UTF-16; save it as UTF-8")
     text = text.removeprefix(_BYTE_ORDER_MARK)
     if b"NaN" in text or b"Infinity" in text:
-        return _STRING_OR_NON_FINITE.sub(lambda match: b'"%b"' % match[1] if match[1] else match[0], text)
+        return _STRING_OR_NON_FINITE.sub(lambda match: NON_FINITE[match[1]] if match[1] else match[0], text)
     return text
 
 

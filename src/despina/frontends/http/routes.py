@@ -18,7 +18,7 @@ from despina.frontends.http.responses import error_response, json_response
 from despina.transport.http1 import HttpService, Route, response_start
 from despina.transport.http1_parsing import Head, HttpError
 
-_MODEL = r"/v2/models/([^/]+)(?:/versions/([^/]+))?"
+_MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
 _INFER = re.compile(_MODEL + "/infer")
 _UNSUPPORTED = {
     re.compile(_MODEL + "/generate(?:_stream)?"): "the generate extension",
