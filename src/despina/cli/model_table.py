@@ -1,6 +1,7 @@
 """The table of models in the start-up log."""
 
 import collections
+import re
 from collections.abc import Iterator
 
 from despina.engine.catalog import Catalog
@@ -24,8 +25,8 @@ def _rows(catalog: Catalog) -> Iterator[tuple[str, ...]]:
             backend = model.definition.config["backend"]
             yield name, str(version), backend, _instances(model), _batching(model), "READY"
         for failed, reason in entry.failures.items():
-            # The whole reason has been logged above.
-            summary = reason.partition("\n")[0]
+            # The whole reason has been logged above, with the whole path.
+            summary = re.sub(rf"^/.*?/(?={re.escape(name)}[/:])", "", reason.partition("\n")[0])
             summary = summary if len(summary) <= _LONGEST_REASON else summary[:_LONGEST_REASON] + "..."
             yield name, "-" if failed is None else str(failed), "-", "-", "-", f"UNAVAILABLE: {summary}"
 

@@ -14,11 +14,12 @@ from despina.core.limits import DEFAULT_MAX_INPUT_BYTES, MAX_MESSAGE_BYTES
 from despina.core.log import LogSettings
 from despina.engine.options import EngineOptions
 from despina.frontends.endpoints import Address, EndpointOptions
+from despina.repository.backends import ONNX
 from despina.repository.model import ConfigOptions
+from despina.runtime.backends import onnx_options
 
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _BACKEND_SETTING = re.compile(r"(?:([^,=]*),)?([^=]+)=(.*)", re.DOTALL)
-_BACKEND_SETTINGS_IN_USE = re.compile(r"default-max-batch-size|(intra|inter)_op_thread_count|session\..*")
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _endpoints(flags: argparse.Namespace) -> EndpointOptions:
         metrics=Address(flags.metrics_address or flags.http_address, flags.metrics_port)
         if flags.allow_metrics
         else None,
-        max_input_bytes=flags.http_max_input_size,
+        max_input_bytes=min(flags.http_max_input_size, MAX_MESSAGE_BYTES),
         compress_grpc_responses=flags.grpc_infer_response_compression_level != "none",
     )
 
@@ -100,9 +101,11 @@ def _endpoints(flags: argparse.Namespace) -> EndpointOptions:
 def _warnings(flags: argparse.Namespace) -> list[str]:
     warnings = [
         f"--backend-config: {quote(key)} has no effect here"
-        for _, key, _ in flags.backend_config
-        if not _BACKEND_SETTINGS_IN_USE.fullmatch(key)
+        for backend, key, _ in flags.backend_config
+        if not (backend in ("", ONNX) and (key == "default-max-batch-size" or onnx_options.is_option(key)))
     ]
+    if flags.http_max_input_size > MAX_MESSAGE_BYTES:
+        warnings.append(f"--http-max-input-size is lowered to {MAX_MESSAGE_BYTES}, the most for one request")
     if flags.model_control_mode != "none":
         warnings.append(f"--model-control-mode={flags.model_control_mode}: this version loads models at start-up only")
     return warnings
@@ -134,7 +137,7 @@ def _make_parser() -> _Parser:
         return add
 
     add = group("models")
-    add("model-repository model-store", Path, [], "a folder of models", "DIR")
+    add("model-repository model-store", _folder, [], "a folder of models", "DIR")
     add("model-control-mode", _choice("none", "poll", "explicit"), "none", "explicit loads only --load-model", "MODE")
     add("load-model", str, [], "a model to load in explicit mode, or * for all", "NAME")
     add("model-config-name", str, "", "prefer each model's configs/NAME.pbtxt to its config.pbtxt", "NAME")
@@ -162,7 +165,7 @@ def _make_parser() -> _Parser:
             add(f"reuse-{name}-port", _boolean, False, "share the port with other servers")
     add(
         "http-max-input-size",
-        _integer(1, MAX_MESSAGE_BYTES),
+        _integer(1, 2**63 - 1),
         DEFAULT_MAX_INPUT_BYTES,
         "the limit for JSON, a raw body, and anything decompressed",
         "BYTES",
@@ -190,6 +193,12 @@ def _boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise argparse.ArgumentTypeError(f"expected true or false, got {quote(text)}")
     return _BOOLEANS[text.lower()]
+
+
+def _folder(text: str) -> Path:
+    if not text:  # an unset shell variable, which Path would take for the working directory
+        raise argparse.ArgumentTypeError("expected a folder, got nothing")
+    return Path(text)
 
 
 def _verbosity(text: str) -> int:

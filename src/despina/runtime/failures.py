@@ -1,5 +1,6 @@
 """Turns a model's exception into a log entry and an error for its client."""
 
+import os
 import traceback
 from pathlib import Path
 
@@ -7,7 +8,13 @@ from despina.core.errors import Code, ServingError
 from despina.core.log import logger
 from despina.runtime.printing import flush_printed
 
-_OWN_CODE = (str(Path(__file__).parents[1]), "<frozen importlib")
+# The frames between the worker and a model: Despina's own, and those that import it or run its coroutines.
+_NOT_THE_MODEL = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(__file__).parents[2] / 'core'}{os.sep}",
+    *(f"{Path(traceback.__file__).with_name(package)}{os.sep}" for package in ("asyncio", "importlib")),
+    "<frozen importlib",
+)
 
 
 def report(error: BaseException, context: str) -> ServingError:
@@ -16,12 +23,19 @@ def report(error: BaseException, context: str) -> ServingError:
     if isinstance(error, ServingError):
         return error
     trace = traceback.TracebackException.from_exception(error)
-    in_model = [frame for frame in trace.stack if not frame.filename.startswith(_OWN_CODE)]
+    in_model = [frame for frame in trace.stack if not frame.filename.startswith(_NOT_THE_MODEL)]
     if in_model or isinstance(error, SyntaxError):
         trace.stack[:] = in_model
     logger.error("%s:\n%s", context, "".join(trace.format()).rstrip())
     place = f" ({Path(in_model[0].filename).name}, line {_last_line_in_first_file(in_model)})" if in_model else ""
-    return ServingError(Code.INTERNAL, f"{context}: {type(error).__name__}: {error}{place}")
+    return ServingError(Code.INTERNAL, f"{context}: {type(error).__name__}: {_text(error)}{place}")
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "its __str__ failed too"
 
 
 def _last_line_in_first_file(frames: list[traceback.FrameSummary]) -> int | None:

@@ -87,6 +87,7 @@ class StackedInstance:
         return np.concatenate(list(map(to_array, specs, buffers)), axis=None).reshape(shape)
 
     def _split(self, outputs: Sequence[Output], requests: list[Work]) -> list[Outcome]:
+        outputs = [output if output[2].ndim else self._from_scalar(*output) for output in outputs]
         if not self._batches:
             return [(outputs, None)]
         bounds = [0, *itertools.accumulate([header.rows for header, _, _ in requests])]
@@ -103,6 +104,10 @@ class StackedInstance:
                     "if its first dimension is not the batch, set max_batch_size: 0",
                 )
         return [(row, None) for row in zip(*columns, strict=True)] if columns else [((), None)] * len(requests)
+
+    def _from_scalar(self, name: str, datatype: DataType, array: Array) -> Output:
+        """A scalar goes out as one element, with the rank that the config gives it."""
+        return name, datatype, array.reshape([1] * (self._batches + len(self._output_dims[name])))
 
     def _scatter(self, name: str, datatype: DataType, array: Array, requests: list[Work]) -> list[Output]:
         """Gives each request a piece whose variable dimensions are those of its own source input."""

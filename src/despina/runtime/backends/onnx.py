@@ -39,7 +39,9 @@ class OnnxBackend:
         self._overridable = self._session.get_overridable_initializers()
         inputs = [*self._session.get_inputs(), *self._overridable]
         self._types = {node.name: _datatype(node) for node in (*inputs, *self._session.get_outputs())}
-        self._scalar_inputs = {node.name for node in inputs if not node.shape}
+        # An input of unknown rank looks like a scalar too, but a batch_input never is one.
+        generated = {name for entry in source.config["batch_input"] for name in entry["target_name"]}
+        self._scalar_inputs = {node.name for node in inputs if not node.shape} - generated
         self._converted_inputs = self._scalar_inputs | {
             node.name for node in inputs if self._types[node.name] in (datatypes.BYTES, datatypes.BF16)
         }
@@ -68,18 +70,22 @@ class OnnxBackend:
                 arrays = self._session.run(wanted, feed, self._run_options)
             else:
                 arrays = self._run_with_bfloat16_outputs(feed, wanted)
+        except ServingError:
+            raise
         except Exception as error:
             code = Code.INVALID_ARG if type(error).__name__ == "InvalidArgument" else Code.INTERNAL
             raise ServingError(code, f"model '{self._source.name}' failed in ONNX Runtime: {error}") from None
-        # An output of an optional type may be None. Clients see a scalar as one element.
+        # An output of an optional type may be None.
         return [
-            (name, datatype, array if array.ndim else array.reshape(1))
+            (name, datatype, array)
             for name, array in zip(wanted, arrays, strict=False)
             if array is not None and (datatype := self._types[name])
         ]
 
     def _convert_input(self, name: str, array: Array) -> Any:
-        if name in self._scalar_inputs and array.shape == (1,):
+        if name in self._scalar_inputs:
+            if array.size != 1:  # ONNX Runtime would not notice. A batch that gets this is run again in parts.
+                raise invalid(f"input '{name}' is a scalar in the ONNX file, but got {array.size} values; send one")
             array = array.reshape(())
         if self._types[name] is datatypes.BF16:
             return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, _ONNX_BFLOAT16)
@@ -93,6 +99,12 @@ class OnnxBackend:
 
     def _run_with_bfloat16_outputs(self, feed: dict[str, Any], wanted: list[str]) -> list[Array]:
         """`run` makes NumPy arrays of all outputs, and NumPy has no BF16."""
+        if strings := [name for name in feed if self._types.get(name) is datatypes.BYTES]:
+            raise ServingError(
+                Code.UNSUPPORTED,
+                f"input '{strings[0]}' holds strings, which ONNX Runtime's Python API cannot pass to a run "
+                "with a BF16 output; cast that output to FP32 in the graph",
+            )
         wrap = self._ort.OrtValue.ortvalue_from_numpy
         values = {name: wrap(value) if isinstance(value, np.ndarray) else value for name, value in feed.items()}
         results = self._session.run_with_ort_values(wanted, values, self._run_options)

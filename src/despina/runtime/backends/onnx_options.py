@@ -1,5 +1,7 @@
 """ONNX Runtime's options, from a model's config and from --backend-config."""
 
+import logging
+import re
 from typing import Any
 
 from despina.core.errors import invalid, quote, suggestion
@@ -17,7 +19,12 @@ _KNOWN = (
     "enable_mem_pattern",
     _ARENA_SHRINKAGE,
 )
-_FATAL_ONLY = 4
+_WARNINGS, _FATAL_ONLY = 2, 4
+_MOST_THREADS = 4096
+
+
+def is_option(key: str) -> bool:
+    return key in _KNOWN or key.startswith("session.")
 
 
 def make_options(ort: Any, source: ModelSource) -> tuple[Any, Any]:
@@ -26,12 +33,15 @@ def make_options(ort: Any, source: ModelSource) -> tuple[Any, Any]:
     values = {**source.settings, **parameters}
     session, run = ort.SessionOptions(), ort.RunOptions()
 
+    # ONNX Runtime writes its advice to standard error, past the log's flags. Its errors come as exceptions.
+    session.log_severity_level = _WARNINGS if logger.isEnabledFor(logging.DEBUG) else _FATAL_ONLY
+
     # The instances share the session's pool, and each one's own thread works beside it.
     default_threads = max(1, source.cpus - source.instance_count + 1)
-    session.intra_op_num_threads = _number(values, "intra_op_thread_count") or default_threads
-    if _number(values, "execution_mode", highest=1):
+    session.intra_op_num_threads = _threads(values, "intra_op_thread_count", default_threads)
+    if _switch(values, "execution_mode", default="0"):
         session.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-        session.inter_op_num_threads = _number(values, "inter_op_thread_count") or default_threads
+        session.inter_op_num_threads = _threads(values, "inter_op_thread_count", default_threads)
     session.enable_cpu_mem_arena = _switch(values, "enable_mem_arena")
     session.enable_mem_pattern = _switch(values, "enable_mem_pattern")
     level = source.config.get("optimization", {}).get("graph", {}).get("level", 0)
@@ -49,23 +59,26 @@ def make_options(ort: Any, source: ModelSource) -> tuple[Any, Any]:
             raise invalid(f"model_operations: cannot load {quote(library)}: {error}") from None
 
     run.log_severity_level = _FATAL_ONLY  # a failed run's error goes to its client
-    if _ARENA_SHRINKAGE in values:
-        run.add_run_config_entry(_ARENA_SHRINKAGE, values[_ARENA_SHRINKAGE])
+    for arena in filter(None, map(str.strip, values.get(_ARENA_SHRINKAGE, "").split(";"))):
+        if arena in ("cpu", "cpu:0") and session.enable_cpu_mem_arena:
+            run.add_run_config_entry(_ARENA_SHRINKAGE, "cpu:0")
+        else:  # it would fail every run
+            logger.warning("%s: the model has no arena %s to shrink", _ARENA_SHRINKAGE, quote(arena))
     for key in parameters:
-        if key not in _KNOWN and key not in entries:
+        if not is_option(key):
             logger.warning("the parameter %s has no effect on ONNX Runtime here%s", quote(key), suggestion(key, _KNOWN))
     return session, run
 
 
-def _number(values: dict[str, str], key: str, highest: int = 4096) -> int:
+def _threads(values: dict[str, str], key: str, default: int) -> int:
     text = values.get(key, "0").strip()
-    if not (text.isascii() and text.isdigit() and int(text) <= highest):
-        raise invalid(f"the parameter '{key}' must be a whole number from 0 to {highest}, got {quote(text)}")
-    return int(text)
+    if not (re.fullmatch(r"[-+]?[0-9]{1,9}", text) and int(text) <= _MOST_THREADS):
+        raise invalid(f"the parameter '{key}' must be a whole number up to {_MOST_THREADS}, got {quote(text)}")
+    return int(text) if int(text) > 0 else default
 
 
-def _switch(values: dict[str, str], key: str) -> bool:
-    text = values.get(key, "1").strip().lower()
+def _switch(values: dict[str, str], key: str, default: str = "1") -> bool:
+    text = values.get(key, default).strip().lower()
     if text not in _SWITCHES:
         raise invalid(f"the parameter '{key}' must be 1 or 0, got {quote(text)}")
     return _SWITCHES[text]

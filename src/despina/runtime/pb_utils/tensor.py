@@ -64,7 +64,11 @@ class Tensor:
         return tensor
 
     def __dlpack__(self, stream: object = None, **options: object) -> Any:
-        return (Tensor(self._name, self.as_numpy().copy()) if options.get("copy") else self).to_dlpack()
+        if not options.get("copy"):
+            return self.to_dlpack()
+        copy = Tensor(self._name, self._array.copy())
+        copy._datatype = self._datatype
+        return copy.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU_DEVICE
