@@ -34,7 +34,9 @@ class BatchRunner:
         outcomes: Sequence[Outcome]
         try:
             outcomes = self._instance.execute(batch)
-        except Exception as error:
+        except SystemExit:
+            raise
+        except BaseException as error:  # asyncio.CancelledError is no Exception
             outcomes = [report(error, f"model '{self._model_name}' failed")] * len(batch.requests)
         ended_ns = batch.ended_ns or time.monotonic_ns()
         started_ns = batch.started_ns or ended_ns

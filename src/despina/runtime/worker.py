@@ -89,7 +89,7 @@ class _Slot:
         }[call["call"]]
         try:
             return wire.dump(action(call))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             return wire.encode_error(report(error, failure))
 
     def _start(self, call: dict[str, Any]) -> dict[str, Any]:
