@@ -23,6 +23,8 @@ class TritonPythonModel:
     def initialize(self, args):
         if (HERE / "broken").exists():
             raise RuntimeError("the weights are gone")
+        while (HERE / "stuck").exists():
+            time.sleep(0.01)
 
     def execute(self, requests):
         ids = [request.request_id() for request in requests]

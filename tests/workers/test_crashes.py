@@ -1,4 +1,5 @@
 import os
+import resource
 import signal
 
 import psutil
@@ -149,3 +150,46 @@ def test_logging_does_not_wait_for_the_server(serve, tmp_path):
     server = serve(tmp_path)
     assert server.infer("m", ("X", "INT32", [1], [0])).status == 200
     assert "line 4999" in server.log
+
+
+def test_a_restart_that_hangs_keeps_neither_requests_nor_the_server_waiting(serve, tmp_path):
+    server, model = serve_gated(serve, tmp_path, "--exit-timeout-secs=3600", m="")
+    (model.folder / "stuck").touch()
+    model.call("os._exit")
+    reply = model.call("a")
+    assert (reply.status, reply.error) == (503, "model 'm' is still restarting")
+    assert server.stop() == 0
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "import logging.config; logging.config.dictConfig({'version': 1})",
+        "import logging; logging.disable()",
+        "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding='utf-8')",
+    ],
+)
+def test_a_model_that_sets_up_its_own_output_is_still_heard(serve, tmp_path, setup):
+    source = f"""
+    {setup}
+
+    class TritonPythonModel:
+        is_ready = True  # a flag of its own, not the hook
+
+        def execute(self, requests):
+            print("printed")
+            pb_utils.Logger.log_error("logged")
+            raise KeyError("raised")
+    """
+    python_model(tmp_path, "m", ONE_INT, source)
+    server = serve(tmp_path)
+    assert "KeyError" in server.infer("m", ("X", "INT32", [1], [0])).error
+    assert all(f"[m:1] {text}" in server.log for text in ("printed", "logged", "KeyError: 'raised'"))
+    assert server.get("/v2/health/ready").status == 200
+
+
+def test_a_file_size_limit_is_one_clear_line(serve, tmp_path):
+    server = serve(tmp_path, wait=False, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**30, 2**30)))
+    assert server.process.wait(60) == 1
+    (line,) = server.log.splitlines()
+    assert "ulimit -f" in line

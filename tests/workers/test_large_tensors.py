@@ -1,14 +1,17 @@
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.models import python_model
+from tests.support.models import onnx_model, python_model
 from tests.support.server import wait_for
 
 MIB = 1 << 20
@@ -80,3 +83,24 @@ def test_what_a_dead_worker_held_is_freed(server):
     with pytest.raises(InferenceServerException, match="exited with code 1"):
         echo(client, "grpc", np.ones(100 * MIB, np.uint8), request_id="die")
     wait_for(lambda: arena_bytes(server) == 0, "the arena to empty")
+
+
+def test_a_request_that_fails_in_its_worker_holds_no_memory(serve, tmp_path):
+    onnx_model(tmp_path, "gather", None, "g (int64[N] I) => (int64[N] Y) <int64[1] t = {7}> { Y = Gather(t, I) }")
+    python_model(tmp_path, "strings", 'input [{ name: "I" data_type: TYPE_STRING dims: [-1] }]')
+    server = serve(tmp_path, "--backend-config=default-max-batch-size=0")
+    data = b"\x7f" * 80 * MIB
+    for model, datatype in (("gather", "INT64"), ("strings", "BYTES")):
+        tensor = {"name": "I", "datatype": datatype, "shape": [10 * MIB], "parameters": {"binary_data_size": len(data)}}
+        text = json.dumps({"inputs": [tensor]}).encode()
+        reply = server.post(f"/v2/models/{model}/infer", text + data, {"Inference-Header-Content-Length": len(text)})
+        assert reply.status == 400
+        assert "out of data bounds" in reply.error or "past the end" in reply.error
+        wait_for(lambda: arena_bytes(server) == 0, "the arena to empty", seconds=10)
+
+
+def test_an_endless_shape_is_refused_before_it_is_parsed(server):
+    request = service_pb2.ModelInferRequest(model_name="echo", inputs=[{"name": "X", "shape": [1] * 5 * MIB}])
+    with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError) as raised:
+        service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+    assert "apart from tensor data" in raised.value.details()

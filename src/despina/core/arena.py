@@ -116,7 +116,11 @@ class OwnedArena(Arena):
 
     def lease(self) -> Lease:
         if not self._vacant:
-            os.ftruncate(self.fd, self._size + _LEASE_BYTES)
+            try:
+                os.ftruncate(self.fd, self._size + _LEASE_BYTES)
+            except OSError as error:
+                problem = f"cannot size the sparse file that holds tensors in memory: {error.strerror}"
+                raise ServingError(Code.UNAVAILABLE, f"{problem}; lift the limit with `ulimit -f unlimited`") from None
             self._vacant.append(self._size)
             self._size += _LEASE_BYTES
         lease = Lease(self._vacant.pop())

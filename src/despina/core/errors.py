@@ -29,6 +29,10 @@ class ServingError(Exception):
         self.code = code
         self.message = message
 
+    def detached(self) -> "ServingError":
+        """A copy to keep. The original's traceback holds its frames, and so every tensor that they refer to."""
+        return ServingError(self.code, self.message)
+
 
 def invalid(message: str) -> ServingError:
     return ServingError(Code.INVALID_ARG, message)

@@ -56,4 +56,8 @@ def configure(settings: LogSettings, source: str = "") -> logging.Handler:
     logger.filters = [lambda record: enabled.get(record.levelno, True)]
     logger.handlers = [handler]
     logger.propagate = False
+    if source:
+        # A model's own `dictConfig` or `logging.disable` reaches every logger in the standard registry.
+        logger.manager.loggerDict.pop(logger.name, None)
+        logger.manager = logging.Manager(logging.root)
     return handler

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ class TensorSpec(NamedTuple):
         return f"{quote(self.name)} ({self.datatype} {list(self.shape)})"
 
 
-def input_spec(name: str, datatype_name: str, shape: Iterable[int]) -> TensorSpec:
+def input_spec(name: str, datatype_name: str, shape: Sequence[int]) -> TensorSpec:
     """The description of an input as a client gave it, checked as far as that is possible without a model."""
     datatype = datatypes.BY_NAME.get(datatype_name)
     if datatype is None:
@@ -44,9 +44,9 @@ def input_spec(name: str, datatype_name: str, shape: Iterable[int]) -> TensorSpe
             f"input {quote(name)} has the invalid datatype {quote(datatype_name)}{hint}; "
             f"expected one of {listing(datatypes.BY_NAME)}"
         )
+    if len(shape) > MAX_RANK:
+        raise invalid(f"input {quote(name)} has {len(shape)} dimensions; the limit is {MAX_RANK}")
     dims = tuple(shape)
-    if len(dims) > MAX_RANK:
-        raise invalid(f"input {quote(name)} has {len(dims)} dimensions; the limit is {MAX_RANK}")
     if min(dims, default=0) < 0:
         raise invalid(f"input {quote(name)} has the shape {list(dims)}; a request gives actual sizes, never -1")
     if math.prod(filter(None, dims)) > _MOST_ELEMENTS:

@@ -9,7 +9,7 @@ from despina.core.limits import KIB
 from despina.core.log import logger
 
 # Encoding or decoding more than this would hold up other requests, so it goes to a thread.
-INLINE_BYTES = 256 * KIB
+INLINE_BYTES = 64 * KIB
 
 _running: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 

@@ -21,7 +21,7 @@ def report(error: BaseException, context: str) -> ServingError:
     """The log gets the traceback. The client gets the exception and the line that raised it."""
     flush_printed()
     if isinstance(error, ServingError):
-        return error
+        return error.detached()
     trace = traceback.TracebackException.from_exception(error)
     in_model = [frame for frame in trace.stack if not frame.filename.startswith(_NOT_THE_MODEL)]
     if in_model or isinstance(error, SyntaxError):

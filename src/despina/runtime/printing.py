@@ -1,5 +1,6 @@
 """Sends what a model prints to the log, a line at a time and under the model's name."""
 
+import contextlib
 import io
 import logging
 import sys
@@ -10,6 +11,8 @@ from despina.core.limits import KIB
 _LONGEST_LINE = 64 * KIB
 
 _writers: list["_LineWriter"] = []
+# Kept here since a model may replace sys.stdout with its own wrapper of the buffer, which ours would close as it went.
+_streams: list[Any] = []
 
 
 class _LineWriter(io.BufferedIOBase):
@@ -50,9 +53,13 @@ def capture_printed(handler: logging.Handler) -> None:
     for fd, name in enumerate(("stdout", "stderr"), start=1):
         writer: Any = _LineWriter(handler, fd, f"<{name}>")
         _writers.append(writer)
-        setattr(sys, name, io.TextIOWrapper(writer, "utf-8", "backslashreplace", write_through=True))
+        _streams.append(io.TextIOWrapper(writer, "utf-8", "backslashreplace", write_through=True))
+        setattr(sys, name, _streams[-1])
 
 
 def flush_printed() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
     for writer in _writers:
         writer.finish_line()

@@ -47,7 +47,7 @@ class StackedInstance:
             return self._split(outputs, requests)
         except ServingError as error:
             if len(requests) == 1:
-                return [error]
+                return [error.detached()]
         # One request's values, such as an index out of range, must not fail the others: find it by halving.
         middle = len(requests) // 2
         return [*self._execute(batch, requests[:middle]), *self._execute(batch, requests[middle:])]

@@ -16,6 +16,7 @@ _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_AFTER_CRASH = 3.0  # often one request's fault, so the others should not wait long
 _LONGEST_BACKOFF_AFTER_FAILED_START = 30.0
 _STABLE_SECONDS = 10.0
+_PATIENCE_SECONDS = 10.0  # how long requests wait for a restart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Supervisor:
         self._source = source
         self._specs = instances
         self._opened = False
+        self._restarting = False
         self._watch: asyncio.Task[None] | None = None
 
     async def open(self, *, inspect: bool = False, auto_complete: bool = False) -> dict[str, Any]:
@@ -59,7 +61,7 @@ class Supervisor:
         label = f"{source.name}:{source.version}"
         try:
             self._worker = Worker(self._context.arena, self._context.heap, label, source.cpus)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
             raise ServingError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
         self._opened = True
         await self._worker.connect()
@@ -83,7 +85,7 @@ class Supervisor:
         if self._watch:
             self._watch.cancel()
         if self._opened:
-            await self._worker.stop(timeout)
+            await self._worker.stop(0 if self._restarting else timeout)
 
     async def _start_instances(self, config: Config, warm_up: Callable[[Instance], Awaitable[None]]) -> list[Instance]:
         instances = []
@@ -104,6 +106,7 @@ class Supervisor:
         while True:
             started = time.monotonic()
             failure = await self._worker.wait()
+            self._restarting = True
             observer.instances_down(instances)
             if time.monotonic() - started > _STABLE_SECONDS:
                 failures = 0
@@ -114,13 +117,18 @@ class Supervisor:
                 failures += 1
                 logger.error("%s; starting it again%s", failure.message, f" in {delay:g} s" if delay else "")
                 await asyncio.sleep(delay)
+                overdue = ServingError(Code.UNAVAILABLE, f"model '{self._source.name}' is still restarting")
+                timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, observer.restart_failed, overdue)
                 try:
                     await self.open()
                     instances = await self._start_instances(config, warm_up)
-                except ServingError as error:
+                except Exception as error:
                     await self._worker.stop(timeout=0)
-                    failure = ServingError(error.code, f"model '{self._source.name}' did not restart: {error.message}")
+                    failure = ServingError(Code.UNAVAILABLE, f"model '{self._source.name}' did not restart: {error}")
                     start_failed = True
                     observer.restart_failed(failure)
+                finally:
+                    timer.cancel()
+            self._restarting = False
             logger.info("model '%s' version %d is serving again", self._source.name, self._source.version)
             observer.instances_up(instances)

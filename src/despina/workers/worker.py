@@ -50,7 +50,7 @@ class Worker(asyncio.Protocol):
         try:
             self.send(kind, instance, parts)
         except ServingError as error:
-            self._loop.call_soon(on_answer, error)
+            self._loop.call_soon(on_answer, error.detached())
         else:
             self._expected[instance].append(on_answer)
 
@@ -59,7 +59,7 @@ class Worker(asyncio.Protocol):
         self.ask(kind, instance, parts, lambda answer: None if answered.done() else answered.set_result(answer))
         answer = await answered
         if isinstance(answer, ServingError):
-            raise ServingError(answer.code, answer.message)
+            raise answer.detached()
         return answer
 
     async def call(self, instance: int, call: str, **arguments: object) -> dict[str, Any]:

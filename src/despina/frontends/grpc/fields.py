@@ -16,6 +16,7 @@ from despina.core.limits import MAX_MESSAGE_FIELDS
 ID_TAG = 0x1A
 RAW_OUTPUT_TAG = 0x32
 _RAW_INPUT_TAG = 0x3A
+_INPUTS_OR_CONTENTS_TAG = 0x2A  # field 5 of a request, and of each of its inputs
 
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -62,6 +63,24 @@ def cut_infer_request(message: Buffer) -> Cut:
 def values_of(message: Buffer, cut: Cut) -> list[Buffer]:
     bounds = list(itertools.accumulate(cut.lengths))
     return [message[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=False)]
+
+
+def typed_contents_size(description: bytes) -> int:
+    """How many bytes of a ModelInferRequest are its inputs' `contents`, found without parsing it."""
+    size = position = input_end = 0
+    try:
+        for _ in range(MAX_MESSAGE_FIELDS):
+            if position >= len(description):
+                return size
+            tag, start, length = _read_field(description, position)
+            if tag == _INPUTS_OR_CONTENTS_TAG and position >= input_end:
+                position, input_end = start, start + length
+            else:
+                size += start + length - position if tag == _INPUTS_OR_CONTENTS_TAG else 0
+                position = start + length
+    except IndexError:
+        raise malformed() from None
+    raise invalid(f"the request has more than {MAX_MESSAGE_FIELDS} fields")
 
 
 @functools.lru_cache(1024)

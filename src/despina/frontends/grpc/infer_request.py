@@ -16,7 +16,7 @@ from despina.core.requests import Buffers, RequestHeader, refuse_shared_memory, 
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, input_spec, pack_strings
 from despina.engine.background import INLINE_BYTES
 from despina.frontends.grpc.calls import description_too_large, parse
-from despina.frontends.grpc.fields import cut_infer_request, values_of
+from despina.frontends.grpc.fields import cut_infer_request, typed_contents_size, values_of
 
 _REQUEST = "inference.ModelInferRequest"
 
@@ -91,15 +91,17 @@ class MessageReader:
         return header
 
     def _read_typed(self, data: bytes, request_id: bytes) -> Decoded:
+        if (
+            len(data) > MAX_DESCRIPTION_BYTES
+            and (rest := len(data) - typed_contents_size(data)) > MAX_DESCRIPTION_BYTES
+        ):
+            raise description_too_large(rest)
         message = parse(_REQUEST, data, limit=MAX_MESSAGE_BYTES)
         buffers: list[Buffer] = []
         for tensor in message.inputs:
             buffers.append(_pack_contents(_spec(tensor), tensor.contents))
             tensor.ClearField("contents")
-        description = message.SerializeToString()
-        if len(description) > MAX_DESCRIPTION_BYTES:
-            raise description_too_large(len(description))
-        return self._header(description, buffers), request_id, buffers
+        return self._header(message.SerializeToString(), buffers), request_id, buffers
 
 
 def _checked_id(request_id: Buffer) -> bytes:

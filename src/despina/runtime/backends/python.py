@@ -63,7 +63,8 @@ class PythonInstance:
         self._model = model
         self._model_name = model_name
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.is_ready = getattr(model, "is_ready", None)
+        check = getattr(model, "is_ready", None)
+        self.is_ready = check if callable(check) else None
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
         requests = []
@@ -72,7 +73,7 @@ class PythonInstance:
             try:
                 requests.append(received_request(work, batch, position))
             except ServingError as error:
-                refusals[position] = error
+                refusals[position] = error.detached()
         count = len(requests)  # the model may change the list
 
         batch.model_starts()
