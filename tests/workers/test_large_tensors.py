@@ -1,9 +1,12 @@
 import json
 import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import h2.connection
+import h2.events
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -104,3 +107,21 @@ def test_an_endless_shape_is_refused_before_it_is_parsed(server):
     with grpc.insecure_channel(server.grpc_address) as channel, pytest.raises(grpc.RpcError) as raised:
         service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
     assert "apart from tensor data" in raised.value.details()
+
+
+def test_a_large_upload_that_stalls_does_not_hold_up_the_rest_of_its_connection(server):
+    host, port = server.grpc_address.split(":")
+    peer = h2.connection.H2Connection()
+    peer.initiate_connection()
+    path = "/inference.GRPCInferenceService/ModelInfer"
+    headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": host}
+    peer.send_headers(1, [*headers.items(), ("content-type", "application/grpc")])
+    peer.send_data(1, b"\0" + (4 * MIB).to_bytes(4, "big") + bytes(1000))
+    with socket.create_connection((host, int(port)), timeout=30) as sock:
+        for number in range(3):
+            peer.ping(bytes([number]) * 8)
+            sock.sendall(peer.data_to_send())
+            events = []
+            while not any(isinstance(event, h2.events.PingAckReceived) for event in events):
+                events = peer.receive_data(sock.recv(65536))
+        assert events[-1].ping_data == bytes([2]) * 8

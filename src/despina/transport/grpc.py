@@ -10,13 +10,14 @@ from despina.core.limits import KIB
 from despina.transport.grpc_call import Call, GrpcService, Session, StreamReceiver, UnaryHandler
 from despina.transport.grpc_wire import Status
 from despina.transport.listener import Connections
+from despina.transport.low_water import LowWater
 
 __all__ = ["Call", "GrpcConnection", "GrpcService", "Status", "StreamReceiver", "UnaryHandler"]
 
 # How long a closing connection waits to hear from its peer.
 PATIENCE_SECONDS = 0.5
 
-_READ_BYTES = 256 * KIB
+_READ_BYTES = 1024 * KIB
 # The loop would read a busy socket many times in a row. After a read that took this long, others go first.
 _TURN_SECONDS = 0.005
 
@@ -51,6 +52,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._session = Session(self._service, self._output_is_ready, monotonic)
+        self._low_water = LowWater(transport)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -58,6 +60,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._buffer = self._shared_buffer
         if self._closing_timer is not None:
             self._closing_timer.cancel()
+        self._low_water.close()
         self._session.close()
         self._connections.discard(self)
 
@@ -76,6 +79,8 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._busy = True
         session.receive(data)
         self._busy = False
+        if session.arriving:
+            self._low_water.expect(session.bytes_due())
         if session.closed:
             # The peer gets a moment to read why. Closing over its unread input would destroy the answer.
             self._set_closing_timer(self.abort)

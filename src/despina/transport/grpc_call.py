@@ -69,6 +69,15 @@ class Session(Connection):
         # Repeated headers are one object, so a client's next call usually needs no second look at them.
         self.usual_metadata: Headers | None = None
         self.usual_handler: UnaryHandler | None = None
+        self.arriving = 0  # the last stream whose request came in pieces
+
+    def bytes_due(self) -> int:
+        """How much of a large message has yet to come."""
+        stream = self.streams.get(self.arriving)
+        space = stream.landing_space() if stream else None
+        if space is None:
+            self.arriving = 0
+        return 0 if space is None else len(space)
 
     def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> "Call":
         return Call(self, stream_id, headers, receiving)
@@ -154,6 +163,7 @@ class Call(Stream):
                 return
             encoding = self.metadata.get("grpc-encoding", "identity")
             self._reader = MessageReader(self, self._session.intake, encoding, unary=self._handler is not None)
+        self._session.arriving = self.id
         self._reader.feed(data, end)
 
     def landing_space(self) -> memoryview | None:

@@ -14,6 +14,7 @@ from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.transport.http1_parsing import BLANK_LINE, ChunkedBody, Head, HttpError, check_head_start, parse_head
 from despina.transport.listener import Connections
+from despina.transport.low_water import LowWater
 
 _READ_BYTES = 64 * KIB
 _ALIGNMENT = 64
@@ -110,10 +111,12 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
+        self._low_water = LowWater(transport)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget_input()
+        self._low_water.close()
         if self._linger:
             self._linger.cancel()
         self._connections.discard(self)
@@ -127,6 +130,7 @@ class HttpConnection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._body is not None:
             self._filled += nbytes
+            self._low_water.expect(len(self._body) - self._filled)
             if self._filled == len(self._body):
                 large_body, self._body = self._body, None
                 self._dispatch(large_body)
@@ -240,6 +244,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         body[:filled] = memoryview(data)[:filled]
         self._unread = data[filled:]
         if filled < len(body):
+            self._low_water.expect(len(body) - filled)
             return False
         self._body = None
         self._dispatch(body)

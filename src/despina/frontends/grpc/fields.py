@@ -6,6 +6,8 @@ leaves everything else to the library.
 
 import functools
 import itertools
+import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from despina.core.buffers import Buffer
@@ -60,9 +62,12 @@ def cut_infer_request(message: Buffer) -> Cut:
     return Cut([*lengths, len(message) - piece_start], id_index, b"".join(description))
 
 
-def values_of(message: Buffer, cut: Cut) -> list[Buffer]:
-    bounds = list(itertools.accumulate(cut.lengths))
-    return [message[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=False)]
+def splitter(cut: Cut) -> Callable[[Buffer], tuple[Buffer, ...]]:
+    """A function from a message to the pieces that `cut` describes."""
+    bounds = list(itertools.accumulate([0, *cut.lengths]))
+    if len(cut.lengths) == 1:
+        return lambda message: (message,)
+    return operator.itemgetter(*map(slice, bounds, bounds[1:]))
 
 
 def typed_contents_size(description: bytes) -> int:

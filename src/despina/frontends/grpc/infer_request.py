@@ -1,7 +1,6 @@
 """Reads a ModelInferRequest."""
 
 import functools
-import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from despina.core.requests import Buffers, RequestHeader, refuse_shared_memory, 
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, input_spec, pack_strings
 from despina.engine.background import INLINE_BYTES
 from despina.frontends.grpc.calls import description_too_large, parse
-from despina.frontends.grpc.fields import cut_infer_request, typed_contents_size, values_of
+from despina.frontends.grpc.fields import cut_infer_request, splitter, typed_contents_size
 
 _REQUEST = "inference.ModelInferRequest"
 
@@ -37,9 +36,9 @@ Decoded = tuple[RequestHeader, bytes, Buffers]  # with the request's id, and its
 
 
 class _Stencil(NamedTuple):
-    """How one small request was cut. Another of the same size is the same request if the fixed pieces are."""
+    """How one request was cut. Another of the same size is the same request if the fixed pieces are."""
 
-    split: Callable[[bytes], tuple[bytes, ...]]
+    split: Callable[[Buffer], tuple[Buffer, ...]]
     fixed: tuple[bytes, ...]
     id_index: int | None
     header: RequestHeader
@@ -52,7 +51,7 @@ class MessageReader:
 
     def read(self, message: Buffer) -> Decoded | Callable[[], Decoded]:
         """The request, or if it has large typed contents, a function that reads it on another thread."""
-        if type(message) is bytes and (stencil := self._stencils.get(len(message))):
+        if stencil := self._stencils.get(len(message)):
             split, fixed, id_index, header = stencil
             pieces = split(message)
             if pieces[::2] == fixed:
@@ -62,16 +61,17 @@ class MessageReader:
                 return header, _checked_id(contents.pop(id_index)), contents
 
         cut = cut_infer_request(message)
-        contents = values_of(message, cut)
+        split = splitter(cut)
+        pieces = split(message)
+        contents = [*pieces[1::2]]
         request_id = b"" if cut.id_index is None else _checked_id(contents.pop(cut.id_index))
         if not contents:
             read_typed = functools.partial(self._read_typed, cut.description, request_id)
             return read_typed if len(cut.description) > INLINE_BYTES else read_typed()
         header = self._header(cut.description, contents)
         # The first to come keeps the place, or two kinds of one size would take turns to evict each other.
-        if type(message) is bytes and len(message) not in self._stencils:
-            split = struct.Struct("".join([f"{length}s" for length in cut.lengths])).unpack
-            stencil = _Stencil(split, split(message)[::2], cut.id_index, header)
+        if len(message) not in self._stencils:
+            stencil = _Stencil(split, tuple(map(bytes, pieces[::2])), cut.id_index, header)
             self._stencils.remember(len(message), stencil, len(cut.description))
         return header, request_id, contents
 

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import ClassVar
 
+import numpy as np
+
 from despina.core.buffers import LARGE_BYTES
 from despina.core.limits import MAX_CONCURRENT_STREAMS, MAX_HEADER_BYTES, MIB
 from despina.transport.http2.allowance import Allowance
@@ -259,17 +261,19 @@ class Connection:
         space = stream.landing_space()
         if space is None:
             return at
-        header, step = (size << 8 | DATA, 0, stream.id), FRAME_HEADER_BYTES + size
-        filled = 0
-        for _ in range(min((len(data) - at) // step, len(space) // size, MAX_FRAME_BYTES // size)):
-            if _unpack_header(data, at) != header:
-                break
-            at += step
-            space[filled : filled + size] = data[at - size : at]
-            filled += size
-        if filled and self._admit_data(0, stream.id, filled, filled):
-            stream.data_received(space[:filled], False)
-        return at
+        header, step = FRAME_HEADER.pack(size << 8 | DATA, 0, stream.id), FRAME_HEADER_BYTES + size
+        count = min((len(data) - at) // step, len(space) // size, MAX_FRAME_BYTES // size)
+        if count < 2:
+            return at
+        frames = np.ndarray((count, step), np.uint8, data, at)
+        headers = frames[:, :FRAME_HEADER_BYTES].tobytes()
+        if headers != header * count:
+            count = next(n for n in range(count) if not headers.startswith(header, n * FRAME_HEADER_BYTES))
+        if count:
+            np.ndarray((count, size), np.uint8, space)[:] = frames[:count, FRAME_HEADER_BYTES:]
+            if self._admit_data(0, stream.id, count * size, count * size):
+                stream.data_received(space[: count * size], False)
+        return at + count * step
 
     def _continue_data(self, data: memoryview) -> memoryview:
         """Takes what belongs to the DATA frame in progress, and returns the rest."""

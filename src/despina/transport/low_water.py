@@ -1,0 +1,52 @@
+"""Fewer, larger reads while a large request arrives."""
+
+import asyncio
+import socket
+
+from despina.core.limits import KIB
+
+_LOWEST_MARK = 32 * KIB
+_HIGHEST_MARK = 1024 * KIB
+_PATIENCE_SECONDS = 0.003
+
+
+class LowWater:
+    """A reader that is quicker than its sender wakes for each segment, and waking costs more than copying.
+
+    So the kernel is told to wait until more has come, but only briefly: the sender may be waiting for us.
+    """
+
+    __slots__ = ("_mark", "_socket", "_timer", "_transport")
+
+    def __init__(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: asyncio.BaseTransport | None = transport
+        self._socket: socket.socket | None = None
+        self._mark = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def expect(self, size: int) -> None:
+        """At least `size` more bytes are due. With 0, any byte wakes the reader again."""
+        mark = min(size, _HIGHEST_MARK) if size >= _LOWEST_MARK else 0
+        if mark == self._mark or self._transport is None:
+            return
+        self._mark = mark
+        try:
+            # The transport's own stand-in for its socket makes a new one for each call.
+            self._socket = self._socket or self._transport.get_extra_info("socket").dup()
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark or 1)
+        except (OSError, AttributeError):  # no descriptor to spare, or no socket
+            self.close()
+            return
+        if mark and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up)
+
+    def close(self) -> None:
+        self._transport = None
+        if self._socket:
+            self._socket.close()
+        if self._timer:
+            self._timer.cancel()
+
+    def _give_up(self) -> None:
+        self._timer = None
+        self.expect(0)
