@@ -21,6 +21,7 @@ from despina.engine.engine import Engine
 from despina.frontends.endpoints import Endpoints
 
 _LEAST_FINALIZE_SECONDS = 1.0
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # requests in flight alone would pass the usual 700
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -77,6 +78,7 @@ async def _start(engine: Engine, endpoints: Endpoints, options: ServeOptions) ->
     await endpoints.start()
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     addresses = ", ".join(f"{label} on {address}" for label, address in endpoints.addresses.items())
     logger.info("serving after %.1f s: %s", time.monotonic() - began, addresses or "no port is open")
 

@@ -20,6 +20,7 @@ PATIENCE_SECONDS = 0.5
 _READ_BYTES = 1024 * KIB
 # The loop would read a busy socket many times in a row. After a read that took this long, others go first.
 _TURN_SECONDS = 0.005
+_QUICK_BYTES = KIB  # not worth timing
 
 
 class _ReadBuffer(threading.local):
@@ -75,7 +76,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._active = True
         if session.closed:
             return
-        started = monotonic()
+        started = nbytes > _QUICK_BYTES and monotonic()
         self._busy = True
         session.receive(data)
         self._busy = False
@@ -84,7 +85,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         if session.closed:
             # The peer gets a moment to read why. Closing over its unread input would destroy the answer.
             self._set_closing_timer(self.abort)
-        elif session.rest or monotonic() - started > _TURN_SECONDS:
+        elif session.rest or (started and monotonic() - started > _TURN_SECONDS):
             self._transport.pause_reading()
             self._loop.call_later(session.rest, self._resume_reading)
 

@@ -15,6 +15,7 @@ from despina.transport.grpc_compressor import ResponseCompressor
 from despina.transport.grpc_reader import Intake, MessageReader
 from despina.transport.grpc_wire import CONTENT_TYPE, OK_TRAILERS, PREFIX, PREFIX_BYTES, RESPONSE_HEADERS, Status
 from despina.transport.http2.connection import Connection
+from despina.transport.http2.frames import DEFAULT_FRAME_BYTES
 from despina.transport.http2.headers import Headers
 from despina.transport.http2.stream import Stream
 
@@ -24,6 +25,8 @@ CONGESTED_BYTES = 64 * MIB
 MAX_BACKLOG_BYTES = 4096 * MIB
 
 _HTTP1_TEXT = b"This is the gRPC port, which speaks only HTTP/2. Send HTTP/1.1 requests to the HTTP port.\n"
+
+_ONE_FRAME_BYTES = DEFAULT_FRAME_BYTES - PREFIX_BYTES
 
 _log = logging.getLogger("despina")
 _pack_prefix = PREFIX.pack
@@ -112,6 +115,15 @@ class Call(Stream):
 
     def reply(self, head: bytes, *parts: Buffer) -> None:
         """Sends the concatenation of the arguments as one message, and ends the call with OK."""
+        size = len(head)
+        for part in parts:
+            size += len(part)
+        if size <= _ONE_FRAME_BYTES and self._headers is RESPONSE_HEADERS and self._reader is None and not self._ended:
+            message = b"".join((_pack_prefix(0, size), head, *parts))
+            if self._session.sender.send_whole(self, RESPONSE_HEADERS, message, OK_TRAILERS):
+                self._ended = True
+                self.on_cancel = self._receiver = None
+                return
         self._send_message(head, parts, OK_TRAILERS)
 
     def send(self, head: bytes, *parts: Buffer) -> None:
@@ -159,7 +171,10 @@ class Call(Stream):
                 return
             size = len(data) - PREFIX_BYTES
             if end and 0 <= size < LARGE_BYTES and self._handler is not None and _unpack_prefix(data) == (0, size):
-                self.request_message(data[PREFIX_BYTES:].tobytes())  # the usual request, whole in one frame
+                try:  # the usual request, whole in one frame
+                    self._handler(self, data[PREFIX_BYTES:].tobytes())
+                except Exception:
+                    self._handler_failed()
                 return
             encoding = self.metadata.get("grpc-encoding", "identity")
             self._reader = MessageReader(self, self._session.intake, encoding, unary=self._handler is not None)

@@ -62,7 +62,8 @@ class _GrpcRequest(Request):
             self._descriptions.remember(header, description, len(description))
         parts: list[Buffer] = [field_start(ID_TAG, len(self.id)), self.id] if self.id else []
         for buffer in buffers:
-            parts += (field_start(RAW_OUTPUT_TAG, len(buffer)), buffer)
+            parts.append(field_start(RAW_OUTPUT_TAG, len(buffer)))
+            parts.append(buffer)
         self._call.reply(description, *parts)
 
     def fail(self, error: ServingError) -> None:

@@ -1,6 +1,7 @@
 """The receiving half of a connection, and its life: bytes in, calls on streams out."""
 
 import enum
+import struct
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -58,7 +59,7 @@ _CONNECTION_REFILL_AT = CONNECTION_WINDOW // 2
 _DRAIN_PING = b"draining"
 _NO_DATA = memoryview(b"")
 
-_unpack_header = FRAME_HEADER.unpack_from
+_unpack_header = struct.Struct(">BHBBI").unpack_from  # the length in two parts, since no format has three bytes
 
 
 class _Phase(enum.Enum):
@@ -184,9 +185,11 @@ class Connection:
     def _read_frames(self, data: memoryview) -> None:
         at, end = 0, len(data)
         while (start := at + FRAME_HEADER_BYTES) <= end:
-            word, flags, stream_id = _unpack_header(data, at)
-            kind, length = word & 0xFF, word >> 8
-            stream_id &= MAX_STREAM_ID
+            high, length, kind, flags, stream_id = _unpack_header(data, at)
+            if high:
+                length |= high << 16
+            if stream_id > MAX_STREAM_ID:
+                stream_id &= MAX_STREAM_ID
             stop = start + length
             if self._required is not None and kind != self._required:
                 raise ProtocolError(f"expected a frame of type {self._required}, not {kind}")

@@ -29,6 +29,7 @@ _READY_BYTES = 256 * KIB
 _TAKE_BYTES = MIB
 
 _pack_header = FRAME_HEADER.pack
+_END_BOTH = END_HEADERS | END_STREAM
 
 Output = list[Buffer | bytearray]
 
@@ -137,6 +138,29 @@ class Sender:
             self._awake = True
             self._wake()
 
+    def send_whole(self, stream: Stream, headers: bytes, data: bytes, trailers: bytes) -> bool:
+        """Like `send`, for all of a small response to a request that has ended. False if it cannot leave at once."""
+        size, stream_id = len(data), stream.id
+        if size > self._window or size > stream.send_window or stream.receiving or len(self._ready) > _READY_BYTES:
+            return False
+        self._window -= size
+        self.data_sent += size
+        del self._streams[stream_id]
+        self._ready += b"".join(
+            (
+                _pack_header(len(headers) << 8 | HEADERS, END_HEADERS, stream_id),
+                headers,
+                _pack_header(size << 8 | DATA, 0, stream_id),
+                data,
+                _pack_header(len(trailers) << 8 | HEADERS, _END_BOTH, stream_id),
+                trailers,
+            )
+        )
+        if not self._awake:
+            self._awake = True
+            self._wake()
+        return True
+
     def take(self) -> Output:
         """The next bytes for the socket. If more could follow at once, `wake` is called again."""
         output: Output = [self._ready] if self._ready else []
@@ -227,7 +251,7 @@ class Sender:
     def _close(self, stream: Stream, trailers: bytes) -> bytes:
         """Closes the stream, and returns the frames that say so."""
         del self._streams[stream.id]
-        frames = _pack_header(len(trailers) << 8 | HEADERS, END_HEADERS | END_STREAM, stream.id) + trailers
+        frames = _pack_header(len(trailers) << 8 | HEADERS, _END_BOTH, stream.id) + trailers
         if stream.receiving:
             frames += frame(RST_STREAM, 0, stream.id, WORD.pack(ErrorCode.NO_ERROR))  # the rest is not needed
         return frames
