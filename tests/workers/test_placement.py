@@ -7,8 +7,8 @@ GROUPS = [
 
 
 def layout(backend, cpus):
-    placements = place({"backend": backend, "instance_group": GROUPS}, cpus)
-    return [([(spec.name, spec.kind) for spec in each.instances], each.cpus) for each in placements]
+    placements = place([{"backend": backend, "instance_group": GROUPS}], cpus)
+    return [([(spec.name, spec.kind) for spec in each.instances[0]], each.cpus) for each in placements]
 
 
 def test_each_python_instance_has_a_worker_and_a_share_of_the_cpus():

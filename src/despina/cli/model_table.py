@@ -32,7 +32,7 @@ def _rows(catalog: Catalog) -> Iterator[tuple[str, ...]]:
 
 
 def _instances(model: Model) -> str:
-    kinds = collections.Counter(instance.spec.kind for instance in model.dispatcher.instances)
+    kinds = collections.Counter(instance.spec.kind for instance in model.instances)
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
 
 

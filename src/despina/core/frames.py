@@ -27,16 +27,42 @@ _LOAN = struct.Struct("<5Q")  # part, loan number, block address, start, size
 _RETURN = struct.Struct("<Q")
 
 TIMES = struct.Struct("<3q")  # nanoseconds spent on a batch's inputs, in the model, and on its outputs
-POSITION = struct.Struct("<I")
+MARK = struct.Struct("<QI")  # the number of a request or of a call, and flags or credits
 
-
-# Kinds of frame.
+# Kinds of frame. An instance numbers the requests that it is given; a worker numbers the calls that it makes.
 CALL = 1  # to a worker: [JSON]
 REPLY = 2  # to the server: [JSON]
-BATCH = 3  # to a worker: [header, id, *tensors] for each request
+BATCH = 3  # to a worker: [header, id, *tensors] for each request, then [MARK of the first]
 RESULTS = 4  # to the server: [header, *tensors] for each request of the batch, then [TIMES]
-CANCEL = 5  # to a worker: [POSITION] of a request in the running batch
+CANCEL = 5  # to a worker: [MARK] of a request
 RETURNS = 6  # either way: no parts
+RESPONSE = 7  # to the server, from a response sender: [MARK, header, *tensors]
+CREDIT = 8  # to a worker: [MARK] of a request whose sender may send that much more
+INFER = 9  # to the server, a BLS call: [MARK, the numbers of the instances that wait for it, header, id, *tensors]
+ASK = 10  # to the server: [MARK, JSON]; with the number 0, no answer is wanted
+ANSWER = 11  # to a worker, for INFER or ASK: [MARK, header or JSON, *tensors]
+CALL_CREDIT = 12  # to the server: [MARK] of a call whose responses have been read
+CALL_CANCEL = 13  # to the server: [MARK] of a call
+
+# In place of a result's header.
+NO_RESPONSE = b""  # it comes from the request's sender; in RESPONSE and ANSWER, there are only flags
+RESCHEDULED = b"R"  # followed by the request's inputs
+
+# Flags.
+FINAL = 1
+DROPPED = 2  # a sender is gone without having sent FINAL
+RETIRED = 4  # so is the sender of a request that was rescheduled, which is no fault
+STREAMED = 8  # a call takes any number of responses
+MAY_NOT_WAIT = 16  # a call's instances may carry on without its answer
+
+# A stream's sender stops when this many credits are spent, and gets them back as its responses are passed on.
+WINDOW = 256
+
+
+def credits_for(parts: Sequence[Buffer]) -> int:
+    """What a response costs: so a window is 256 responses or 16 MiB."""
+    return 1 + (sum(map(len, parts)) >> 16)
+
 
 Frame = tuple[int, int, Sequence[Buffer]]  # kind, instance, parts
 

@@ -34,6 +34,8 @@ class RequestHeader:
     timeout_us: int = 0
     correlation_id: int | str = 0
     flags: int = 0
+    shares_inputs: bool = False  # someone else holds them too, so a model that may write to them needs a copy
+    wants_empty_final: bool = False  # on a gRPC stream, a response that is only the final flag is sent too
 
 
 @dataclass(slots=True, eq=False)
@@ -89,7 +91,9 @@ def _take_parameters(header: RequestHeader, parameters: Mapping[str, object]) ->
             header.flags |= _SEQUENCE_FLAGS[name] * value
         elif not name.startswith(_RESERVED_PREFIX):
             for_model[name] = value
-        elif name != _STREAM_PARAMETER:
+        elif name == _STREAM_PARAMETER:
+            header.wants_empty_final = value is True
+        else:
             raise invalid(f"parameter {quote(name)}: names that start with '{_RESERVED_PREFIX}' are reserved")
     return for_model
 

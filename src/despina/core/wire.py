@@ -23,6 +23,7 @@ class WorkHeader:
     timeout_us: int
     correlation_id: int | str
     flags: int
+    shares_inputs: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -41,15 +42,29 @@ def load(data: Buffer) -> Any:
 
 
 def encode_work(header: RequestHeader, inputs: Iterable[TensorSpec], outputs: Iterable[str], rows: int) -> bytes:
-    parameters = json.dumps(header.parameters, separators=(",", ":"), ensure_ascii=False) if header.parameters else "{}"
-    return dump(
-        [_plain(inputs), list(outputs), rows, parameters, header.timeout_us, header.correlation_id, header.flags]
-    )
+    terms = [header.timeout_us, header.correlation_id, header.flags, header.shares_inputs]
+    return dump([_plain(inputs), list(outputs), rows, dump_parameters(header.parameters), *terms])
 
 
 def decode_work(data: Buffer) -> WorkHeader:
     inputs, outputs, *rest = load(data)
     return WorkHeader(_specs(inputs), frozenset(outputs), *rest)
+
+
+def dump_parameters(parameters: Mapping[str, Scalar]) -> str:
+    return json.dumps(parameters, separators=(",", ":"), ensure_ascii=False) if parameters else "{}"
+
+
+def encode_call(header: RequestHeader) -> bytes:
+    """A model's request to another."""
+    terms = [header.priority, header.timeout_us, header.correlation_id, header.flags, header.shares_inputs]
+    model = [header.model_name, header.model_version]
+    return dump([*model, _plain(header.inputs), header.outputs, header.parameters, *terms])
+
+
+def decode_call(data: Buffer) -> RequestHeader:
+    name, version, inputs, outputs, *rest = load(data)
+    return RequestHeader(name, version, _specs(inputs), tuple(outputs), {}, *rest)
 
 
 def encode_result(result: ResultHeader) -> bytes:

@@ -11,11 +11,13 @@ from despina.core.limits import MIB
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader
 from despina.engine.catalog import Catalog
-from despina.engine.dispatcher import Dispatcher
+from despina.engine.loader import Loader
+from despina.engine.model import Model
+from despina.engine.services import ModelServices
 from despina.engine.options import EngineOptions
-from despina.engine.request import Plan, Request
+from despina.engine.request import Request
 from despina.engine.statistics import Failure
-from despina.engine.validation import check_sizes, make_plan
+from despina.engine.plan import Plan, check_sizes, make_plan
 from despina.workers.supervisor import WorkerContext
 
 _WARM_BYTES = 64 * MIB
@@ -38,17 +40,20 @@ class Engine:
         arena = OwnedArena()
         heap = Heap(arena, arena.lease(), _WARM_BYTES)
         self.allocate = heap.allocate  # an input that is read into this reaches its worker without a copy
-        self.catalog = Catalog(options, WorkerContext(arena, heap, options.log))
-        self._plans: Memo[RequestHeader, tuple[Dispatcher, Plan]] = Memo()
-        self.serving = False
+        self.catalog = Catalog()
+        self.services = ModelServices(self.catalog, self.infer, self.is_model_ready)
+        self._loader = Loader(options, self.catalog, WorkerContext(arena, heap, self.services, options.log), self.infer)
+        self.services.loader = self._loader
+        self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
+        self.serving = self._draining = False
 
     async def start(self) -> None:
-        await self.catalog.load_all()
+        await self._loader.load_all()
         self.serving = True
 
     def begin_draining(self) -> None:
         """Reports not ready from now on, and holds no request back for the sake of a fuller batch."""
-        self.serving = False
+        self.serving, self._draining = False, True
         for model in self.catalog.models():
             model.dispatcher.stop_gathering()
 
@@ -58,23 +63,23 @@ class Engine:
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models()))
 
     def infer(self, request: Request) -> None:
-        """Calls the request's `succeed` or `fail` exactly once, perhaps before it returns."""
+        """The request is ended exactly once, perhaps before this returns."""
         request.arrival_ns = monotonic_ns()
         route = self._plans.get(request.header) or self._route(request)
         if route is None:
             return
-        dispatcher, plan = route
+        model, plan = route
         if plan.sizes != [*map(len, request.buffers)]:
             try:
                 check_sizes(request.header, plan, request.buffers)
             except ServingError as error:
-                dispatcher.fail(request, error, Failure.OTHER)
+                model.dispatcher.fail(request, error, Failure.OTHER)
                 return
         request.terms = plan.terms
         request.work_header = plan.work_header
-        dispatcher.submit(request)
+        model.entrance.submit(request)
 
-    def _route(self, request: Request) -> tuple[Dispatcher, Plan] | None:
+    def _route(self, request: Request) -> tuple[Model, Plan] | None:
         """Checks a header that has not been seen before, and fails the request if it is wrong."""
         header = request.header
         try:
@@ -87,7 +92,7 @@ class Engine:
         except ServingError as error:
             model.dispatcher.fail(request, error, Failure.OTHER)
             return None
-        return self._plans.remember(header, (model.dispatcher, plan), len(plan.work_header))
+        return self._plans.remember(header, (model, plan), len(plan.work_header))
 
     async def is_ready(self) -> bool:
         if not (self.serving and self._options.strict_readiness):
@@ -104,7 +109,7 @@ class Engine:
             if name not in self.catalog.entries or error.code is Code.INVALID_ARG:
                 raise
             return False
-        return self.serving and await model.is_ready()
+        return not self._draining and await model.is_ready()
 
     def metadata(self) -> dict[str, Any]:
         return {"name": self._options.server_id, "version": despina.__version__, "extensions": list(_EXTENSIONS)}
@@ -132,7 +137,7 @@ class Engine:
         for name, entry in self.catalog.entries.items():
             states = {version: {"state": "UNAVAILABLE", "reason": why} for version, why in entry.failures.items()}
             for number, model in entry.versions.items():
-                is_up = model.dispatcher.instances
+                is_up = model.is_up
                 states[number] = (
                     {"state": "READY"} if is_up else {"state": "UNAVAILABLE", "reason": "no instance is up"}
                 )

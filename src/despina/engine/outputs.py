@@ -18,7 +18,7 @@ from despina.core.requests import Buffers, ResponseHeader
 from despina.core.tensors import TensorSpec, as_numbers, pack_strings
 from despina.engine.background import spawn
 from despina.engine.request import Request
-from despina.engine.signature import Signature, fits, reshaped
+from despina.core.signature import Signature, fits, reshaped
 
 _INLINE_SORT_BYTES = 32 * KIB
 _MOST_WARNINGS = 100  # a model could invent a new output name for each request
@@ -47,10 +47,8 @@ class Outputs:
 
     def succeed_with_classes(self, request: Request, header: ResponseHeader, buffers: Buffers) -> None:
         """Answers with the top classes in place of the outputs that were asked for so. Raises ServingError."""
-        for spec in header.outputs:
-            if spec.name in request.header.class_counts and spec.datatype is datatypes.BYTES:
-                raise invalid(f"output {quote(spec.name)} holds strings; classification needs scores")
-        classify = functools.partial(self._classify, header, buffers, request.header.class_counts)
+        _check_scores(header, request.header.class_counts)
+        classify = functools.partial(self.classify, header, buffers, request.header.class_counts)
 
         async def in_thread() -> None:
             request.succeed(*await asyncio.to_thread(classify))
@@ -60,9 +58,10 @@ class Outputs:
         else:
             request.succeed(*classify())
 
-    def _classify(
+    def classify(
         self, header: ResponseHeader, buffers: Buffers, class_counts: Mapping[str, int]
     ) -> tuple[ResponseHeader, Buffers]:
+        _check_scores(header, class_counts)
         specs, classified = list(header.outputs), list(buffers)
         for index, spec in enumerate(specs):
             if spec.name in class_counts:
@@ -110,3 +109,9 @@ class Outputs:
         if (name, kind) not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add((name, kind))
             logger.warning("model '%s': output %s %s", self._signature.model_name, quote(name), text)
+
+
+def _check_scores(header: ResponseHeader, class_counts: Mapping[str, int]) -> None:
+    for spec in header.outputs:
+        if spec.name in class_counts and spec.datatype is datatypes.BYTES:
+            raise invalid(f"output {quote(spec.name)} holds strings; classification needs scores")

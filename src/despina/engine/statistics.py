@@ -51,6 +51,25 @@ class Statistics:
         totals[2] += infer_ns
         totals[3] += output_ns
 
+    def count_stream(self, arrival_ns: int, sent_ns: int, now_ns: int) -> None:
+        """A request that its sender has ended. Its rows were counted with its batch."""
+        self.successes += 1
+        self.request_ns += now_ns - arrival_ns
+        self.queue_ns += sent_ns - arrival_ns
+        self.infer_ns += now_ns - sent_ns
+        self._last_ns = now_ns
+
+    def count_direct(self, rows: int, count: int, total_ns: int, infer_ns: int) -> None:
+        """`count` calls within a worker group, each of `rows` rows and a batch of its own."""
+        if count:
+            self.count_batch(0, rows, 0, 0, time.monotonic_ns(), (total_ns - infer_ns, infer_ns, 0))
+            self._batches[rows][0] += count - 1
+            self.rows += rows * (count - 1)
+            self.successes += count
+            self.request_ns += total_ns
+            self.input_ns += total_ns - infer_ns
+            self.infer_ns += infer_ns
+
     def count_failure(self, reason: Failure, duration_ns: int) -> None:
         self.failures[reason] += 1
         self._failure_ns += duration_ns

@@ -4,47 +4,91 @@ import asyncio
 import math
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from time import monotonic_ns
 from typing import Any
 
 from despina.core import datatypes, wire
-from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid, quote
-from despina.core.frames import BATCH
-from despina.core.requests import RequestHeader
+from despina.core.requests import Buffers, RequestHeader, ResponseHeader
 from despina.core.tensors import TensorSpec
+from despina.engine.executor import Executor
 from despina.engine.outputs import Outputs
-from despina.engine.signature import Signature, reshaped
+from despina.engine.request import Flow, Request
+from despina.engine.statistics import Statistics
+from despina.scheduling.policy import BatchPolicy
+from despina.core.signature import Signature, reshaped
 from despina.repository.model import ModelDefinition
 from despina.workers.worker import Instance
 
 
 async def warm_up(definition: ModelDefinition, signature: Signature, outputs: Outputs, instance: Instance) -> None:
+    executor = Executor(signature.model_name, outputs, Statistics())  # so that nothing is counted
+
+    def run(requests: list[Request]) -> None:
+        executor.run(instance, requests, monotonic_ns())
+
+    await run_samples(definition, signature, run, reshape=True)
+
+
+async def run_samples(
+    definition: ModelDefinition, signature: Signature, run: Callable[[list[Request]], None], *, reshape: bool
+) -> None:
+    """As in Triton, a sample of batch size N is N requests of one row each. `reshape` gives the model's shapes."""
     for sample in definition.config["model_warmup"]:
         if not sample["batch_size"]:
             continue
         try:
-            # As in Triton, a sample of batch size N is N requests of one row each.
-            request = await asyncio.to_thread(_make_request, sample, definition, signature)
+            header, buffers = await asyncio.to_thread(_make_request, sample, definition, signature, reshape)
             for _ in range(max(sample["count"], 1)):
-                parts = await instance.worker.exchange(BATCH, instance.number, request * sample["batch_size"])
-                position = 0
-                for _ in range(sample["batch_size"]):
-                    position += 1 + len(outputs.decode_header(bytes(parts[position])).outputs)
+                requests = [_Sample(header, buffers, signature) for _ in range(sample["batch_size"])]
+                run([*requests])
+                for error in [await request.ended for request in requests]:
+                    if error:
+                        raise error
         except ServingError as error:
             raise ServingError(error.code, f"warm-up sample {quote(sample['name'])}: {error.message}") from None
 
 
-def _make_request(sample: Mapping[str, Any], definition: ModelDefinition, signature: Signature) -> list[Buffer]:
+class _Sample(Request):
+    __slots__ = ("_error", "ended", "flow")
+
+    def __init__(self, header: RequestHeader, buffers: Buffers, signature: Signature) -> None:
+        self.header, self.id, self.buffers = header, b"", buffers
+        self.arrival_ns = monotonic_ns()
+        self.terms = BatchPolicy().terms(1, None)
+        self.work_header = wire.encode_work(header, header.inputs, signature.outputs, rows=1)
+        self.flow = Flow()
+        self.ended: asyncio.Future[ServingError | None] = asyncio.get_running_loop().create_future()
+        self._error: ServingError | None = None
+
+    def send(self, header: ResponseHeader, buffers: Buffers) -> None:
+        """Only errors matter."""
+
+    def send_error(self, error: ServingError) -> None:
+        self._error = self._error or error
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self.finish()
+
+    def fail(self, error: ServingError) -> None:
+        self.send_error(error)
+        self.finish()
+
+    def finish(self) -> None:
+        if not self.ended.done():
+            self.ended.set_result(self._error)
+
+
+def _make_request(sample: Mapping[str, Any], definition: ModelDefinition, signature: Signature, reshape: bool) -> tuple[RequestHeader, Buffers]:
     specs, buffers = [], []
     for name, tensor in sample["inputs"].items():
         shape = (1, *tensor["dims"]) if signature.max_batch_size else tuple(tensor["dims"])
-        if port := signature.inputs.get(name):
+        if reshape and (port := signature.inputs.get(name)):
             shape = result if (result := reshaped(shape, port.client_shape, port.model_shape)) is not None else shape
         specs.append(TensorSpec(name, datatypes.BY_CONFIG_NAME[tensor["data_type"]], shape))
         buffers.append(_make_data(tensor, specs[-1], definition))
-    header = RequestHeader(signature.model_name, signature.version, tuple(specs))
-    return [wire.encode_work(header, specs, signature.outputs, rows=1), b"", *buffers]
+    return RequestHeader(signature.model_name, signature.version, tuple(specs)), buffers
 
 
 def _make_data(tensor: Mapping[str, Any], spec: TensorSpec, definition: ModelDefinition) -> bytes:

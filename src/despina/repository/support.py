@@ -23,7 +23,6 @@ REFUSED = {
     "compiled backend": _EXPORT,
     "ensemble_scheduling": "call the steps from the client, or join them in one model.py",
     "sequence_batching": "remove it, and pass the state as an input and an output",
-    "model_transaction_policy.decoupled": "remove it, and return one response for each request",
     "model_repository_agents.agents": "do the agent's work before the server starts, and remove it",
 }
 

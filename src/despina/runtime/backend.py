@@ -32,6 +32,10 @@ class ModelSource:
     settings: Mapping[str, str]  # from --backend-config
     cpus: int  # this worker's share
     instance_count: int  # in this worker
+    inspect: bool = False  # whether this worker is to tell what the file says about the config
+    auto_complete: bool = True
+    in_group: bool = False  # it shares its worker with other models
+    is_newest: bool = True  # of its model's versions
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,9 @@ class DynamicBatcher(Generic[T]):
         self.waiting += 1
         return True
 
+    def __contains__(self, item: T) -> bool:
+        return any(item in lane for lanes in self._groups.values() for lane in lanes.values())
+
     def remove(self, item: T) -> bool:
         """False if the item is not waiting."""
         found = self._unlink(item, 2 * item.terms.level) or self._unlink(item, 2 * item.terms.level + 1)

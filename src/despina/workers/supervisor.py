@@ -3,14 +3,16 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 from despina.core.arena import Heap, OwnedArena
 from despina.core.errors import Code, ServingError
 from despina.core.log import LogSettings, logger
 from despina.runtime.backend import Config, InstanceSpec, ModelSource
-from despina.workers.worker import Instance, Worker
+from despina.workers.worker import Host, Instance, Worker
+
+T = TypeVar("T")
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_AFTER_CRASH = 3.0  # often one request's fault, so the others should not wait long
@@ -25,6 +27,7 @@ class WorkerContext:
 
     arena: OwnedArena
     heap: Heap
+    host: Host
     log: LogSettings
 
 
@@ -42,93 +45,171 @@ def backoff_seconds(failures: int, start_failed: bool) -> float:
     return min(longest, _FIRST_BACKOFF_SECONDS * 2.0 ** min(failures - 1, 16)) if failures else 0.0
 
 
+WarmUp = Callable[[Instance], Awaitable[None]]
+
+
+class Tenant:
+    """One model version's instances in one worker. Loading takes two steps, since the config is completed between."""
+
+    config: Config
+    warm_up: WarmUp
+    observer: Observer
+
+    def __init__(self, supervisor: "Supervisor", source: ModelSource, specs: Sequence[InstanceSpec], first: int) -> None:
+        self._supervisor = supervisor
+        self.source = source
+        self.specs = specs
+        self.first = first  # the number of its first instance in the worker
+        self.label = f"{source.name}:{source.version}"
+        self.instances: list[Instance] = []  # that are up
+        self.started = self.stopped = False
+
+    async def open(self) -> dict[str, Any]:
+        """Loads the model's file. If the source asks for it, returns what that says about the config."""
+        return await self._supervisor.open(self)
+
+    async def start(self, config: Config, warm_up: WarmUp, observer: Observer) -> None:
+        """Makes and warms up the instances. From then on they are replaced if their worker dies."""
+        self.config, self.warm_up, self.observer = config, warm_up, observer
+        await self._supervisor.start(self)
+
+    async def stop(self, timeout: float) -> None:
+        self.stopped = True
+        await self._supervisor.stop_if_vacant(timeout)
+
+
 class Supervisor:
-    """Loading takes two steps, `open` and `start`, since the config is completed between them."""
-
-    _worker: Worker
-
-    def __init__(self, context: WorkerContext, source: ModelSource, instances: Sequence[InstanceSpec]) -> None:
+    def __init__(self, context: WorkerContext, cpus: int) -> None:
         self._context = context
-        self._source = source
-        self._specs = instances
-        self._opened = False
+        self._cpus = cpus
+        self._tenants: list[Tenant] = []
+        self._worker: Worker | None = None
+        self._first_opening: asyncio.Task[tuple[Worker, dict[Tenant, dict[str, Any] | ServingError]]] | None = None
         self._restarting = False
         self._watch: asyncio.Task[None] | None = None
 
-    async def open(self, *, inspect: bool = False, auto_complete: bool = False) -> dict[str, Any]:
-        """Starts the process and loads the model's file. With `inspect`, returns what that says about the config."""
-        source = self._source
-        label = f"{source.name}:{source.version}"
+    def admit(self, source: ModelSource, specs: Sequence[InstanceSpec]) -> Tenant:
+        """All tenants are admitted before any is opened."""
+        self._tenants.append(Tenant(self, source, specs, first=sum(len(tenant.specs) for tenant in self._tenants)))
+        return self._tenants[-1]
+
+    async def open(self, tenant: Tenant) -> dict[str, Any]:
+        # All at once, since an instance's `initialize` may call a model that would otherwise wait for its thread.
+        self._first_opening = self._first_opening or asyncio.create_task(self._launch(self._tenants, first=True))
+        _, outcomes = await asyncio.shield(self._first_opening)
+        if isinstance(outcome := outcomes[tenant], ServingError):
+            raise outcome
+        return outcome
+
+    async def start(self, tenant: Tenant) -> None:
+        assert self._first_opening
+        worker, _ = self._first_opening.result()
+        await self._start_instances(worker, tenant)
+        tenant.started = True
+        self._watch = self._watch or asyncio.create_task(self._keep_running(worker))
+
+    async def stop_if_vacant(self, timeout: float) -> None:
+        if all(tenant.stopped for tenant in self._tenants):
+            for task in (self._watch, self._first_opening):
+                if task:
+                    task.cancel()
+            if self._worker:
+                await self._worker.stop(0 if self._restarting else timeout)
+
+    async def _launch(
+        self, tenants: Sequence[Tenant], first: bool
+    ) -> tuple[Worker, dict[Tenant, dict[str, Any] | ServingError]]:
+        context = self._context
+        label = "+".join(tenant.label for tenant in self._tenants)
         try:
-            self._worker = Worker(self._context.arena, self._context.heap, label, source.cpus)
+            self._worker = worker = Worker(context.arena, context.heap, context.host, label, self._cpus)
         except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
             raise ServingError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
-        self._opened = True
-        await self._worker.connect()
-        return await self._worker.call(
-            0,
-            "open",
-            label=label,
-            log=dataclasses.asdict(self._context.log),
-            model={**dataclasses.asdict(source), "directory": str(source.directory), "file": str(source.file)},
-            inspect=inspect,
-            auto_complete=auto_complete,
-        )
+        await worker.connect()
+        outcomes: dict[Tenant, dict[str, Any] | ServingError] = {}
+        for tenant in tenants:
+            source = tenant.source if first else dataclasses.replace(tenant.source, config=tenant.config, inspect=False)
+            numbers = range(tenant.first, tenant.first + len(tenant.specs))
+            worker.owners.update(dict.fromkeys(numbers, (source.name, source.version)))
+            model = {**dataclasses.asdict(source), "directory": str(source.directory), "file": str(source.file)}
+            try:
+                outcomes[tenant] = await worker.call(
+                    0, "open", log=dataclasses.asdict(context.log), model=model, numbers=list(numbers)
+                )
+            except ServingError as error:
+                outcomes[tenant] = error.detached()
+        return worker, outcomes
 
-    async def start(self, config: Config, warm_up: Callable[[Instance], Awaitable[None]], observer: Observer) -> None:
-        """Makes and warms up the instances, and from then on replaces the worker if it dies."""
-        instances = await self._start_instances(config, warm_up)
-        observer.instances_up(instances)
-        self._watch = asyncio.create_task(self._keep_running(instances, config, warm_up, observer))
-
-    async def stop(self, timeout: float) -> None:
-        if self._watch:
-            self._watch.cancel()
-        if self._opened:
-            await self._worker.stop(0 if self._restarting else timeout)
-
-    async def _start_instances(self, config: Config, warm_up: Callable[[Instance], Awaitable[None]]) -> list[Instance]:
+    async def _start_instances(self, worker: Worker, tenant: Tenant) -> None:
         instances = []
-        for number, spec in enumerate(self._specs):
-            reply = await self._worker.call(number, "start", config=config, spec=dataclasses.asdict(spec))
-            instances.append(Instance(self._worker, number, spec, reply["checks_readiness"]))
-            await warm_up(instances[-1])
-        return instances
+        for number, spec in enumerate(tenant.specs, tenant.first):
+            reply = await worker.call(number, "start", config=tenant.config, spec=dataclasses.asdict(spec))
+            instances.append(Instance(worker, number, spec, reply["hooks"]))
+            await tenant.warm_up(instances[-1])
+        if tenant.source.in_group:
+            await worker.call(tenant.first, "take_direct_calls")
+        tenant.instances = instances
+        tenant.observer.instances_up(instances)
 
-    async def _keep_running(
-        self,
-        instances: list[Instance],
-        config: Config,
-        warm_up: Callable[[Instance], Awaitable[None]],
-        observer: Observer,
-    ) -> None:
+    async def _keep_running(self, worker: Worker) -> None:
         failures = 0
         while True:
             started = time.monotonic()
-            failure = await self._worker.wait()
+            failure: ServingError | None = await worker.wait()
             self._restarting = True
-            observer.instances_down(instances)
             if time.monotonic() - started > _STABLE_SECONDS:
                 failures = 0
-            instances = []
+            tenants = [tenant for tenant in self._tenants if tenant.started and not tenant.stopped]
             start_failed = False
-            while not instances:
+            while failure:
+                for tenant in tenants:
+                    tenant.observer.instances_down(tenant.instances)
+                    tenant.instances = []
+                    if start_failed:
+                        tenant.observer.restart_failed(failure)
                 delay = backoff_seconds(failures, start_failed)
                 failures += 1
                 logger.error("%s; starting it again%s", failure.message, f" in {delay:g} s" if delay else "")
                 await asyncio.sleep(delay)
-                overdue = ServingError(Code.UNAVAILABLE, f"model '{self._source.name}' is still restarting")
-                timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, observer.restart_failed, overdue)
-                try:
-                    await self.open()
-                    instances = await self._start_instances(config, warm_up)
-                except Exception as error:
-                    await self._worker.stop(timeout=0)
-                    failure = ServingError(Code.UNAVAILABLE, f"model '{self._source.name}' did not restart: {error}")
-                    start_failed = True
-                    observer.restart_failed(failure)
-                finally:
-                    timer.cancel()
+                failure, start_failed = await self._restart(tenants), True
             self._restarting = False
-            logger.info("model '%s' version %d is serving again", self._source.name, self._source.version)
-            observer.instances_up(instances)
+            assert self._worker
+            worker = self._worker
+            for tenant in tenants:
+                logger.info("model '%s' version %d is serving again", tenant.source.name, tenant.source.version)
+
+    async def _restart(self, tenants: Sequence[Tenant]) -> ServingError | None:
+        """Returns why it failed, if it did."""
+
+        def overdue() -> None:
+            for tenant in tenants:
+                error = ServingError(Code.UNAVAILABLE, f"model '{tenant.source.name}' is still restarting")
+                tenant.observer.restart_failed(error)
+
+        timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, overdue)
+        try:
+            worker, outcomes = await self._launch(tenants, first=False)
+            for outcome in outcomes.values():
+                if isinstance(outcome, ServingError):
+                    raise outcome
+            await all_or_none(self._start_instances(worker, tenant) for tenant in tenants)
+        except Exception as error:
+            if self._worker:
+                await self._worker.stop(timeout=0)
+            names = "+".join(tenant.source.name for tenant in tenants)
+            return ServingError(Code.UNAVAILABLE, f"model '{names}' did not restart: {error}")
+        finally:
+            timer.cancel()
+        return None
+
+
+async def all_or_none(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the rest."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

@@ -5,26 +5,43 @@ import collections
 import contextlib
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from despina.core import wire
 from despina.core.arena import Heap, OwnedArena
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
-from despina.core.frames import CALL, CANCEL, POSITION, RETURNS, FrameCodec
+from despina.core.frames import CALL, REPLY, RESPONSE, RESULTS, RETURNS, FrameCodec
 from despina.core.limits import KIB
+from despina.core.log import logger
 from despina.runtime.backend import InstanceSpec
 from despina.workers.process import WorkerProcess
 
 # Takes the parts of the worker's answer, or the reason why none will come.
 OnAnswer = Callable[[Sequence[Buffer] | ServingError], None]
 
+_ANSWERS = (RESULTS, REPLY)
 _POLL_BYTES = 64 * KIB
 _RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
 
 
+class Host(Protocol):
+    """Serves what models ask of the server."""
+
+    def receive(self, worker: "Worker", kind: int, instance: int, parts: Sequence[Buffer]) -> None: ...
+
+    def worker_ended(self, worker: "Worker") -> None: ...
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> None: ...
+
+
 class Worker(asyncio.Protocol):
-    def __init__(self, arena: OwnedArena, heap: Heap, label: str, cpus: int) -> None:
+    def __init__(self, arena: OwnedArena, heap: Heap, host: Host, label: str, cpus: int) -> None:
+        self.instances: dict[int, Instance] = {}  # by number, once started
+        self.owners: dict[int, tuple[str, int]] = {}  # the name and version of each number's model
+        self._host = host
         self._loop = asyncio.get_running_loop()
         self._label = label
         lease = arena.lease()
@@ -107,8 +124,16 @@ class Worker(asyncio.Protocol):
             return
         self._receiving = True
         for kind, instance, parts in self._codec.feed(data):
-            if kind != RETURNS:
-                self._expected[instance].popleft()(parts)
+            try:
+                if kind in _ANSWERS:
+                    self._expected[instance].popleft()(parts)
+                elif kind == RESPONSE:
+                    if sender := self.instances.get(instance):
+                        sender.on_response(sender, parts)
+                elif kind != RETURNS:
+                    self._host.receive(self, kind, instance, parts)
+            except Exception:
+                logger.exception("cannot handle a message from the worker of model '%s'", self._label)
         self._receiving = False
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -134,6 +159,10 @@ class Worker(asyncio.Protocol):
         for answers in self._expected.values():
             while answers:
                 answers.popleft()(self.ending)
+        for instance in self.instances.values():
+            instance.on_response(instance, self.ending)
+        self.instances.clear()
+        self._host.worker_ended(self)
 
     def _return_loans_soon(self) -> None:
         if not self._return_planned:
@@ -150,14 +179,20 @@ class Worker(asyncio.Protocol):
 class Instance:
     """A started instance of a model, in a worker."""
 
-    __slots__ = ("checks_readiness", "number", "spec", "worker")
+    __slots__ = ("calls", "hooks", "next_serial", "number", "on_response", "running", "spec", "worker")
 
-    def __init__(self, worker: Worker, number: int, spec: InstanceSpec, checks_readiness: bool) -> None:
+    def __init__(self, worker: Worker, number: int, spec: InstanceSpec, hooks: Sequence[str]) -> None:
         self.worker = worker
         self.number = number
         self.spec = spec
-        self.checks_readiness = checks_readiness
+        self.hooks = hooks  # the optional methods that the model has
+        self.next_serial = 1  # the number of its next request
+        self.running = False  # a batch
+        self.calls: dict[Cancellable, None] = {}  # to other models, which it waits for
+        # Takes what a response sender has sent, or the reason why none will send any more.
+        self.on_response: Callable[[Instance, Sequence[Buffer] | ServingError], None] = lambda instance, parts: None
+        worker.instances[number] = self
 
-    def cancel(self, position: int) -> None:
-        """Tells the model that the client of one request in its running batch has given up."""
-        self.worker.send(CANCEL, self.number, [POSITION.pack(position)])
+    async def call_hook(self, name: str, *arguments: object) -> bool:
+        """Calls one of `hooks` between two batches, and returns the truth of its result. Raises ServingError."""
+        return bool((await self.worker.call(self.number, "hook", name=name, arguments=arguments))["result"])

@@ -2,36 +2,22 @@
 
 from collections.abc import Sequence
 
-from despina.core import datatypes, wire
+from despina.core import datatypes
 from despina.core.errors import ServingError, invalid, listing, quote, suggestion
-from despina.core.requests import Buffers, RequestHeader
+from despina.core.requests import RequestHeader
 from despina.core.tensors import TensorSpec
-from despina.engine.request import Plan
-from despina.engine.signature import Port, Signature, fits, reshaped
-from despina.scheduling.policy import BatchPolicy
+from despina.core.signature import Port, Signature, fits, reshaped
 
 
-def make_plan(header: RequestHeader, signature: Signature, policy: BatchPolicy) -> Plan:
+def check_request(header: RequestHeader, signature: Signature) -> tuple[list[TensorSpec], int]:
+    """The inputs as the model is to see them, and the request's rows."""
     _check_names(header, signature)
     for_model = [_checked_input(spec, signature.inputs[spec.name], signature) for spec in header.inputs]
     rows = _rows(header.inputs, signature)
     for name in header.class_counts:
         if signature.outputs[name].datatype is datatypes.BYTES:
             raise invalid(f"output {quote(name)} holds strings; classification needs scores")
-    # A string, since a string remembers its hash. Requests with different optional inputs get different keys.
-    shape_key = repr(sorted((name, signature.inputs[name].ragged or shape[1:]) for name, _, shape in header.inputs))
-    return Plan(
-        sizes=[spec.element_count * spec.datatype.size if spec.datatype.size else -1 for spec in header.inputs],
-        terms=policy.terms(rows, shape_key, header.priority, header.timeout_us),
-        work_header=wire.encode_work(header, for_model, header.outputs or signature.outputs, rows),
-    )
-
-
-def check_sizes(header: RequestHeader, plan: Plan, buffers: Buffers) -> None:
-    """The elements of BYTES inputs are counted by the worker, which has to walk them anyway."""
-    for spec, expected, buffer in zip(header.inputs, plan.sizes, buffers, strict=True):
-        if expected not in (-1, len(buffer)):
-            raise invalid(f"input byte size mismatch for input {spec}: expected {expected} bytes, got {len(buffer)}")
+    return for_model, rows
 
 
 def _check_names(header: RequestHeader, signature: Signature) -> None:

@@ -1,0 +1,235 @@
+"""Runs batches on a model's instances, and answers their requests."""
+
+import functools
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+from typing import Protocol
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.frames import BATCH, CANCEL, DROPPED, FINAL, MARK, NO_RESPONSE, RESCHEDULED, TIMES
+from despina.core.log import logger
+from despina.core.wire import decode_work
+from despina.engine.outputs import Outputs
+from despina.engine.request import Request, cancelled
+from despina.engine.statistics import Failure, Statistics
+from despina.engine.streams import Sender, Streams
+from despina.workers.worker import Instance
+
+
+class Gate(Protocol):
+    """Holds a batch back until its instance may run."""
+
+    def enter(self, instance: Instance, start: Callable[[], None]) -> None:
+        """Calls `start` once, now or later."""
+
+    def leave(self, instance: Instance) -> None: ...
+
+
+class Run:
+    """A batch that was given to an instance."""
+
+    __slots__ = ("answer", "cancelled", "first_serial", "instance", "requests", "sent_ns", "streamed")
+
+    def __init__(self, instance: Instance, requests: list[Request], sent_ns: int) -> None:
+        self.instance = instance
+        self.requests = requests
+        self.sent_ns = sent_ns
+        self.first_serial = 0  # until it has passed the gate
+        self.cancelled: tuple[Request, ...] = ()
+        self.streamed: tuple[Request, ...] = ()  # those that `Streams` has taken over, and may have ended
+        self.answer: Sequence[Buffer] | ServingError | None = None
+
+
+class Executor:
+    """A request is in one run, or with `Streams`. Whoever takes it out ends it, so that happens once.
+
+    A dispatcher adds a queue in front, and overrides `instance_is_free`, `reschedule` and `remove_waiting`.
+    """
+
+    def __init__(
+        self, model_name: str, outputs: Outputs, statistics: Statistics, in_order: bool = False, gate: Gate | None = None
+    ) -> None:
+        self.model_name = model_name
+        self.runs: list[Run] = []  # oldest first
+        self._outputs = outputs
+        self._statistics = statistics
+        self._in_order = in_order
+        self._gate = gate
+        self._streams = Streams(model_name, outputs, statistics)
+        self._on_response = self._receive_response  # bound once
+
+    def run(self, instance: Instance, requests: list[Request], now_ns: int) -> None:
+        """`instance` must not be running a batch. No request ends before this returns."""
+        run = Run(instance, requests, now_ns)
+        self.runs.append(run)
+        if self._gate:
+            self._gate.enter(instance, functools.partial(self._send_after_wait, run))
+        else:
+            self._send(run)
+
+    def fail(self, request: Request, error: ServingError, reason: Failure) -> None:
+        """For a request that is in no run and no queue."""
+        request.buffers = ()
+        self._streams.fail(request, error, reason)
+
+    def cancel(self, request: Request) -> None:
+        for run in self.runs:
+            if request in run.requests and request not in run.cancelled:
+                run.cancelled += (request,)
+                if run.answer is None and run.first_serial:
+                    self._tell_cancelled(run, request)
+                if request not in run.streamed:
+                    return  # it ends with its batch, or at its sender's first word
+        if self.remove_waiting(request) or request in self._streams.requests:
+            self.fail(request, cancelled(), Failure.CANCELED)
+
+    def instance_is_free(self, instance: Instance) -> None:
+        """Its batch has ended, and it lives. That batch's requests are answered next."""
+
+    def reschedule(self, request: Request) -> None:
+        """The model wants the request again."""
+        self._streams.close(request)
+        request.finish()
+
+    def remove_waiting(self, request: Request) -> bool:
+        """Takes a request out of the queue. False if it is not there."""
+        return False
+
+    def finish(self, run: Run, answer: Sequence[Buffer] | ServingError) -> None:
+        run.answer = answer
+        instance = run.instance
+        instance.running = False
+        if self._gate:
+            self._gate.leave(instance)
+        if not instance.worker.ending:
+            self.instance_is_free(instance)  # first, so that the model works while the responses are written
+        if not self._in_order:
+            self.runs.remove(run)
+            self._respond(run, answer)
+        else:
+            while self.runs and (earliest := self.runs[0].answer) is not None:
+                self._respond(self.runs.pop(0), earliest)
+
+    def _send_after_wait(self, run: Run) -> None:
+        run.sent_ns = monotonic_ns()
+        self._send(run)
+        for request in run.cancelled:
+            self._tell_cancelled(run, request)
+
+    def _send(self, run: Run) -> None:
+        parts: list[Buffer] = []
+        for request in run.requests:
+            parts.append(request.work_header)
+            parts.append(request.id)
+            parts += request.buffers
+            request.buffers = ()  # the worker is now their only holder
+        instance = run.instance
+        run.first_serial = instance.next_serial
+        parts.append(MARK.pack(run.first_serial, 0))
+        instance.next_serial += len(run.requests)
+        instance.running = True
+        instance.on_response = self._on_response
+        instance.worker.ask(BATCH, instance.number, parts, functools.partial(self.finish, run))
+
+    def _tell_cancelled(self, run: Run, request: Request) -> None:
+        instance = run.instance
+        instance.worker.send(CANCEL, instance.number, [MARK.pack(run.first_serial + run.requests.index(request), 0)])
+        # Which request of a batch a BLS call serves is not known, so the calls go only when nobody is left.
+        if len(run.cancelled) == len(run.requests):
+            for call in list(instance.calls):
+                call.cancel()
+
+    def _respond(self, run: Run, parts: Sequence[Buffer] | ServingError) -> None:
+        if isinstance(parts, ServingError):
+            for request in run.requests:
+                self._fail_in_run(run, request, parts)
+            return
+        outputs = self._outputs
+        successes = rows = arrivals_ns = position = 0
+        for request in run.requests:
+            encoded = parts[position]
+            position = first = position + 1
+            if type(encoded) is not bytes:
+                encoded = bytes(encoded)
+            try:
+                header = outputs.headers.get(encoded)
+                if header is None:
+                    if encoded in (NO_RESPONSE, RESCHEDULED):
+                        position += len(decode_work(request.work_header).inputs) if encoded else 0
+                        rows += request.terms.rows
+                        self._leave_open(run, request, parts[first:position] if encoded else None)
+                        continue
+                    header = outputs.decode_header(encoded)
+                position += len(header.outputs)
+                if request in run.cancelled or request in run.streamed:
+                    raise cancelled()
+                if self._streams.requests:
+                    self._streams.close(request)  # it may have been rescheduled
+                if request.header.class_counts:
+                    outputs.succeed_with_classes(request, header, parts[first:position])
+                else:
+                    request.succeed(header, parts[first:position])
+            except ServingError as error:
+                self._fail_in_run(run, request, error.detached())
+            except Exception as error:
+                logger.exception("cannot send a response of model '%s'", self.model_name)
+                self.fail(request, ServingError(Code.INTERNAL, f"cannot send the response: {error!r}"), Failure.OTHER)
+            else:
+                successes += 1
+                rows += request.terms.rows
+                arrivals_ns += request.arrival_ns
+        if rows:
+            stages_ns = TIMES.unpack(parts[-1])
+            self._statistics.count_batch(successes, rows, arrivals_ns, run.sent_ns, monotonic_ns(), stages_ns)
+
+    def _fail_in_run(self, run: Run, request: Request, error: ServingError) -> None:
+        if request not in run.streamed or request in self._streams.requests:
+            self.fail(request, error, Failure.CANCELED if request in run.cancelled else Failure.BACKEND)
+
+    def _leave_open(self, run: Run, request: Request, inputs: Sequence[Buffer] | None) -> None:
+        """The request outlives its batch: with its sender, or to run again with `inputs`."""
+        if request not in run.streamed:
+            self._hand_over(run, request)
+        if inputs is not None and request in self._streams.requests:
+            request.buffers = inputs
+            self._streams.rescheduled.add(request)
+            self.reschedule(request)
+
+    def _hand_over(self, run: Run, request: Request) -> Sender | None:
+        run.streamed += (request,)
+        sender = self._streams.open(run.instance, run.first_serial + run.requests.index(request), request, run.sent_ns)
+        if request in run.cancelled:
+            self.fail(request, cancelled(), Failure.CANCELED)
+            return None
+        return sender
+
+    def _receive_response(self, instance: Instance, parts: Sequence[Buffer] | ServingError) -> None:
+        streams = self._streams
+        if isinstance(parts, ServingError):
+            for sender in list(streams.senders.values()):
+                if sender.instance is instance and sender.request in streams.requests:
+                    self._withdraw_rescheduled(sender.request)
+                    self.fail(sender.request, parts, Failure.BACKEND)
+            return
+        serial, flags = MARK.unpack(parts[0])
+        known = streams.senders.get((instance, serial)) or self._first_word(instance, serial)
+        if known:
+            if flags & (FINAL | DROPPED) and known.request in streams.rescheduled:
+                self._withdraw_rescheduled(known.request)
+            streams.receive(known, flags, parts)
+
+    def _first_word(self, instance: Instance, serial: int) -> Sender | None:
+        """For a sender that is heard from while its batch still runs. None if its request has ended."""
+        for run in self.runs:
+            if run.instance is instance and run.first_serial and 0 <= serial - run.first_serial < len(run.requests):
+                request = run.requests[serial - run.first_serial]
+                return None if request in run.streamed else self._hand_over(run, request)
+        return None
+
+    def _withdraw_rescheduled(self, request: Request) -> None:
+        """An earlier sender is about to end a request that may be waiting, or running, again."""
+        self.remove_waiting(request)
+        for run in self.runs:
+            if request in run.requests and request not in run.streamed:
+                run.streamed += (request,)

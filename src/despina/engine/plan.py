@@ -1,0 +1,35 @@
+"""All that follows from a request's header and its model's config, worked out once."""
+
+from dataclasses import dataclass
+
+from despina.core import wire
+from despina.core.errors import invalid
+from despina.core.requests import Buffers, RequestHeader
+from despina.core.signature import Signature
+from despina.core.validation import check_request
+from despina.scheduling.policy import BatchPolicy, Terms
+
+
+@dataclass(slots=True, frozen=True)
+class Plan:
+    sizes: list[int]  # the bytes that each input must have; -1 for BYTES
+    terms: Terms
+    work_header: bytes  # for the worker
+
+
+def make_plan(header: RequestHeader, signature: Signature, policy: BatchPolicy) -> Plan:
+    for_model, rows = check_request(header, signature)
+    # A string, since a string remembers its hash. Requests with different optional inputs get different keys.
+    shape_key = repr(sorted((name, signature.inputs[name].ragged or shape[1:]) for name, _, shape in header.inputs))
+    return Plan(
+        sizes=[spec.element_count * spec.datatype.size if spec.datatype.size else -1 for spec in header.inputs],
+        terms=policy.terms(rows, shape_key, header.priority, header.timeout_us),
+        work_header=wire.encode_work(header, for_model, header.outputs or signature.outputs, rows),
+    )
+
+
+def check_sizes(header: RequestHeader, plan: Plan, buffers: Buffers) -> None:
+    """The elements of BYTES inputs are counted by the worker, which has to walk them anyway."""
+    for spec, expected, buffer in zip(header.inputs, plan.sizes, buffers, strict=True):
+        if expected not in (-1, len(buffer)):
+            raise invalid(f"input byte size mismatch for input {spec}: expected {expected} bytes, got {len(buffer)}")

@@ -1,0 +1,136 @@
+"""What models ask of the server: calls to other models, and questions."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic_ns
+from typing import Any
+
+from despina.core import wire
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.frames import ANSWER, ASK, CALL_CREDIT, FINAL, INFER, MARK, WINDOW
+from despina.core.memo import Memo
+from despina.core.requests import RequestHeader, ResponseHeader
+from despina.engine.background import spawn
+from despina.engine.catalog import Catalog
+from despina.engine.loader import Loader
+from despina.engine.model_call import ModelCall
+from despina.engine.request import Request
+from despina.engine.statistics import Failure
+from despina.workers.worker import Worker
+
+# Takes the worker that asks, and what it sent. Returns a value for JSON, or an awaitable of one; raises ServingError.
+Topic = Callable[[Worker, Any], Any]
+
+_SWEEP_SECONDS = 1.0
+
+
+class ModelServices:
+    loader: Loader
+
+    def __init__(
+        self, catalog: Catalog, infer: Callable[[Request], None], is_ready: Callable[[str, str], Awaitable[bool]]
+    ) -> None:
+        self._catalog = catalog
+        self._infer = infer
+        self._is_ready = is_ready
+        self.topics: dict[str, Topic] = {"is_model_ready": self._is_model_ready, "direct_calls": self._count_direct}
+        self.on_worker_ended: list[Callable[[Worker], None]] = []
+        self._calls: dict[Worker, dict[int, ModelCall]] = {}
+        self._headers: Memo[bytes, RequestHeader] = Memo()
+        self._descriptions: Memo[ResponseHeader, bytes] = Memo()
+        self._sweep_planned = False
+
+    def receive(self, worker: Worker, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        number, flags = MARK.unpack(parts[0])
+        if kind == INFER:
+            self._begin_call(worker, instance, number, flags, parts)
+        elif kind == ASK:
+            self._ask(worker, number, *wire.load(parts[1]))
+        elif call := self._calls.get(worker, {}).get(number):
+            call.was_read(flags) if kind == CALL_CREDIT else call.cancel()
+
+    def worker_ended(self, worker: Worker) -> None:
+        for call in list(self._calls.pop(worker, {}).values()):
+            call.cancel()
+        for callback in self.on_worker_ended:
+            callback(worker)
+
+    def _begin_call(self, worker: Worker, instance: int, number: int, flags: int, parts: Sequence[Buffer]) -> None:
+        encoded = bytes(parts[2])
+        header = self._headers.get(encoded) or self._headers.remember(encoded, wire.decode_call(encoded), len(encoded))
+        waiters = [worker.instances[n] for n in memoryview(parts[1]).cast("H") if n in worker.instances]
+        call = ModelCall(worker, number, flags, waiters, self._calls.setdefault(worker, {}), self._describe)
+        call.header, call.id, call.buffers = header, bytes(parts[3]), parts[4:]
+        if header.model_name in self.loader.loading:
+            spawn(self._call_once_loaded(call, waiter=worker.owners[instance][0]), call.fail)
+        else:
+            self._infer(call)
+        if not self._sweep_planned:
+            self._sweep_planned = True
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    async def _call_once_loaded(self, call: ModelCall, waiter: str) -> None:
+        await self.loader.wait_for(call.header.model_name, waiter)
+        if call.is_open:
+            self._infer(call)
+
+    def _describe(self, header: ResponseHeader) -> bytes:
+        encoded = self._descriptions.get(header)
+        if encoded is None:
+            encoded = wire.encode_result(wire.ResultHeader(header.outputs, header.parameters, ()))
+            self._descriptions.remember(header, encoded, len(encoded))
+        return encoded
+
+    def _sweep(self) -> None:
+        """Looks for the deadlocks that no single event reveals."""
+        long_ago_ns = monotonic_ns() - _SWEEP_SECONDS * 1e9
+        for calls in list(self._calls.values()):
+            old = [call for call in calls.values() if call.arrival_ns < long_ago_ns]
+            for call in old:
+                if call.caller:
+                    call.fail_if_deadlocked()
+            # A stream that is left unread may block the very instance that another call of the same reader needs.
+            held = [call for call in old if call.flow and call.flow.held]
+            wanted = {call.header.model_name for call in old if call not in held}
+            for call in held:
+                if call.header.model_name in wanted:
+                    call.was_read(16 * WINDOW)
+        self._sweep_planned = any(self._calls.values())
+        if self._sweep_planned:
+            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _ask(self, worker: Worker, number: int, topic: str, payload: Any) -> None:
+        def answer(encoded: bytes) -> None:
+            if number:
+                worker.send(ANSWER, 0, [MARK.pack(number, FINAL), encoded])
+
+        async def answer_later(result: Awaitable[object]) -> None:
+            answer(wire.dump({"value": await result}))
+
+        try:
+            result = self.topics[topic](worker, payload)
+        except ServingError as error:
+            answer(wire.encode_error(error))
+            return
+        if inspect.isawaitable(result):
+            spawn(answer_later(result), lambda error: answer(wire.encode_error(error)))
+        else:
+            answer(wire.dump({"value": result}))
+
+    async def _is_model_ready(self, worker: Worker, payload: list[str]) -> bool:
+        try:
+            return await self._is_ready(*payload)
+        except ServingError as error:
+            if error.code is not Code.NOT_FOUND:
+                raise
+            return False
+
+    def _count_direct(self, worker: Worker, payload: list[Any]) -> None:
+        """Calls within a worker group, by callee and rows."""
+        for name, version, rows, successes, failures, total_ns, infer_ns in payload:
+            if model := self._catalog.entries[name].versions.get(version):
+                model.statistics.count_direct(rows, successes, total_ns, infer_ns)
+                for _ in range(failures):
+                    model.statistics.count_failure(Failure.BACKEND, 0)

@@ -1,0 +1,115 @@
+"""Requests that are answered by a response sender, at any time and perhaps many times."""
+
+from collections.abc import Sequence
+from time import monotonic_ns
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.frames import CANCEL, CREDIT, DROPPED, FINAL, MARK, RETIRED, WINDOW, credits_for
+from despina.core.log import logger
+from despina.engine.outputs import Outputs
+from despina.engine.request import Request
+from despina.engine.statistics import Failure, Statistics
+from despina.workers.worker import Instance
+
+
+class Sender:
+    """The server's end of one response sender. A request has one for each time that it was scheduled."""
+
+    __slots__ = ("instance", "owed", "request", "sent_ns", "serial")
+
+    def __init__(self, instance: Instance, serial: int, request: Request, sent_ns: int) -> None:
+        self.instance = instance
+        self.serial = serial
+        self.request = request
+        self.sent_ns = sent_ns
+        self.owed = 0
+
+    def repay(self) -> None:
+        if self.request.flow and self.request.flow.held:
+            self.request.flow.when_released(self.repay)
+        elif self.owed:
+            self.instance.worker.send(CREDIT, self.instance.number, [MARK.pack(self.serial, self.owed)])
+            self.owed = 0
+
+
+class Streams:
+    """A request is here from its first sender's opening until it ends."""
+
+    def __init__(self, model_name: str, outputs: Outputs, statistics: Statistics) -> None:
+        self._model_name = model_name
+        self._outputs = outputs
+        self._statistics = statistics
+        self.senders: dict[tuple[Instance, int], Sender] = {}
+        self.requests: dict[Request, list[Sender]] = {}
+        self.rescheduled: set[Request] = set()  # at least once
+        self._failed: set[Request] = set()  # have had an error, and go on
+
+    def open(self, instance: Instance, serial: int, request: Request, sent_ns: int) -> Sender:
+        sender = self.senders[instance, serial] = Sender(instance, serial, request, sent_ns)
+        self.requests.setdefault(request, []).append(sender)
+        return sender
+
+    def receive(self, sender: Sender, flags: int, parts: Sequence[Buffer]) -> None:
+        """`parts` is a RESPONSE frame's."""
+        request = sender.request
+        if flags & RETIRED:
+            del self.senders[sender.instance, sender.serial]
+            self.requests[request].remove(sender)
+            return
+        if flags & DROPPED:
+            problem = f"model '{self._model_name}' dropped a response sender without ending its stream"
+            fix = "send flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL last"
+            self.fail(request, ServingError(Code.INTERNAL, f"{problem}; {fix}"), Failure.BACKEND)
+            return
+        final = flags & FINAL
+        if not final:
+            sender.owed += credits_for(parts)
+        try:
+            response = None
+            if encoded := bytes(parts[1]):
+                response = self._outputs.headers.get(encoded) or self._outputs.decode_header(encoded), parts[2:]
+                if request.header.class_counts:
+                    response = self._outputs.classify(*response, request.header.class_counts)
+            if final:
+                self._end(sender)
+                request.succeed(*response) if response else request.finish()
+            elif response:
+                request.send(*response)
+        except ServingError as error:
+            if final:
+                self.fail(request, error.detached(), Failure.BACKEND, tell_model=False)
+            else:
+                self._failed.add(request)
+                request.send_error(error.detached())
+        except Exception as error:
+            logger.exception("cannot send a response of model '%s'", self._model_name)
+            self.fail(request, ServingError(Code.INTERNAL, f"cannot send the response: {error!r}"), Failure.OTHER)
+        if sender.owed >= WINDOW // 4 and request in self.requests:
+            sender.repay()
+
+    def fail(self, request: Request, error: ServingError, reason: Failure, tell_model: bool = True) -> None:
+        for sender in self.close(request):
+            if tell_model:
+                sender.instance.worker.send(CANCEL, sender.instance.number, [MARK.pack(sender.serial, 0)])
+        self._statistics.count_failure(reason, monotonic_ns() - request.arrival_ns)
+        request.fail(error)
+
+    def close(self, request: Request) -> list[Sender]:
+        """Forgets the request, and returns the senders that it had."""
+        self._failed.discard(request)
+        self.rescheduled.discard(request)
+        senders = self.requests.pop(request, [])
+        for sender in senders:
+            del self.senders[sender.instance, sender.serial]
+            if request.flow:
+                request.flow.forget(sender.repay)
+        return senders
+
+    def _end(self, sender: Sender) -> None:
+        request, now_ns = sender.request, monotonic_ns()
+        if request in self._failed:
+            self._statistics.count_failure(Failure.BACKEND, now_ns - request.arrival_ns)
+        else:
+            self._statistics.count_stream(request.arrival_ns, sender.sent_ns, now_ns)
+        self.close(request)
