@@ -1,4 +1,4 @@
-"""Run Despina and the real Triton in alternation, check their answers, and print the ratios."""
+"""Run Despina and the real Triton (for T5, bare ONNX Runtime) in alternation, check the answers, print the ratios."""
 
 import argparse
 import platform
@@ -10,8 +10,8 @@ from pathlib import Path
 from bench import h2load, report
 from bench.errors import BenchError
 from bench.rounds import run_rounds
-from bench.rows import ROWS, select_rows
-from bench.servers import SERVERS
+from bench.rows import ROWS, T5Row, select_rows
+from bench.servers import SERVERS, SUBJECT
 
 # CPU time is counted in ticks of 10 ms, so a shorter load would be mostly rounding.
 MIN_SECONDS = 0.2
@@ -33,7 +33,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each server takes (default: %(default)s)")
-    parser.add_argument("--seconds", type=float, default=1.5, help="length of each load (default: %(default)s)")
+    parser.add_argument(
+        "--seconds", type=float, default=1.5, help="length of each load but T5's (default: %(default)s)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's figures to FILE")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds >= MIN_SECONDS:
@@ -49,12 +51,19 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         rows = select_rows(arguments.only)
+        if SUBJECT not in arguments.servers:
+            rows = [row for row in rows if not isinstance(row, T5Row)]
+        if not rows:
+            raise BenchError(f"the t5 rows run only on {SUBJECT}; add it to --servers")
+        only_t5 = all(isinstance(row, T5Row) for row in rows)
         tools = {
-            "h2load": h2load.version(),
+            **({} if only_t5 else {"h2load": h2load.version()}),
+            "onnxruntime": version("onnxruntime"),
             "tritonclient": version("tritonclient"),
             "Python": platform.python_version(),
         }
-        servers = [prepare() for name, prepare in SERVERS.items() if name in arguments.servers]
+        wanted = [SUBJECT] if only_t5 else arguments.servers
+        servers = [prepare() for name, prepare in SERVERS.items() if name in wanted]
         results = run_rounds(rows, servers, arguments.rounds, arguments.seconds)
     except BenchError as error:
         sys.exit(f"bench: {error}")

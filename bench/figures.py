@@ -12,6 +12,7 @@ class Figure(Enum):
     THROUGHPUT = "requests_per_s"
     CPU = "cpu_us_per_request"
     LATENCY = "median_latency_us"
+    TIME_PER_PROMPT = "ms_per_prompt"
     TIME_TO_READY = "ms_to_ready"
     MEMORY = "pss_mib"
 
@@ -21,7 +22,7 @@ class Figure(Enum):
 
 
 Sample = dict[Figure, float]
-"""One server's figures for one row in one round."""
+"""One server's figures for one row in one round, or for one prompt."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Ratio:
 
     @classmethod
     def between(cls, subject: Sequence[Sample], baseline: Sequence[Sample], figure: Figure) -> "Ratio":
-        """Divides within each round, so that a machine's drift between rounds cancels."""
+        """Divides pair by pair, so that a machine's drift between the pairs cancels."""
         ratios = [ours[figure] / theirs[figure] for ours, theirs in zip(subject, baseline, strict=True)]
         return cls(median(ratios), min(ratios), max(ratios))
 

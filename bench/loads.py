@@ -41,7 +41,13 @@ class Replay:
             with expecting_successes(server, model, count):
                 return h2load.send(post, clients=self.clients, count=count, timeout_s=timeout_s)
 
-        model.check_answer(self.protocol.answer(server, post))
+        def check_answer() -> None:
+            # Counted too: Triton counts a stream well after its end, when the next run would have begun.
+            with expecting_successes(server, model, 1):
+                answer = self.protocol.answer(server, post)
+            model.check_answer(answer)
+
+        check_answer()
         # A run is a count, sized by the warm-up. A timed run would abandon the requests in flight
         # at its end, and the server's statistics could not be held to h2load's.
         rate = send(20 * self.clients)
@@ -50,7 +56,7 @@ class Replay:
         cpu_before = server.cpu_seconds()
         rate = send(count)
         cpu_seconds = server.cpu_seconds() - cpu_before
-        model.check_answer(self.protocol.answer(server, post))
+        check_answer()
         return {Figure.THROUGHPUT: rate, Figure.CPU: cpu_seconds / count * 1e6}
 
 

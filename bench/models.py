@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +18,47 @@ Array = NDArray[Any]
 WORKLOADS = Path(__file__).parent / "workloads"
 INPUT_NAME = "X"
 OUTPUT_NAME = "Y"
+WORKER_GROUP = 'parameters { key: "worker_group" value { string_value: "bench" } }\n'
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ModelFolder:
     name: str
+    write_weights: Callable[[Path], None] | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Model(ModelFolder):
     backend: str
     input: Array
     expected: Array
     tolerance: float = 0.0
-    write_weights: Callable[[Path], None] | None = None
 
     def check_answer(self, answer: Array | None) -> None:
         expected = self.expected
         if (
             answer is None
             or (answer.dtype, answer.shape) != (expected.dtype, expected.shape)
-            or not np.allclose(answer, expected, rtol=0, atol=self.tolerance)
+            or not self._has_expected_values(answer)
         ):
             raise BenchError(f"wrong answer from {self.name}: expected {expected!r}, got {answer!r}")
 
+    def _has_expected_values(self, answer: Array) -> bool:
+        if self.tolerance:
+            return np.allclose(answer, self.expected, rtol=0, atol=self.tolerance)
+        return np.array_equal(answer, self.expected)
 
-def lay_out_repository(models: Iterable[Model], repository: Path) -> None:
+
+def lay_out_repository(models: Iterable[ModelFolder], repository: Path, worker_group: bool) -> None:
     for model in models:
         shutil.copytree(WORKLOADS / model.name, repository / model.name)
+        version_folder = repository / model.name / "1"
+        version_folder.mkdir(exist_ok=True)
         if model.write_weights:
-            version_folder = repository / model.name / "1"
-            version_folder.mkdir(exist_ok=True)
             model.write_weights(version_folder)
+        if worker_group:
+            config = repository / model.name / "config.pbtxt"
+            config.write_text(config.read_text() + WORKER_GROUP)
 
 
 _random = np.random.default_rng(0)
@@ -74,6 +87,9 @@ def _write_mlp(version_folder: Path) -> None:
 
 TINY = Model("tiny", "python", _floats, expected=_floats * 2)
 IMAGE = Model("image", "python", _pixels, expected=_pixels.ravel()[-16:])
+HOPS = Model("hops", "python", _floats, expected=_floats * np.float32(2**20))
+CHAIN = Model("chain", "ensemble", _floats, expected=_floats * 2**3)
+TOKENS = Model("tokens", "python", np.array([256], np.int32), expected=np.array([f"token {i}" for i in range(256)]))
 MLP = Model(
     "mlp",
     "onnxruntime",

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from bench.errors import BenchError
-from bench.models import Model, lay_out_repository
+from bench.models import ModelFolder, lay_out_repository
 from bench.servers import LOOPBACK, Server
 
 READY_TIMEOUT_S = 60
@@ -44,7 +44,7 @@ class RunningServer:
         self._root = psutil.Process(self._process.pid)
         self.seconds_to_ready = float("nan")
 
-    def wait_until_ready(self, models: Sequence[Model]) -> None:
+    def wait_until_ready(self, models: Sequence[ModelFolder]) -> None:
         while not self._is_ready(models):
             if self._process.poll() is not None:
                 raise BenchError(f"exited with status {self._process.returncode} before it was ready")
@@ -71,6 +71,9 @@ class RunningServer:
     def get_json(self, path: str) -> Any:
         return json.loads(self.request(path)[0])
 
+    def version(self) -> str:
+        return str(self.get_json("/v2")["version"])
+
     def cpu_seconds(self) -> float:
         times = (process.cpu_times() for process in self._tree())
         return sum(t.user + t.system + t.children_user + t.children_system for t in times)
@@ -91,7 +94,7 @@ class RunningServer:
     def _tree(self) -> list[psutil.Process]:
         return [self._root, *self._root.children(recursive=True)]
 
-    def _is_ready(self, models: Sequence[Model]) -> bool:
+    def _is_ready(self, models: Sequence[ModelFolder]) -> bool:
         try:
             self.request("/v2/health/ready")
             for model in models:
@@ -103,11 +106,11 @@ class RunningServer:
 
 
 @contextmanager
-def serving(server: Server, models: Sequence[Model]) -> Iterator[RunningServer]:
+def serving(server: Server, models: Sequence[ModelFolder], worker_group: bool = False) -> Iterator[RunningServer]:
     """Serve a fresh repository of `models`. A failure inside the block is reported with the server's log."""
     with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
         repository, log = Path(folder, "models"), Path(folder, "server.log")
-        lay_out_repository(models, repository)
+        lay_out_repository(models, repository, worker_group)
         running = RunningServer(server, repository, log)
         try:
             running.wait_until_ready(models)

@@ -1,10 +1,12 @@
 """Each protocol's request as bytes for h2load, and the server's answer to those same bytes."""
 
+import json
 import struct
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
+import numpy as np
 import tritonclient.grpc as grpc_client  # type: ignore[import-untyped]
 import tritonclient.http as http_client  # type: ignore[import-untyped]
 from tritonclient.utils import np_to_triton_dtype  # type: ignore[import-untyped]
@@ -67,6 +69,24 @@ class Grpc:
         return output_of(grpc_client.InferResult(grpc_client.service_pb2.ModelInferResponse.FromString(reply)))
 
 
+@dataclass(frozen=True)
+class EventStream:
+    """Asks `generate_stream` for a count of texts. The answer is all of them, in the order of their events."""
+
+    def encode(self, server: RunningServer, model: Model) -> Post:
+        url = f"http://{server.http_address}/v2/models/{model.name}/generate_stream"
+        body = json.dumps({"count": model.input.item()}).encode()
+        return Post(url, {"Content-Type": "application/json"}, body, http2=False)
+
+    def answer(self, server: RunningServer, post: Post) -> Array | None:
+        body, _ = server.request(post.url.removeprefix(f"http://{server.http_address}"), post.body, post.headers)
+        events = [json.loads(line.removeprefix(b"data:")) for line in body.splitlines() if line.startswith(b"data:")]
+        for event in events:
+            if "text_output" not in event:
+                raise BenchError(f"an event has no text: {event}")
+        return np.array([event["text_output"] for event in events])
+
+
 def output_of(tritonclient_result: Any) -> Array | None:
     output: Array | None = tritonclient_result.as_numpy(OUTPUT_NAME)
     return output
@@ -75,3 +95,4 @@ def output_of(tritonclient_result: Any) -> Array | None:
 HTTP_JSON = Http(binary=False)
 HTTP_BINARY = Http(binary=True)
 GRPC = Grpc()
+SSE = EventStream()

@@ -13,8 +13,8 @@ import psutil
 
 from bench.figures import Figure, Ratio, Sample
 from bench.rounds import Results
-from bench.rows import Row
-from bench.servers import BASELINE, SUBJECT
+from bench.rows import Row, T5Row
+from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
 
@@ -22,6 +22,7 @@ _FORMATS = {
     Figure.THROUGHPUT: "{:,.0f}/s",
     Figure.CPU: "{:,.0f} µs CPU",
     Figure.LATENCY: "{:,.0f} µs latency",
+    Figure.TIME_PER_PROMPT: "{:,.0f} ms",
     Figure.TIME_TO_READY: "{:,.0f} ms",
     Figure.MEMORY: "{:,.0f} MiB",
 }
@@ -29,26 +30,23 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def as_markdown(results: Results, rounds: int, seconds: float) -> str:
-    servers = list(next(iter(results.samples.values())))
-    compared = SUBJECT in servers and BASELINE in servers
-    header = ["Work", *(server.title() for server in servers)]
-    if compared:
-        header += [f"{SUBJECT.title()} / {BASELINE.title()} (range)", "Target", "Result"]
-    table = [header, ["---"] * len(header)]
-    for row, by_server in results.samples.items():
-        cells = [row.label, *(_medians(row, by_server[server]) for server in servers)]
-        table.append(cells + _comparison(row, by_server) if compared else cells)
-    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    return "\n".join(
-        [
-            *(f"| {' | '.join(cells)} |" for cells in table),
-            "",
+    t5: dict[Row, ByServer] = {row: by_server for row, by_server in results.samples.items() if isinstance(row, T5Row)}
+    others = {row: by_server for row, by_server in results.samples.items() if row not in t5}
+    lines = []
+    if others:
+        note = (
             f"Medians of {rounds} round{'s' if rounds > 1 else ''}, each load about {seconds:g} s. "
-            "CPU is a request's, in the server's whole process tree.",
-            f"Machine, shared by server and client: {_machine()}.",
-            f"Versions: {versions}.",
-        ]
-    )
+            "CPU is a request's, in the server's whole process tree."
+        )
+        lines += [*_table(others), "", note, ""]
+    if t5:
+        note = (
+            f"Bare is the same loop on ONNX Runtime alone. Each of {len(next(iter(t5.values()))[BARE])} prompts ran "
+            "on one side and at once on the other; the ratio is the median over those pairs."
+        )
+        lines += [*_table(t5), "", note, ""]
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    return "\n".join([*lines, f"Machine, shared by server and client: {_machine()}.", f"Versions: {versions}."])
 
 
 def as_json(results: Results, rounds: int, seconds: float) -> str:
@@ -70,24 +68,41 @@ def as_json(results: Results, rounds: int, seconds: float) -> str:
     return json.dumps(report, indent=2) + "\n"
 
 
+def _table(samples: Mapping[Row, ByServer]) -> list[str]:
+    """Of rows that have the same baseline."""
+    first_row, servers = next(iter(samples.items()))
+    header = ["Work", *(server.title() for server in servers)]
+    if _ratio(first_row, servers):
+        header += [f"{SUBJECT.title()} / {_baseline(first_row).title()} (range)", "Target", "Result"]
+    table = [header, ["---"] * len(header)]
+    for row, by_server in samples.items():
+        cells = [row.label, *(_medians(row, by_server[server]) for server in servers)]
+        ratio = _ratio(row, by_server)
+        table.append(cells + _comparison(row, ratio) if ratio else cells)
+    return [f"| {' | '.join(cells)} |" for cells in table]
+
+
 def _medians(row: Row, samples: Sequence[Sample]) -> str:
     """The row's own figure, then the others in brackets."""
     texts = {figure: _FORMATS[figure].format(median(sample[figure] for sample in samples)) for figure in samples[0]}
     return texts.pop(row.figure) + "".join(f" ({text})" for text in texts.values())
 
 
+def _baseline(row: Row) -> str:
+    return BARE if isinstance(row, T5Row) else BASELINE
+
+
 def _ratio(row: Row, by_server: ByServer) -> Ratio | None:
-    if SUBJECT in by_server and BASELINE in by_server:
-        return Ratio.between(by_server[SUBJECT], by_server[BASELINE], row.figure)
+    if SUBJECT in by_server and _baseline(row) in by_server:
+        return Ratio.between(by_server[SUBJECT], by_server[_baseline(row)], row.figure)
     return None
 
 
-def _comparison(row: Row, by_server: ByServer) -> list[str]:
-    ratio = Ratio.between(by_server[SUBJECT], by_server[BASELINE], row.figure)
+def _comparison(row: Row, ratio: Ratio) -> list[str]:
     measured = f"{ratio.median:.2f}{_TIMES} ({ratio.low:.2f} to {ratio.high:.2f})"
     if row.target is None:
         return [measured, "none", ""]
-    target = f"{'≥' if row.figure.higher_is_better else '≤'} {row.target:.2g}{_TIMES}"
+    target = f"{'≥' if row.figure.higher_is_better else '≤'} {row.target:.3g}{_TIMES}"
     return [measured, target, "met" if ratio.meets(row.target, row.figure) else "**missed**"]
 
 

@@ -5,32 +5,57 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from bench import t5
 from bench.figures import Figure, Sample
+from bench.models import ModelFolder
+from bench.pairs import generating, time_pairs
 from bench.process import RunningServer, serving
-from bench.rows import COMMON_MODELS, MEMORY_IDLE, MEMORY_LOADED, READY, LoadRow, Row
-from bench.servers import Server
+from bench.rows import COMMON_MODELS, MEMORY_IDLE, MEMORY_LOADED, READY, LoadRow, Row, T5Row
+from bench.servers import BARE, SUBJECT, Server
 
 SETTLE_S = 0.5
 MIB = 1 << 20
+# Even, so that each side goes first equally often.
+T5_PASSES_PER_ROUND = 2
 
 
 @dataclass
 class Results:
     samples: dict[Row, dict[str, list[Sample]]]
-    """By row, then by server, one a round."""
+    """By row, then by server: one a round, or for T5 one for each time that a prompt is run."""
     versions: dict[str, str] = field(default_factory=dict)
 
 
 def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seconds: float) -> Results:
-    results = Results({row: {server.name: [] for server in servers} for row in rows})
+    results = Results({row: {} for row in rows})
+    # First, so that a download that fails wastes no time.
+    if t5_rows := [row for row in rows if isinstance(row, T5Row)]:
+        subject = next(server for server in servers if server.name == SUBJECT)
+        _run_t5(subject, t5_rows, rounds, results)
+    if other_rows := [row for row in rows if not isinstance(row, T5Row)]:
+        _run_turns(servers, other_rows, rounds, seconds, results)
+    return results
+
+
+def _run_t5(server: Server, rows: Sequence[T5Row], rounds: int, results: Results) -> None:
+    bare = t5.BareT5()
+    for row in rows:
+        print(f"{row.name}: {server.name} and {BARE} in turn", file=sys.stderr)
+        models = [ModelFolder(row.model_name), *bare.parts()]
+        with serving(server, models, row.worker_group) as running, generating(running, row.model_name) as served:
+            results.versions[server.name] = running.version()
+            pairs = time_pairs(served, bare.generate, t5.prompts(), rounds * T5_PASSES_PER_ROUND)
+        results.samples[row] = {SUBJECT: [ours for ours, _ in pairs], BARE: [theirs for _, theirs in pairs]}
+
+
+def _run_turns(servers: Sequence[Server], rows: Sequence[Row], rounds: int, seconds: float, results: Results) -> None:
     for number in range(1, rounds + 1):
         # Swapping who goes first keeps a steady drift from favouring either.
         for server in servers if number % 2 else reversed(servers):
             print(f"Round {number} of {rounds}: {server.name}", file=sys.stderr)
             for row, sample in _take_turn(server, rows, seconds, results.versions):
-                if row in results.samples:
-                    results.samples[row][server.name].append(sample)
-    return results
+                if row in rows:
+                    results.samples[row].setdefault(server.name, []).append(sample)
 
 
 def _take_turn(
@@ -41,17 +66,21 @@ def _take_turn(
     other_rows = [row for row in load_rows if row.model not in COMMON_MODELS]
     samples: list[tuple[Row, Sample]] = []
 
-    with serving(server, COMMON_MODELS) as running:
-        versions[server.name] = running.get_json("/v2")["version"]
-        samples.append((READY, {Figure.TIME_TO_READY: running.seconds_to_ready * 1e3}))
-        samples.append((MEMORY_IDLE, _settled_memory(running)))
-        samples.extend(_run_loads(server, running, common_rows, seconds))
-        samples.append((MEMORY_LOADED, _settled_memory(running)))
+    if common_rows or {READY, MEMORY_IDLE, MEMORY_LOADED}.intersection(rows):
+        with serving(server, COMMON_MODELS) as running:
+            versions[server.name] = running.version()
+            samples.append((READY, {Figure.TIME_TO_READY: running.seconds_to_ready * 1e3}))
+            samples.append((MEMORY_IDLE, _settled_memory(running)))
+            samples.extend(_run_loads(server, running, common_rows, seconds))
+            samples.append((MEMORY_LOADED, _settled_memory(running)))
 
-    # In a server of their own, so that a framework that only one side loads isn't in its memory figure.
-    if other_rows:
-        with serving(server, list(dict.fromkeys(row.model_for(server) for row in other_rows))) as running:
-            samples.extend(_run_loads(server, running, other_rows, seconds))
+    # In servers of their own, so that a framework that only one side loads isn't in its memory figure.
+    for worker_group in (False, True):
+        if served_rows := [row for row in other_rows if row.worker_group == worker_group]:
+            models = dict.fromkeys(model for row in served_rows for model in (row.model_for(server), *row.callees))
+            with serving(server, list(models), worker_group) as running:
+                versions[server.name] = running.version()
+                samples.extend(_run_loads(server, running, served_rows, seconds))
     return samples
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from bench.errors import BenchError
 from bench.figures import Figure
 from bench.loads import Load, Replay, TritonClient
-from bench.models import IMAGE, MLP, TINY, Model
-from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON
+from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, Model
+from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE
 from bench.servers import Server
 
 COMMON_MODELS = (TINY, IMAGE)
@@ -20,7 +20,7 @@ class Row:
     label: str
     figure: Figure
     target: float | None
-    """A bound on Despina's figure over Triton's: a floor where higher is better, otherwise a ceiling."""
+    """A bound on Despina's figure over its baseline's: a floor where higher is better, otherwise a ceiling."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,19 @@ class LoadRow(Row):
     model: Model
     load: Load
     stand_in: Model | None = None
+    callees: tuple[Model, ...] = ()
+    worker_group: bool = False
 
     def model_for(self, server: Server) -> Model:
         return self.stand_in if self.stand_in and self.model.backend not in server.backends else self.model
+
+
+@dataclass(frozen=True)
+class T5Row(Row):
+    """Its baseline is the same loop on bare ONNX Runtime: the Triton that is installed has no ONNX backend."""
+
+    model_name: str
+    worker_group: bool = False
 
 
 def _tiny(name: str, label: str, target: float, load: Load) -> LoadRow:
@@ -51,6 +61,15 @@ def _mlp(name: str, label: str, load: Load) -> LoadRow:
     return LoadRow(f"mlp-{name}", label, Figure.THROUGHPUT, None, MLP, load, stand_in=TINY)
 
 
+def _over_tiny(name: str, label: str, target: float, model: Model, clients: int, grouped: bool = False) -> LoadRow:
+    load = Replay(HTTP_BINARY, clients)
+    return LoadRow(name, label, Figure.THROUGHPUT, target, model, load, callees=(TINY,), worker_group=grouped)
+
+
+def _t5(name: str, label: str, target: float, model_name: str, grouped: bool = False) -> T5Row:
+    return T5Row(f"t5-{name}", f"`t5`, {label}", Figure.TIME_PER_PROMPT, target, model_name, grouped)
+
+
 READY = Row("ready", "Time from exec to ready", Figure.TIME_TO_READY, 1)
 MEMORY_IDLE = Row("memory-idle", "PSS of the process tree, idle", Figure.MEMORY, 1)
 MEMORY_LOADED = Row("memory-loaded", "PSS of the process tree, after the load", Figure.MEMORY, 1)
@@ -68,9 +87,16 @@ ROWS: tuple[Row, ...] = (
     _image("grpc-4", "gRPC, 4 clients", 2 / 3, Replay(GRPC, clients=4)),
     _mlp("http-binary-32", "HTTP binary, 32 clients", Replay(HTTP_BINARY, clients=32)),
     _mlp("grpc-32", "gRPC, 32 clients", Replay(GRPC, clients=32)),
+    _over_tiny("hops-apart-1", "`hops` (20 BLS calls), HTTP binary, 1 client", 1.5, HOPS, clients=1),
+    _over_tiny("hops-group-1", "`hops` in one `worker_group`, HTTP binary, 1 client", 8, HOPS, clients=1, grouped=True),
+    _over_tiny("chain-32", "`chain` (an ensemble of 3 steps), HTTP binary, 32 clients", 2, CHAIN, clients=32),
+    LoadRow("tokens-sse-4", "`tokens` (256 a request), SSE, 4 clients", Figure.THROUGHPUT, 3, TOKENS, Replay(SSE, 4)),
     READY,
     MEMORY_IDLE,
     MEMORY_LOADED,
+    _t5("apart", "repository unchanged", 1.08, "t5"),
+    _t5("group", "in one `worker_group`", 1.03, "t5", grouped=True),
+    _t5("dlpack", "torch tensors by DLPack, a log line a tensor", 1.15, "t5_dlpack"),
 )
 
 

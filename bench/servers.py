@@ -43,3 +43,5 @@ def triton() -> Server:
 SERVERS: dict[str, Callable[[], Server]] = {"despina": despina, "triton": triton}
 SUBJECT = "despina"
 BASELINE = "triton"
+BARE = "bare"
+"""In a server's place: the same loop on ONNX Runtime alone."""

@@ -43,6 +43,23 @@ def test_verdict_when_triton_measures_100(name, despina, met):
     assert json.loads(report.as_json(results, rounds=1, seconds=1))["rows"][row.name]["met"] is met
 
 
+@pytest.mark.parametrize(("despina", "verdict"), [(103, "met"), (104, "**missed**")])
+def test_t5_is_held_to_the_bare_loop_in_a_table_of_its_own(despina, verdict):
+    hops, t5 = select_rows(["group"])
+    results = Results(
+        {
+            hops: {"despina": samples(hops.figure, 9), "triton": samples(hops.figure, 1)},
+            t5: {"despina": samples(t5.figure, despina), "bare": samples(t5.figure, 100)},
+        }
+    )
+
+    lines = report.as_markdown(results, rounds=1, seconds=1).splitlines()
+    hops_header, _, _, t5_header, _, t5_line = (line for line in lines if line.startswith("|"))
+    assert "Despina / Triton" in hops_header
+    assert "Despina / Bare" in t5_header
+    assert t5_line.endswith(f"| ≤ 1.03\N{MULTIPLICATION SIGN} | {verdict} |")
+
+
 def test_selectors_match_whole_words():
     assert [row.name for row in select_rows(["tiny-http-1", "ready"])] == [
         "tiny-http-json-1",
