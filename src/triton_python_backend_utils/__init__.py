@@ -2,7 +2,7 @@
 
 from despina.core import requests as _requests
 from despina.runtime.pb_utils import messages as _messages
-from despina.runtime.pb_utils.context import get_model_dir
+from despina.runtime.pb_utils.context import get_model_dir, is_model_ready
 from despina.runtime.pb_utils.conversions import (
     TRITON_STRING_TO_NUMPY,
     deserialize_bytes_tensor,
@@ -16,7 +16,9 @@ from despina.runtime.pb_utils.logger import Logger
 from despina.runtime.pb_utils.messages import (
     InferenceRequest,
     InferenceResponse,
+    InferenceResponseSender,
     PreferredMemory,
+    ResponseIterator,
     get_input_tensor_by_name,
     get_output_tensor_by_name,
 )
@@ -27,14 +29,14 @@ from despina.runtime.pb_utils.model_config import (
     using_decoupled_model_transaction_policy,
 )
 from despina.runtime.pb_utils.tensor import Tensor
-from despina.runtime.pb_utils.unsupported import MetricFamily, is_model_ready, load_model, unload_model
+from despina.runtime.pb_utils.unsupported import MetricFamily, load_model, unload_model
 
 TRITONSERVER_MEMORY_CPU = _messages.MemoryType.CPU
 TRITONSERVER_MEMORY_GPU = _messages.MemoryType.GPU
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _requests.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _requests.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
-TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = _messages.RELEASE_RESCHEDULE
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 __all__ = [
@@ -48,10 +50,12 @@ __all__ = [
     "TRITON_STRING_TO_NUMPY",
     "InferenceRequest",
     "InferenceResponse",
+    "InferenceResponseSender",
     "Logger",
     "MetricFamily",
     "ModelConfig",
     "PreferredMemory",
+    "ResponseIterator",
     "Tensor",
     "TritonError",
     "TritonModelException",

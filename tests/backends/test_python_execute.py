@@ -205,7 +205,7 @@ def test_an_error_or_a_none_in_the_list_fails_only_its_own_request(server):
         ("throw(OSError('half \\ud800'))", "OSError: half "),
         ("throw(type('Odd', (Exception,), {'__str__': None})())", "Odd"),
         ("throw(asyncio.CancelledError())", "CancelledError"),
-        ("requests[0].exec()", "calling another model (BLS) is not supported"),
+        ("requests[0].exec()", "make an InferenceRequest with its model_name"),
     ],
 )
 def test_a_models_mistake_is_explained_and_its_worker_carries_on(server, code, message):

@@ -50,7 +50,7 @@ def test_usable_cpus_respects_the_cgroup_quota(tmp_path, monkeypatch, files, exp
 
 def test_text_in_a_log_entry_cannot_pose_as_another_entry():
     record = logging.LogRecord("despina", logging.WARNING, "", 0, "a\rE0101 forged\x1b[2J", None, None)
-    lines = log._Formatter(log.LogSettings(), "m:1").format(record).splitlines()
+    lines = log._Formatter(log.LogSettings(), lambda: "m:1").format(record).splitlines()
     assert [re.sub(r"^W\d{4} [\d:.]{15} ", "", line) for line in lines] == ["[m:1] a", r"[m:1] E0101 forged\x1b[2J"]
 
 

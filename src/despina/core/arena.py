@@ -52,6 +52,10 @@ def _capacity(address: int) -> int:
     return 1 << (_SMALLEST_BLOCK_BITS + (address >> _REGION_BITS) % _REGIONS)
 
 
+def is_in_arena(buffer: object) -> bool:
+    return isinstance(buffer, memoryview) and isinstance(buffer.obj, _Block)
+
+
 def locate(buffer: Buffer) -> tuple[int, int] | None:
     """The address of the block that `buffer` lies in and its start there, or None if it is not in the arena."""
     if isinstance(buffer, memoryview) and isinstance(buffer.obj, _Block):

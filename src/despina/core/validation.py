@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from despina.core import datatypes
 from despina.core.errors import ServingError, invalid, listing, quote, suggestion
 from despina.core.requests import RequestHeader
-from despina.core.tensors import TensorSpec
 from despina.core.signature import Port, Signature, fits, reshaped
+from despina.core.tensors import TensorSpec
 
 
 def check_request(header: RequestHeader, signature: Signature) -> tuple[list[TensorSpec], int]:

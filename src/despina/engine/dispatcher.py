@@ -23,7 +23,12 @@ class Dispatcher(Executor):
     """A subclass holds the requests that wait, and gives them to instances with `run`."""
 
     def __init__(
-        self, model_name: str, outputs: Outputs, statistics: Statistics, in_order: bool = False, gate: Gate | None = None
+        self,
+        model_name: str,
+        outputs: Outputs,
+        statistics: Statistics,
+        in_order: bool = False,
+        gate: Gate | None = None,
     ) -> None:
         super().__init__(model_name, outputs, statistics, in_order, gate)
         self.instances: list[Instance] = []  # those that take requests

@@ -48,7 +48,12 @@ class Executor:
     """
 
     def __init__(
-        self, model_name: str, outputs: Outputs, statistics: Statistics, in_order: bool = False, gate: Gate | None = None
+        self,
+        model_name: str,
+        outputs: Outputs,
+        statistics: Statistics,
+        in_order: bool = False,
+        gate: Gate | None = None,
     ) -> None:
         self.model_name = model_name
         self.runs: list[Run] = []  # oldest first

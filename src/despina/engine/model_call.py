@@ -16,7 +16,18 @@ _DOUBT_NS = 5_000_000_000
 
 
 class ModelCall(Request):
-    __slots__ = ("_calls", "_describe", "_flags", "_places", "_unread", "_waiters", "caller", "flow", "number", "worker")
+    __slots__ = (
+        "_calls",
+        "_describe",
+        "_flags",
+        "_places",
+        "_unread",
+        "_waiters",
+        "caller",
+        "flow",
+        "number",
+        "worker",
+    )
 
     def __init__(
         self,

@@ -15,10 +15,10 @@ from despina.core.limits import KIB
 from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, ResponseHeader
+from despina.core.signature import Signature, fits, reshaped
 from despina.core.tensors import TensorSpec, as_numbers, pack_strings
 from despina.engine.background import spawn
 from despina.engine.request import Request
-from despina.core.signature import Signature, fits, reshaped
 
 _INLINE_SORT_BYTES = 32 * KIB
 _MOST_WARNINGS = 100  # a model could invent a new output name for each request

@@ -11,14 +11,14 @@ from typing import Any
 from despina.core import datatypes, wire
 from despina.core.errors import ServingError, invalid, quote
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader
+from despina.core.signature import Signature, reshaped
 from despina.core.tensors import TensorSpec
 from despina.engine.executor import Executor
 from despina.engine.outputs import Outputs
 from despina.engine.request import Flow, Request
 from despina.engine.statistics import Statistics
-from despina.scheduling.policy import BatchPolicy
-from despina.core.signature import Signature, reshaped
 from despina.repository.model import ModelDefinition
+from despina.scheduling.policy import BatchPolicy
 from despina.workers.worker import Instance
 
 
@@ -80,7 +80,9 @@ class _Sample(Request):
             self.ended.set_result(self._error)
 
 
-def _make_request(sample: Mapping[str, Any], definition: ModelDefinition, signature: Signature, reshape: bool) -> tuple[RequestHeader, Buffers]:
+def _make_request(
+    sample: Mapping[str, Any], definition: ModelDefinition, signature: Signature, reshape: bool
+) -> tuple[RequestHeader, Buffers]:
     specs, buffers = [], []
     for name, tensor in sample["inputs"].items():
         shape = (1, *tensor["dims"]) if signature.max_batch_size else tuple(tensor["dims"])

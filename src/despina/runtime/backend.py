@@ -1,5 +1,6 @@
 """What a worker asks of a backend."""
 
+import enum
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from despina.core import datatypes
 from despina.core.buffers import Buffer
 from despina.core.datatypes import DataType
 from despina.core.errors import ServingError
-from despina.core.requests import Buffers, Scalar
+from despina.core.requests import Scalar
 from despina.core.tensors import NUMPY_TYPES, Array, TensorSpec, object_array, unpack_strings
 from despina.core.wire import WorkHeader
 
@@ -46,21 +47,62 @@ class InstanceSpec:
     passive: bool  # loaded, but given no requests
 
 
-Work = tuple[WorkHeader, bytes, Buffers]  # one request: its header, its id and its inputs
+# One request: its header, its id and its inputs. In a direct call, numeric inputs are the caller's arrays.
+Work = tuple[WorkHeader, bytes, Sequence[Any]]
 Output = tuple[str, DataType, Array]
 Answer = tuple[Iterable[Output], Mapping[str, Scalar] | None]  # outputs, and the response's parameters
-Outcome = Answer | ServingError
+
+
+class Pending(enum.Enum):
+    """The outcome of a request that outlives its batch."""
+
+    WITH_SENDER = enum.auto()
+    RESCHEDULED = enum.auto()
+
+
+Outcome = Answer | ServingError | Pending
+
+
+class Sender(Protocol):
+    """Answers one request, from any thread."""
+
+    ended: bool
+
+    def send(self, outcome: Answer | ServingError | None, final: bool) -> None: ...
+
+    def is_cancelled(self) -> bool: ...
+
+    def retire(self) -> None:
+        """Its request was rescheduled, so it need not be the one to end it."""
+
+    def discard(self) -> None:
+        """Its request is answered with its batch after all."""
+
+
+class Origin(Protocol):
+    """Where a batch came from. Both take a position in it."""
+
+    def is_cancelled(self, batch: "Batch", position: int) -> bool: ...
+
+    def open_sender(self, batch: "Batch", position: int) -> Sender: ...
 
 
 class Batch:
     """Requests that run together. The backend marks when the model itself starts and ends."""
 
-    __slots__ = ("ended_ns", "is_cancelled", "requests", "started_ns")
+    __slots__ = ("ended_ns", "first_serial", "origin", "requests", "rescheduled", "senders", "started_ns")
 
-    def __init__(self, requests: list[Work], is_cancelled: Callable[[int], bool]) -> None:
+    def __init__(self, requests: list[Work], origin: Origin, first_serial: int = 0) -> None:
         self.requests = requests
-        self.is_cancelled = is_cancelled  # takes a position in `requests`
+        self.origin = origin
+        self.first_serial = first_serial
         self.started_ns = self.ended_ns = 0
+        self.senders: dict[int, Sender] | None = {}  # by position; None once the batch is over
+        self.rescheduled: tuple[int, ...] = ()
+
+    def close(self) -> None:
+        """A model may keep a request, which should not keep all of its batch."""
+        self.requests, self.senders = [], None
 
     def model_starts(self) -> None:
         self.started_ns = self.started_ns or time.monotonic_ns()
@@ -70,7 +112,10 @@ class Batch:
 
 
 class Instance(Protocol):
-    """Made, used and closed on one thread."""
+    """Runs one batch at a time."""
+
+    hooks: Mapping[str, Callable[..., object]]  # the model's optional methods, for the server to call
+    keeps_outputs: bool  # it may use an output's array again
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
         """One outcome a request, in order. An exception fails them all."""
@@ -91,13 +136,17 @@ def parameters_of(config: Config) -> dict[str, str]:
     return {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
 
 
-def to_array(spec: TensorSpec, buffer: Buffer) -> Array:
-    """An input as a writable, aligned array. A large one stays where it is, in the arena."""
+def to_array(spec: TensorSpec, buffer: Buffer | Array) -> Array:
+    """An input as an aligned array. A small one is a writable copy; any other stays where it is."""
     _, datatype, shape = spec
+    if type(buffer) is bytes:
+        if datatype is datatypes.BYTES:
+            return object_array(unpack_strings(buffer, spec), shape)
+        return ndarray(shape, NUMPY_TYPES[datatype], bytearray(buffer))
+    if isinstance(buffer, ndarray):
+        return buffer if buffer.shape == shape else buffer.reshape(shape)
     if datatype is datatypes.BYTES:
         return object_array(unpack_strings(buffer, spec), shape)
-    if type(buffer) is bytes:
-        return ndarray(shape, NUMPY_TYPES[datatype], bytearray(buffer))
     # frombuffer keeps the view, and so the block; the ndarray constructor would keep only what the view is of.
     array = np.frombuffer(buffer, NUMPY_TYPES[datatype]).reshape(shape)
     return array if array.flags.aligned else array.copy()

@@ -1,7 +1,8 @@
 """Turns a frame into a batch, runs it, and turns its outcomes into a frame."""
 
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,52 +11,68 @@ from despina.core import datatypes, wire
 from despina.core.arena import Heap
 from despina.core.buffers import LARGE_BYTES, Buffer
 from despina.core.errors import ServingError
-from despina.core.frames import TIMES
+from despina.core.frames import MARK, NO_RESPONSE, RESCHEDULED, TIMES
 from despina.core.memo import Memo
 from despina.core.tensors import Array, TensorSpec, pack_strings
 from despina.core.wire import ResultHeader, WorkHeader
-from despina.runtime.backend import Answer, Batch, Config, Instance, Outcome, Work
+from despina.runtime.backend import Answer, Batch, Config, Instance, Outcome, Pending, Sender, Work
+from despina.runtime.channel import Channel
 from despina.runtime.failures import report
+from despina.runtime.senders import ChannelSender
 
 
 class BatchRunner:
-    def __init__(self, instance: Instance, config: Config, heap: Heap, is_cancelled: Callable[[int], bool]) -> None:
+    """Also the Origin of the batches that it runs."""
+
+    def __init__(self, instance: Instance, config: Config, heap: Heap, channel: Channel, number: int) -> None:
         self._instance = instance
         self._model_name = config["name"]
         self._declared = {output["name"] for output in config["output"]}
         self._heap = heap
-        self._is_cancelled = is_cancelled
+        self._channel = channel
+        self._number = number
         self._work_headers: Memo[bytes, WorkHeader] = Memo()
         self._result_headers: Memo[tuple[Any, ...], bytes] = Memo()
+        self.batch: Batch | None = None  # while it runs
 
     def run(self, parts: Sequence[Buffer]) -> list[Buffer]:
         received_ns = time.monotonic_ns()
-        batch = Batch(self._decode(parts), self._is_cancelled)
-        outcomes: Sequence[Outcome]
-        try:
-            outcomes = self._instance.execute(batch)
-        except SystemExit:
-            raise
-        except BaseException as error:  # asyncio.CancelledError is no Exception
-            outcomes = [report(error, f"model '{self._model_name}' failed")] * len(batch.requests)
+        self.batch = batch = Batch(self._decode(parts), self, MARK.unpack(parts[-1])[0])
+        outcomes = execute(self._instance, batch, self._model_name)
         ended_ns = batch.ended_ns or time.monotonic_ns()
         started_ns = batch.started_ns or ended_ns
 
         results: list[Buffer] = []
         for position, outcome in enumerate(outcomes):
-            if isinstance(outcome, ServingError):
-                results.append(wire.encode_error(outcome))
-                continue
-            try:
-                results += self._encode(batch.requests[position][0], outcome)
-            except Exception as error:
-                results.append(wire.encode_error(report(error, f"model '{self._model_name}' gave an unusable output")))
+            if outcome is Pending.WITH_SENDER:
+                results.append(NO_RESPONSE)
+            elif outcome is Pending.RESCHEDULED:
+                results += (RESCHEDULED, *batch.requests[position][2])
+            else:
+                results += self.encode(batch.requests[position][0], outcome)
         results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, time.monotonic_ns() - ended_ns))
+        self.batch = None
+        batch.close()
         return results
+
+    def is_cancelled(self, batch: Batch, position: int) -> bool:
+        return self._channel.is_cancelled(self._number, batch.first_serial + position)
+
+    def open_sender(self, batch: Batch, position: int) -> Sender:
+        encode = functools.partial(self.encode, batch.requests[position][0])
+        return ChannelSender(self._channel, self._number, batch.first_serial + position, encode)
+
+    def encode(self, header: WorkHeader, outcome: Answer | ServingError) -> list[Buffer]:
+        if isinstance(outcome, ServingError):
+            return [wire.encode_error(outcome)]
+        try:
+            return self._encode(header, outcome)
+        except Exception as error:
+            return [wire.encode_error(report(error, f"model '{self._model_name}' gave an unusable output"))]
 
     def _decode(self, parts: Sequence[Any]) -> list[Work]:
         requests = []
-        position, end = 0, len(parts)
+        position, end = 0, len(parts) - 1
         while position < end:
             encoded = parts[position]
             if type(encoded) is not bytes:
@@ -81,7 +98,7 @@ class BatchRunner:
                 elif array.nbytes < LARGE_BYTES:
                     parts.append(array.tobytes())
                 else:
-                    parts.append(self._copy_to_arena(array))
+                    parts.append(copy_to_arena(self._heap, array))
             elif name not in self._declared:
                 key += (name, None, None)
         encoded = None if parameters else self._result_headers.get(key)
@@ -95,7 +112,19 @@ class BatchRunner:
         parts[0] = encoded
         return parts
 
-    def _copy_to_arena(self, array: Array) -> memoryview:
-        block = self._heap.allocate(array.nbytes)
-        np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
-        return block
+
+def execute(instance: Instance, batch: Batch, model_name: str) -> Sequence[Outcome]:
+    try:
+        return instance.execute(batch)
+    except SystemExit:
+        raise
+    except BaseException as error:  # asyncio.CancelledError is no Exception
+        for sender in (batch.senders or {}).values():
+            sender.discard()
+        return [report(error, f"model '{model_name}' failed")] * len(batch.requests)
+
+
+def copy_to_arena(heap: Heap, array: Array) -> memoryview:
+    block = heap.allocate(array.nbytes)
+    np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
+    return block

@@ -4,14 +4,27 @@ import collections
 import contextlib
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
-from despina.core.frames import CANCEL, POSITION, RETURNS, Frame, FrameCodec
+from despina.core.frames import ANSWER, BATCH, CALL, CANCEL, MARK, RETURNS, Frame, FrameCodec
 from despina.core.limits import KIB
 
-_READ_BYTES = 64 * KIB
+_READ_BYTES = 256 * KIB
+_FOR_MAILBOX = (BATCH, CALL)
+
+Answers = collections.deque[tuple[int, Sequence[Buffer]]]  # each with its flags
+
+
+class Window:
+    """What the server has told one response sender."""
+
+    __slots__ = ("cancelled", "granted")
+
+    def __init__(self, cancelled: bool) -> None:
+        self.cancelled = cancelled
+        self.granted = 0
 
 
 class Channel:
@@ -24,36 +37,51 @@ class Channel:
     def __init__(self, sock: socket.socket, heap: Heap) -> None:
         self._socket = sock
         self._codec = FrameCodec(heap)
+        self._buffer = memoryview(bytearray(_READ_BYTES))
         self._sending = threading.Lock()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._reading = False
         self._waiting = 0
-        self._ended = False
+        self.ended = False
         self._mailboxes: dict[int, collections.deque[Frame]] = collections.defaultdict(collections.deque)
-        self._cancelled: dict[int, set[int]] = collections.defaultdict(set)
+        self._cancelled: dict[int, set[int]] = {}  # since each instance's last batch came
+        self._postponed: collections.deque[Frame] = collections.deque()
+        self.windows: dict[tuple[int, int], Window] = {}  # of open response senders
+        self.answers: dict[int, Answers] = {}  # of open calls
+        self.wakers: dict[int, Callable[[], object]] = {}  # each is called once, when its call has an answer
 
     def receive(self, instance: int) -> Frame | None:
         """The next frame for `instance`, or None once the server has closed the channel."""
         with self._lock:
             mailbox = self._mailboxes[instance]
             while not mailbox:
-                if self._ended:
+                if self.ended:
                     return None
-                if self._reading:
-                    self._waiting += 1
-                    self._changed.wait()
-                    self._waiting -= 1
-                else:
-                    self._read(0)
+                self._take_turn()
             return mailbox.popleft()
 
-    def is_cancelled(self, instance: int, position: int) -> bool:
-        """Whether the client of that request, in the batch that `instance` is running, has given up."""
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        """For a condition that only a frame can make true. Also returns once the channel has ended."""
         with self._lock:
-            if not self._reading and not self._ended:
+            while not (self.ended or condition()):
+                self._take_turn()
+
+    def is_cancelled(self, instance: int, serial: int) -> bool:
+        """Whether the client of that request, in the batch that `instance` is running, has given up."""
+        self.poll()
+        return self.ended or serial in self._cancelled.get(instance, ())
+
+    def poll(self) -> None:
+        with self._lock:
+            if not self._reading and not self.ended:
                 self._read(socket.MSG_DONTWAIT)
-            return self._ended or position in self._cancelled[instance]
+
+    def open_window(self, instance: int, serial: int) -> Window:
+        """For a request of the batch that `instance` is running."""
+        with self._lock:
+            window = self.windows[instance, serial] = Window(serial in self._cancelled.get(instance, ()))
+        return window
 
     def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
         with self._sending:
@@ -61,10 +89,33 @@ class Channel:
                 self._socket.sendall(self._codec.encode(kind, instance, parts))
             except ConnectionError:
                 pass  # the server has gone, which `receive` reports
+        if self._postponed:
+            self._send_postponed()
+
+    def send_soon(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        """Never waits for a lock, so that a finalizer may call it in the middle of anything."""
+        self._postponed.append((kind, instance, parts))
+        self._send_postponed()
 
     def return_loans(self) -> None:
         if self._codec.returns_due:
             self.send(RETURNS, 0, ())
+
+    def _send_postponed(self) -> None:
+        while self._postponed and self._sending.acquire(blocking=False):
+            try:
+                with contextlib.suppress(OSError, IndexError):
+                    self._socket.sendall(self._codec.encode(*self._postponed.popleft()))
+            finally:
+                self._sending.release()
+
+    def _take_turn(self) -> None:
+        if self._reading:
+            self._waiting += 1
+            self._changed.wait()
+            self._waiting -= 1
+        else:
+            self._read(0)
 
     def abandon(self) -> None:
         """For a forked child of the worker, which must not keep the channel open after the worker's death."""
@@ -77,23 +128,38 @@ class Channel:
         self._lock.release()
         frames: list[Frame] = []
         try:
-            data = self._socket.recv(_READ_BYTES, flags)
-            self._ended = not data
+            data = self._buffer[: self._socket.recv_into(self._buffer, 0, flags)].tobytes()
+            self.ended = not data
             frames = self._codec.feed(data)
         except BlockingIOError:
             pass
         except ConnectionError:
-            self._ended = True
+            self.ended = True
         finally:
             self._lock.acquire()
             self._reading = False
         for frame in frames:
             kind, instance, parts = frame
-            if kind == CANCEL:
-                self._cancelled[instance].update(POSITION.unpack(parts[0]))
-            elif kind != RETURNS:
-                if self._cancelled:
+            if kind in _FOR_MAILBOX:
+                if self._cancelled and kind == BATCH:
                     self._cancelled.pop(instance, None)
                 self._mailboxes[instance].append(frame)
+            elif kind != RETURNS:
+                self._note(kind, instance, parts)
         if self._waiting:
             self._changed.notify_all()
+
+    def _note(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        number, value = MARK.unpack(parts[0])
+        if kind == ANSWER:
+            if (answers := self.answers.get(number)) is not None:
+                answers.append((value, parts))
+            if wake := self.wakers.pop(number, None):
+                wake()
+            return
+        window = self.windows.get((instance, number))
+        if kind == CANCEL:
+            self._cancelled.setdefault(instance, set()).add(number)
+        if window:
+            window.cancelled |= kind == CANCEL
+            window.granted += value

@@ -18,7 +18,10 @@ Run = Callable[[dict[str, Array], list[str]], Sequence[Output]]
 
 
 class StackedInstance:
+    keeps_outputs = False
+
     def __init__(self, config: Config, run: Run) -> None:
+        self.hooks: dict[str, Callable[..., object]] = {}
         self._run = run
         self._batches = config["max_batch_size"] > 0
         self._ragged = {tensor["name"] for tensor in config["input"] if tensor["allow_ragged_batch"]}
@@ -40,7 +43,7 @@ class StackedInstance:
     def _execute(self, batch: Batch, requests: list[Work]) -> Sequence[Outcome]:
         try:
             inputs = self._stack(requests)
-            wanted = sorted(frozenset().union(*{header.outputs for header, _, _ in requests}))
+            wanted = sorted(requests[0][0].outputs.union(*[header.outputs for header, _, _ in requests[1:]]))
             batch.model_starts()
             outputs = self._run(inputs, wanted)
             batch.model_ends()
@@ -53,7 +56,9 @@ class StackedInstance:
         return [*self._execute(batch, requests[:middle]), *self._execute(batch, requests[middle:])]
 
     def _stack(self, requests: list[Work]) -> dict[str, Array]:
-        first = requests[0][0]
+        first, _, only = requests[0]
+        if len(requests) == 1 and not (self._ragged or self._batch_inputs):
+            return {spec.name: to_array(spec, only[at]) for at, spec in enumerate(first.inputs)}
         if all(header is first for header, _, _ in requests):
             columns = zip(*[buffers for _, _, buffers in requests], strict=True)
             pieces = {

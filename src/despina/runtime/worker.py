@@ -2,14 +2,14 @@
 
 The server sends calls, one at a time for each instance:
 
-    open      load the model's file; with `inspect`, reply with what it says about the config
-    start     make this instance
-    is_ready  ask the instance's own readiness check
+    open               load a model's file, and reply with what it says about the config; always to instance 0
+    start              make this instance
+    hook               call one of the model's optional methods
+    take_direct_calls  from now on, the other models of the group call this instance themselves
 """
 
 import atexit
 import faulthandler
-import functools
 import gc
 import os
 import socket
@@ -22,11 +22,14 @@ from despina.core import log, wire
 from despina.core.arena import Arena, Heap, Lease
 from despina.core.frames import BATCH, REPLY, RESULTS
 from despina.core.limits import MIB
-from despina.runtime.backend import Backend, Instance, InstanceSpec, ModelSource
+from despina.runtime import scope
+from despina.runtime.backend import Backend, Config, Instance, InstanceSpec, ModelSource
 from despina.runtime.backends import open_backend
 from despina.runtime.batches import BatchRunner
+from despina.runtime.calls import ServerLink
 from despina.runtime.channel import Channel
 from despina.runtime.failures import report
+from despina.runtime.pb_utils import context
 from despina.runtime.printing import capture_printed, flush_printed
 
 _WARM_BYTES = 64 * MIB
@@ -35,41 +38,55 @@ _WARM_BYTES = 64 * MIB
 class _Worker:
     """What the instances of one process share."""
 
-    backend: Backend
-    source: ModelSource
-
     def __init__(self, channel: Channel, heap: Heap) -> None:
         self.channel = channel
         self.heap = heap
+        self.link = ServerLink(channel, heap)
         self.threads: list[threading.Thread] = []
+        self.first = _Slot(self, 0)
 
     def open(self, call: dict[str, Any]) -> dict[str, Any]:
         model = call["model"]
-        self.source = ModelSource(**{**model, "directory": Path(model["directory"]), "file": Path(model["file"])})
-        capture_printed(log.configure(log.LogSettings(**call["log"]), call["label"]))
-        self.backend = open_backend(self.source)
-        for number in range(1, self.source.instance_count):
-            self.threads.append(threading.Thread(target=_or_exit, args=[_Slot(self, number).serve], daemon=True))
-            self.threads[-1].start()
-        return self.backend.inspect(call["auto_complete"]) if call["inspect"] else {}
+        source = ModelSource(**{**model, "directory": Path(model["directory"]), "file": Path(model["file"])})
+        if not scope.members:
+            capture_printed(log.configure(log.LogSettings(**call["log"]), lambda: scope.member().label))
+        member = scope.Member(source, call["numbers"][0])
+        with scope.acting_for(member):
+            backend = open_backend(source)
+            findings = backend.inspect(source.auto_complete) if source.inspect else {}
+        for number in call["numbers"]:
+            slot = _Slot(self, number) if number else self.first
+            slot.member, slot.backend = member, backend
+            if number:
+                self.threads.append(threading.Thread(target=_or_exit, args=[slot.serve], daemon=True))
+                self.threads[-1].start()
+        return findings
 
 
 class _Slot:
     """One instance, and the loop of the thread that runs it."""
 
+    member: scope.Member
+    backend: Backend
+    _config: Config
+    _passive: bool
     _runner: BatchRunner
 
     def __init__(self, worker: _Worker, number: int) -> None:
         self._worker = worker
         self._number = number
         self._instance: Instance | None = None
+        self._lock = threading.Lock()  # a direct call takes it too
 
     def serve(self) -> None:
-        channel, number = self._worker.channel, self._number
+        channel, number, link = self._worker.channel, self._number, self._worker.link
         while frame := channel.receive(number):
             if frame[0] == BATCH:
-                results = self._runner.run(frame[2])
+                with self._lock:
+                    results = self._runner.run(frame[2])
                 del frame  # so that its loans go back with the results
+                if link.direct.uncounted:
+                    link.send_counts()
                 channel.send(RESULTS, number, results)
                 del results
                 channel.return_loans()
@@ -77,7 +94,8 @@ class _Slot:
                 channel.send(REPLY, number, [self._answer(wire.load(frame[2][0]))])
         if self._instance:
             try:
-                self._instance.close()
+                with self._lock:
+                    self._instance.close()
             except Exception as error:
                 report(error, "finalize failed")
 
@@ -85,7 +103,8 @@ class _Slot:
         action, failure = {
             "open": (self._worker.open, "loading failed"),
             "start": (self._start, "initialize failed"),
-            "is_ready": (self._is_ready, "is_ready failed"),
+            "hook": (self._call_hook, f"{call.get('name')} failed"),
+            "take_direct_calls": (self._take_direct_calls, "joining the worker group failed"),
         }[call["call"]]
         try:
             return wire.dump(action(call))
@@ -93,20 +112,27 @@ class _Slot:
             return wire.encode_error(report(error, failure))
 
     def _start(self, call: dict[str, Any]) -> dict[str, Any]:
-        worker = self._worker
-        self._instance = worker.backend.create_instance(call["config"], InstanceSpec(**call["spec"]))
-        is_cancelled = functools.partial(worker.channel.is_cancelled, self._number)
-        self._runner = BatchRunner(self._instance, call["config"], worker.heap, is_cancelled)
+        worker, self._config = self._worker, call["config"]
+        scope.running.stack = [(self.member, self._number)]
+        self._instance = self.backend.create_instance(self._config, InstanceSpec(**call["spec"]))
+        self._runner = BatchRunner(self._instance, self._config, worker.heap, worker.channel, self._number)
+        scope.running.runner = self._runner
+        self.member.decoupled = self._config.get("model_transaction_policy", {}).get("decoupled", False)
+        self._passive = call["spec"]["passive"]
         gc.collect()
         gc.freeze()
-        return {"checks_readiness": self._readiness_check() is not None}
+        return {"hooks": list(self._instance.hooks)}
 
-    def _is_ready(self, call: dict[str, Any]) -> dict[str, Any]:
-        check = self._readiness_check()
-        return {"ready": check is None or bool(check())}
+    def _call_hook(self, call: dict[str, Any]) -> dict[str, Any]:
+        assert self._instance
+        with self._lock:
+            return {"result": bool(self._instance.hooks[call["name"]](*call["arguments"]))}
 
-    def _readiness_check(self) -> Callable[[], object] | None:
-        return getattr(self._instance, "is_ready", None)
+    def _take_direct_calls(self, call: dict[str, Any]) -> dict[str, Any]:
+        assert self._instance
+        if not self._passive:
+            self._worker.link.direct.add(self.member, self._config, self._instance, self._lock)
+        return {}
 
 
 def run(channel_fd: int, arena_fd: int, lease_base: int) -> NoReturn:
@@ -116,9 +142,10 @@ def run(channel_fd: int, arena_fd: int, lease_base: int) -> NoReturn:
     heap = Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)
     sock = socket.socket(fileno=channel_fd)
     worker = _Worker(Channel(sock, heap), heap)
+    context.link = worker.link
     os.register_at_fork(after_in_child=worker.channel.abandon)
     # Instance 0 has the main thread, where a model may set signal handlers.
-    _or_exit(_Slot(worker, 0).serve)
+    _or_exit(worker.first.serve)
     for thread in worker.threads:
         thread.join()
     _exit(0)

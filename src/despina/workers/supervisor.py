@@ -55,7 +55,9 @@ class Tenant:
     warm_up: WarmUp
     observer: Observer
 
-    def __init__(self, supervisor: "Supervisor", source: ModelSource, specs: Sequence[InstanceSpec], first: int) -> None:
+    def __init__(
+        self, supervisor: "Supervisor", source: ModelSource, specs: Sequence[InstanceSpec], first: int
+    ) -> None:
         self._supervisor = supervisor
         self.source = source
         self.specs = specs

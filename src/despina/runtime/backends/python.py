@@ -1,23 +1,28 @@
 """Runs a model.py."""
 
-import importlib
-import importlib.machinery
-import importlib.util
 import json
-import sys
-from collections.abc import Awaitable, Sequence
+import threading
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
 from despina.core.errors import Code, ServingError
-from despina.runtime.backend import Batch, Config, InstanceSpec, ModelSource, Outcome, parameters_of
-from despina.runtime.pb_utils import context
-from despina.runtime.pb_utils.messages import InferenceResponse, outcome_of, received_request
-from despina.runtime.pb_utils.model_config import ModelConfig
+from despina.runtime.backend import Batch, Config, InstanceSpec, ModelSource, Outcome, Pending, Sender, parameters_of
+from despina.runtime.backends.python_modules import import_model
+from despina.runtime.failures import report
+from despina.runtime.pb_utils.messages import (
+    InferenceRequest,
+    InferenceResponse,
+    give_sender,
+    outcome_of,
+    received_request,
+)
+from despina.runtime.pb_utils.model_config import ModelConfig, using_decoupled_model_transaction_policy
 
 if TYPE_CHECKING:
     import asyncio
 
 _CLASS_NAME = "TritonPythonModel"
+_HOOKS = ("is_ready", "sequence_expired")
 
 
 class PythonBackend:
@@ -29,7 +34,6 @@ class PythonBackend:
                 "install the model's packages beside Despina, and remove the parameter",
             )
         self._source = source
-        context.model_dir = str(source.directory / str(source.version))
         self._model_class = _import_model_class(source)
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
@@ -55,16 +59,18 @@ class PythonBackend:
                     "model_name": self._source.name,
                 }
             )
-        return PythonInstance(model, self._source.name)
+        return PythonInstance(model, config)
 
 
 class PythonInstance:
-    def __init__(self, model: Any, model_name: str) -> None:
+    keeps_outputs = True
+
+    def __init__(self, model: Any, config: Config) -> None:
         self._model = model
-        self._model_name = model_name
+        self._model_name = config["name"]
+        self._decoupled = using_decoupled_model_transaction_policy(config)
         self._loop: asyncio.AbstractEventLoop | None = None
-        check = getattr(model, "is_ready", None)
-        self.is_ready = check if callable(check) else None
+        self.hooks = {name: hook for name in _HOOKS if callable(hook := getattr(model, name, None))}
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
         requests = []
@@ -77,33 +83,91 @@ class PythonInstance:
         count = len(requests)  # the model may change the list
 
         batch.model_starts()
-        responses = self._model.execute(requests) if requests else []
-        if type(responses) is not list:
-            responses = self._resolve(responses)
+        if self._decoupled:
+            responses: Sequence[Any] = self._execute_decoupled(requests)
+        else:
+            responses = self._model.execute(requests) if requests else []
+            if type(responses) is not list:
+                responses = self._resolve(responses, count, batch)
         batch.model_ends()
 
         if len(responses) != count:
             raise self._wrong_result(f"{len(responses)} responses to {count} requests")
-        outcomes = []
+        if refusals:
+            remaining = iter(responses)
+            responses = [refusals.get(position) or next(remaining) for position in range(len(batch.requests))]
+        outcomes: list[Outcome] = []
         for response in responses:
-            if isinstance(response, InferenceResponse):
+            if isinstance(response, InferenceResponse) and not (batch.senders or batch.rescheduled):
                 outcomes.append(outcome_of(response))
             else:
-                outcomes.append(self._wrong_result(f"{_kind(response)} in place of a response"))
-        for position in refusals:
-            outcomes.insert(position, refusals[position])
+                outcomes.append(self._unusual_outcome(response, batch, len(outcomes)))
         return outcomes
 
     def close(self) -> None:
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
-    def _resolve(self, result: Any) -> Sequence[Any]:
+    def _unusual_outcome(self, response: object, batch: Batch, position: int) -> Outcome:
+        sender = (batch.senders or {}).get(position)
+        if sender and sender.ended:
+            return Pending.WITH_SENDER
+        if response is None and position in batch.rescheduled:
+            if sender:
+                sender.retire()
+            return Pending.RESCHEDULED
+        if response is None and sender:
+            return Pending.WITH_SENDER
+        if sender:
+            sender.discard()
+        if position in batch.rescheduled:
+            return self._wrong_result("a response, rather than None, for a request that it rescheduled")
+        if isinstance(response, InferenceResponse):
+            return outcome_of(response)
+        if isinstance(response, ServingError):
+            return response
+        return self._wrong_result(f"{_kind(response)} in place of a response")
+
+    def _execute_decoupled(self, requests: list[InferenceRequest]) -> list[None]:
+        senders = [give_sender(request) for request in requests]
+        result = self._model.execute(requests) if requests else None
+        if isinstance(result, Coroutine):
+            self._overlap(result, senders)
+        elif result is not None and not (isinstance(result, list) and all(each is None for each in result)):
+            raise _mistake(
+                f"execute of the decoupled model '{self._model_name}' returned {_kind(result)}; "
+                "it must return None, and answer through request.get_response_sender()"
+            )
+        return [None] * len(senders)
+
+    def _overlap(self, coroutine: Coroutine[Any, Any, object], senders: list[Sender]) -> None:
+        """The instance takes its next batch while this one's coroutine runs, on a loop with a thread of its own."""
+        import asyncio  # most workers never need it
+
+        async def run() -> None:
+            try:
+                await coroutine
+            except (Exception, asyncio.CancelledError) as error:
+                failure = report(error, f"model '{self._model_name}' failed")
+                for sender in senders:
+                    if not sender.ended:
+                        sender.send(failure, final=True)
+            finally:
+                senders.clear()
+
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def _resolve(self, result: Any, count: int, batch: Batch) -> Sequence[Any]:
         if isinstance(result, Awaitable):
-            import asyncio  # most workers never need it
+            import asyncio
 
             self._loop = self._loop or asyncio.new_event_loop()
             result = self._loop.run_until_complete(result)
+        if result is None and (batch.senders or batch.rescheduled):
+            return [None] * count
         if not isinstance(result, (list, tuple)):
             raise self._wrong_result(_kind(result))
         return result
@@ -116,16 +180,7 @@ class PythonInstance:
 
 
 def _import_model_class(source: ModelSource) -> Any:
-    """Imports the file as `VERSION.model`, so that both `import helper` and `from . import helper` work."""
-    version_directory = source.directory / str(source.version)
-    sys.path += [str(version_directory), str(source.directory)]
-    name = ".".join(source.file.relative_to(source.directory).with_suffix("").parts)
-    importlib.import_module(name.rpartition(".")[0])
-    loader = importlib.machinery.SourceFileLoader(name, str(source.file))
-    spec = importlib.util.spec_from_file_location(name, source.file, loader=loader)
-    assert spec
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    module = import_model(source)
     model_class = getattr(module, _CLASS_NAME, None)
     if model_class is None:
         raise _mistake(f"{source.file} has no class {_CLASS_NAME}; give the model's class that name")

@@ -4,7 +4,7 @@ import enum
 import logging
 from typing import ClassVar
 
-from despina.core.log import logger
+from despina.core.log import write
 
 
 class LogLevel(enum.IntEnum):
@@ -24,22 +24,22 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        logger.log(level, "%s", message)
+        write(level, str(message))
 
     @staticmethod
     def log_info(message: object) -> None:
-        logger.info("%s", message)
+        write(logging.INFO, str(message))
 
     @staticmethod
     def log_warn(message: object) -> None:
-        logger.warning("%s", message)
+        write(logging.WARNING, str(message))
 
     @staticmethod
     def log_error(message: object) -> None:
-        logger.error("%s", message)
+        write(logging.ERROR, str(message))
 
     @staticmethod
     def log_verbose(message: object) -> None:
-        logger.debug("%s", message)
+        write(logging.DEBUG, str(message))
 
     LogLevel = LogLevel

@@ -3,17 +3,23 @@
 import enum
 import json
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
+from despina.core.frames import FINAL
 from despina.core.requests import Scalar
 from despina.core.wire import WorkHeader
-from despina.runtime.backend import Batch, Outcome, Work, to_array
-from despina.runtime.pb_utils.errors import TritonError, TritonModelException, unsupported
+from despina.runtime.backend import Answer, Batch, Sender, Work, to_array
+from despina.runtime.pb_utils import context
+from despina.runtime.pb_utils.errors import TritonError, TritonModelException
 from despina.runtime.pb_utils.tensor import Tensor
+
+if TYPE_CHECKING:
+    from despina.runtime.calls import Call
+
+RELEASE_RESCHEDULE = 2
 
 Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` returns it
 
@@ -41,11 +47,12 @@ class InferenceTrace:
 class InferenceRequest:
     """What `execute` receives. A unit test makes its own: `InferenceRequest(inputs=[Tensor("X", array)])`."""
 
-    __slots__ = ("__weakref__", "_batch", "_header", "_id", "_inputs", "_position")
+    __slots__ = ("__weakref__", "_batch", "_header", "_id", "_inputs", "_position", "_sender", "_target")
 
     _batch: Batch | None
-    _id: Buffer
+    _id: bytes
     _position: int
+    _sender: "InferenceResponseSender | None"
 
     def __init__(
         self,
@@ -54,18 +61,22 @@ class InferenceRequest:
         inputs: Iterable[Tensor] = (),
         requested_output_names: Iterable[str] = (),
         model_name: str = "",
-        model_version: int = -1,
+        model_version: int | str = -1,
         flags: int = 0,
         timeout: int = 0,
         preferred_memory: PreferredMemory | None = None,
         trace: InferenceTrace | None = None,
         parameters: Parameters | None = None,
     ) -> None:
-        encoded = _dump(_checked(parameters))
-        self._header = WorkHeader((), frozenset(requested_output_names), 1, encoded, timeout, correlation_id, flags)
+        encoded = _dump(_checked(parameters)) if parameters else "{}"
+        correlation_id = correlation_id if isinstance(correlation_id, str) else int(correlation_id)
+        self._header = WorkHeader(
+            (), frozenset(requested_output_names), 1, encoded, int(timeout), correlation_id, int(flags)
+        )
         self._id = request_id.encode()
         self._inputs = _tensors("inputs", inputs)
-        self._batch = None
+        self._batch = self._sender = None
+        self._target = (model_name, int(model_version))
 
     def inputs(self) -> list[Tensor]:
         return self._inputs[:]
@@ -98,19 +109,59 @@ class InferenceRequest:
 
     def is_cancelled(self) -> bool:
         """Whether the client has hung up or cancelled its call."""
-        return self._batch is not None and self._batch.is_cancelled(self._position)
+        if self._sender:
+            return self._sender.is_cancelled()
+        return self._batch is not None and self._batch.origin.is_cancelled(self._batch, self._position)
 
-    def exec(self, decoupled: bool = False) -> NoReturn:
-        raise unsupported("calling another model (BLS)")
+    @overload
+    def exec(self, decoupled: Literal[False] = False) -> "InferenceResponse": ...
+    @overload
+    def exec(self, decoupled: Literal[True]) -> "ResponseIterator": ...
+    def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
+        """Sends this request to the model that it names (BLS). A failure is in the response, and is not raised."""
+        server, inputs = context.require_server("exec()"), list(map(_as_output, self._inputs))
+        if decoupled:
+            return ResponseIterator(server.begin(self._callee(), self._header, self._id, inputs, streamed=True))
+        return _response_of(server.call(self._callee(), self._header, self._id, inputs))
 
-    async def async_exec(self, decoupled: bool = False) -> NoReturn:
-        self.exec(decoupled)
+    @overload
+    def async_exec(self, decoupled: Literal[False] = False) -> "Coroutine[Any, Any, InferenceResponse]": ...
+    @overload
+    def async_exec(self, decoupled: Literal[True]) -> "Coroutine[Any, Any, ResponseIterator]": ...
+    def async_exec(self, decoupled: bool = False) -> "Coroutine[Any, Any, InferenceResponse | ResponseIterator]":
+        """Like `exec`, for a coroutine. The request leaves at once, so several can be under way together."""
+        inputs = list(map(_as_output, self._inputs))
+        call = context.require_server("async_exec()").begin(self._callee(), self._header, self._id, inputs, decoupled)
 
-    def get_response_sender(self) -> NoReturn:
-        raise unsupported("a response sender (return the responses from execute)")
+        async def answer() -> InferenceResponse | ResponseIterator:
+            responses = ResponseIterator(call)
+            return responses if decoupled else await anext(responses)
 
-    def set_release_flags(self, flags: int) -> NoReturn:
-        raise unsupported("rescheduling a request")
+        return answer()
+
+    def get_response_sender(self) -> "InferenceResponseSender":
+        if self._sender is None:
+            batch = self._running_batch("get_response_sender()")
+            assert batch.senders is not None
+            sender = batch.senders[self._position] = batch.origin.open_sender(batch, self._position)
+            self._sender = InferenceResponseSender(sender, decoupled=False)
+        return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes again in a later batch."""
+        batch = self._running_batch("set_release_flags()")
+        others = tuple(position for position in batch.rescheduled if position != self._position)
+        batch.rescheduled = (*others, self._position) if flags == RELEASE_RESCHEDULE else others
+
+    def _running_batch(self, what: str) -> Batch:
+        if self._batch is None or self._batch.senders is None:
+            raise TritonModelException(f"{what} works only on a request that `execute` was given, before it returns")
+        return self._batch
+
+    def _callee(self) -> tuple[str, int]:
+        if self._batch is not None or not self._target[0]:
+            raise TritonModelException("to call a model, make an InferenceRequest with its model_name")
+        return self._target
 
     def __repr__(self) -> str:
         return f"InferenceRequest(request_id={self.request_id()!r}, inputs={self._inputs})"
@@ -148,6 +199,58 @@ class InferenceResponse:
         return f"InferenceResponse({self._error or self._tensors})"
 
 
+class InferenceResponseSender:
+    """Answers one request: from any thread, and after `execute` has returned too."""
+
+    def __init__(self, sender: Sender, decoupled: bool) -> None:
+        self._sender = sender
+        self._decoupled = decoupled
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """The last call has the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL. Waits while the client is far behind."""
+        if self._sender.ended:
+            raise TritonModelException("Unable to send response: this sender has been closed by its final flag")
+        if flags not in (0, FINAL) or not (flags if response is None else isinstance(response, InferenceResponse)):
+            raise TritonModelException("send takes an InferenceResponse, the final flag, or both")
+        if not self._decoupled and not (flags and response):
+            raise TritonModelException(
+                "a model that is not decoupled sends exactly one response, with the final flag; "
+                "for more, set model_transaction_policy { decoupled: true }"
+            )
+        self._sender.send(None if response is None else outcome_of(response), bool(flags))
+
+    def is_cancelled(self) -> bool:
+        return self._sender.is_cancelled()
+
+
+class ResponseIterator:
+    """The responses of a call, for `for` or `async for`. As in Triton, the last one may have no outputs."""
+
+    def __init__(self, call: "Call") -> None:
+        self._call = call
+
+    def __iter__(self) -> "ResponseIterator":
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._call.ended:
+            raise StopIteration
+        return _response_of(self._call.next())
+
+    def __aiter__(self) -> "ResponseIterator":
+        return self
+
+    async def __anext__(self) -> InferenceResponse:
+        if self._call.ended:
+            raise StopAsyncIteration
+        await self._call.arrival()
+        return _response_of(self._call.next())
+
+    def cancel(self) -> None:
+        """What is on its way still comes, and then a response with the error CANCELLED."""
+        self._call.cancel()
+
+
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
     # Unit tests pass stand-ins, which have only the public methods.
     for tensor in inference_request.inputs():
@@ -157,7 +260,10 @@ def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> 
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return next((tensor for tensor in inference_response.output_tensors() if tensor.name() == name), None)
+    for tensor in inference_response.output_tensors():
+        if tensor.name() == name:
+            return tensor
+    return None
 
 
 def received_request(work: Work, batch: Batch, position: int) -> InferenceRequest:
@@ -166,17 +272,41 @@ def received_request(work: Work, batch: Batch, position: int) -> InferenceReques
     request._header, request._id, buffers = work
     request._batch = batch
     request._position = position
+    request._sender = None
     inputs: list[Tensor] = []
     request._inputs = inputs
     for spec in request._header.inputs:
         tensor = _new(Tensor)
         tensor._name, tensor._datatype, _ = spec
-        tensor._array = to_array(spec, buffers[len(inputs)])
+        buffer = buffers[len(inputs)]
+        tensor._array = to_array(spec, buffer)
+        if request._header.shares_inputs and type(buffer) is not bytes:
+            tensor._array = tensor._array.copy()
         inputs.append(tensor)
     return request
 
 
-def outcome_of(response: InferenceResponse) -> Outcome:
+def give_sender(request: InferenceRequest) -> Sender:
+    """For a decoupled model, whose every request has one."""
+    public = request.get_response_sender()
+    public._decoupled = True
+    return public._sender
+
+
+def _response_of(result: Answer | ServingError) -> InferenceResponse:
+    if isinstance(result, ServingError):
+        return InferenceResponse(error=TritonError(result.message, result.code))
+    response = _new(InferenceResponse)
+    response._error, response._tensors = None, []
+    response._parameters = dict(result[1]) if result[1] else None
+    for output in result[0]:
+        tensor = _new(Tensor)
+        tensor._name, tensor._datatype, tensor._array = output
+        response._tensors.append(tensor)
+    return response
+
+
+def outcome_of(response: InferenceResponse) -> Answer | ServingError:
     if response._error is not None:
         return ServingError(response._error.code(), response._error.message())
     return map(_as_output, response._tensors), response._parameters

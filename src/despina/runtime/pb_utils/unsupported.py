@@ -20,7 +20,3 @@ def load_model(model_name: str, config: str = "", files: object = None) -> NoRet
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> NoReturn:
     raise unsupported("unload_model")
-
-
-def is_model_ready(model_name: str, model_version: str = "") -> NoReturn:
-    raise unsupported("is_model_ready")

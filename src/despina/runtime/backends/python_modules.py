@@ -1,0 +1,93 @@
+"""Imports a model.py, so that both `import helper` and `from . import helper` find the files beside it."""
+
+import builtins
+import functools
+import importlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import itertools
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from despina.runtime.backend import ModelSource
+
+_numbers = itertools.count(1)
+_installed_path = list(sys.path)
+
+
+def import_model(source: ModelSource) -> ModuleType:
+    folders = [str(source.directory / str(source.version)), str(source.directory)]
+    sys.path += folders  # last, as in Triton: an installed package wins over a file of the same name
+    parts = source.file.relative_to(source.directory).with_suffix("").parts
+    loader = importlib.machinery.SourceFileLoader
+    if source.in_group:
+        space = _PrivateSpace(folders)
+        name = ".".join([space.package, *parts[1:]])
+        spec = importlib.util.spec_from_file_location(name, source.file, loader=space.loader(name, str(source.file)))
+    else:
+        name = ".".join(parts)  # VERSION.model
+        spec = importlib.util.spec_from_file_location(name, source.file, loader=loader(name, str(source.file)))
+    assert spec and spec.loader
+    importlib.import_module(name.rpartition(".")[0])
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class _PrivateSpace(importlib.abc.MetaPathFinder):
+    """Models that share a process may each have a `utils.py`.
+
+    So a model's files become a package of their own, and its modules get an `__import__` that looks there.
+    """
+
+    def __init__(self, folders: list[str]) -> None:
+        self.package = f"_despina_model_{next(_numbers)}"
+        self._folders = folders
+        self._builtins = {**vars(builtins), "__import__": self._import}
+        self._is_own = functools.cache(self._look_up)
+        spec = importlib.machinery.ModuleSpec(self.package, None, is_package=True)
+        spec.submodule_search_locations = folders
+        sys.modules[self.package] = importlib.util.module_from_spec(spec)
+        sys.meta_path.insert(0, self)
+
+    def loader(self, name: str, path: str) -> importlib.machinery.SourceFileLoader:
+        return _Loader(name, path, self._builtins)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if not fullname.startswith(f"{self.package}."):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(fullname, path)
+        if spec and spec.origin and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            spec.loader = self.loader(fullname, spec.origin)
+        return spec
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if level or not self._is_own(top):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
+        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+
+    def _look_up(self, name: str) -> bool:
+        find = importlib.machinery.PathFinder.find_spec
+        if name in sys.builtin_module_names or not find(name, self._folders):
+            return False
+        installed = find(name, _installed_path)
+        return not (installed and installed.loader)  # a bare folder on the path is no package to yield to
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def __init__(self, name: str, path: str, own_builtins: dict[str, Any]) -> None:
+        super().__init__(name, path)
+        self._builtins = own_builtins
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self._builtins
+        super().exec_module(module)

@@ -1,0 +1,194 @@
+"""A model's calls to the server: BLS requests and questions."""
+
+import collections
+import contextlib
+import itertools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from despina.core import datatypes, wire
+from despina.core.arena import Heap
+from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.frames import (
+    ASK,
+    CALL_CANCEL,
+    CALL_CREDIT,
+    FINAL,
+    INFER,
+    MARK,
+    MAY_NOT_WAIT,
+    STREAMED,
+    WINDOW,
+    credits_for,
+)
+from despina.core.memo import Memo
+from despina.core.tensors import pack_strings
+from despina.core.wire import ResultHeader, WorkHeader
+from despina.runtime import scope
+from despina.runtime.backend import Answer, Output, to_array
+from despina.runtime.batches import copy_to_arena
+from despina.runtime.channel import Answers, Channel
+from despina.runtime.direct import Callee, DirectCalls, header_of, key_of
+from despina.runtime.in_arena import arena_view
+
+
+class ServerLink:
+    """One for a worker, used from any thread."""
+
+    def __init__(self, channel: Channel, heap: Heap) -> None:
+        self.channel = channel
+        self.direct = DirectCalls()
+        self.result_headers: Memo[bytes, ResultHeader] = Memo()
+        self._heap = heap
+        self._numbers = itertools.count(1)
+        self._call_headers: Memo[tuple[Any, ...], bytes] = Memo()
+        self._wanted: threading.Semaphore | None = None
+
+    def call(self, callee: Callee, terms: WorkHeader, request_id: bytes, inputs: list[Output]) -> Answer | ServingError:
+        """Waits for the one response."""
+        if self.direct.models and (result := self.direct.try_call(callee, terms, request_id, inputs)) is not None:
+            if scope.running.runner is None or scope.running.runner.batch is None:
+                self.send_counts()  # otherwise they go with the batch's results
+            return result
+        return self.begin(callee, terms, request_id, inputs, streamed=False).next()
+
+    def begin(
+        self, callee: Callee, terms: WorkHeader, request_id: bytes, inputs: list[Output], streamed: bool
+    ) -> "Call":
+        try:
+            buffers, shared = self._buffers(inputs)
+            key = (shared, key_of(callee, terms, inputs))
+            header = self._call_headers.get(key)
+            if header is None:
+                header = wire.encode_call(header_of(callee, terms, inputs, shared))
+                self._call_headers.remember(key, header, len(header))
+        except ServingError as error:
+            call = Call(self, 0)
+            call.answers.append((FINAL, [b"", wire.encode_error(error)]))
+            return call
+        member, stack = scope.member(), scope.running.stack
+        flags = STREAMED * streamed
+        if not stack or (streamed and member.decoupled):
+            flags |= MAY_NOT_WAIT
+        waiters = [number for _, number in stack] or ([] if member.decoupled else [member.number])
+        call = Call(self, next(self._numbers))
+        parts = [MARK.pack(call.number, flags), struct.pack(f"{len(waiters)}H", *waiters), header, request_id, *buffers]
+        self.channel.send(INFER, member.number, parts)
+        return call
+
+    def notify(self, topic: str, payload: object) -> None:
+        """Never waits for the server."""
+        self.channel.send_soon(ASK, 0, [MARK.pack(0, 0), wire.dump([topic, payload])])
+
+    def ask(self, topic: str, payload: object) -> Any:
+        """Raises ServingError."""
+        call = Call(self, next(self._numbers))
+        self.channel.send(ASK, 0, [MARK.pack(call.number, 0), wire.dump([topic, payload])])
+        return wire.decode_reply(call.next_parts()[1])["value"]
+
+    def send_counts(self) -> None:
+        self.notify("direct_calls", self.direct.take_counts())
+
+    def read_for_wakers(self) -> None:
+        """An event loop cannot wait on the channel, so a thread does for it."""
+        if self._wanted is None:
+            self._wanted = threading.Semaphore(0)
+            threading.Thread(target=self._read_when_wanted, args=[self._wanted], daemon=True).start()
+        self._wanted.release()
+
+    def _read_when_wanted(self, wanted: threading.Semaphore) -> None:
+        wakers = self.channel.wakers
+        while wanted.acquire():
+            self.channel.wait_until(lambda: not wakers)
+            while self.channel.ended and wakers:
+                wakers.popitem()[1]()
+
+    def _buffers(self, inputs: Sequence[Output]) -> tuple[list[Buffer], bool]:
+        """And whether any is the model's own array still, rather than a copy."""
+        buffers: list[Buffer] = []
+        shared = False
+        for _, datatype, array in inputs:
+            if datatype is datatypes.BYTES:
+                buffers.append(pack_strings(array.ravel().tolist()))
+            elif array.nbytes < LARGE_BYTES:
+                buffers.append(array.tobytes())
+            elif (view := arena_view(array)) is not None:
+                buffers.append(view)
+                shared = True
+            else:
+                buffers.append(copy_to_arena(self._heap, array))
+        return buffers, shared
+
+
+class Call:
+    """Its answers, in order. Letting go of it before the last one cancels it."""
+
+    __slots__ = ("_link", "_read", "answers", "ended", "number")
+
+    def __init__(self, link: ServerLink, number: int) -> None:
+        self._link = link
+        self._read = 0
+        self.number = number
+        self.ended = False
+        self.answers: Answers = collections.deque()
+        link.channel.answers[number] = self.answers
+
+    def next(self) -> Answer | ServingError:
+        parts = self.next_parts()
+        encoded = bytes(parts[1])
+        if not encoded:
+            return (), None
+        headers = self._link.result_headers
+        try:
+            header = headers.get(encoded) or headers.remember(encoded, wire.decode_result(encoded), len(encoded))
+            outputs = [(spec[0], spec[1], to_array(spec, parts[at])) for at, spec in enumerate(header.outputs, 2)]
+        except ServingError as error:
+            return error.detached()
+        return outputs, header.parameters
+
+    def next_parts(self) -> Sequence[Buffer]:
+        channel = self._link.channel
+        channel.wait_until(self.answers.__len__)
+        if not self.answers:
+            self.ended = True
+            return b"", wire.encode_error(ServingError(Code.UNAVAILABLE, "the server is shutting down"))
+        flags, parts = self.answers.popleft()
+        if flags & FINAL:
+            self.ended = True
+        else:
+            self._read += credits_for(parts)
+            if self._read >= WINDOW // 4:
+                channel.send(CALL_CREDIT, 0, [MARK.pack(self.number, self._read)])
+                self._read = 0
+        return parts
+
+    async def arrival(self) -> None:
+        """Returns when `next` need not wait."""
+        import asyncio  # most workers never need it
+
+        loop, arrived, channel = asyncio.get_running_loop(), asyncio.Event(), self._link.channel
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        try:
+            while not (self.answers or channel.ended):
+                arrived.clear()
+                channel.wakers[self.number] = wake
+                if not self.answers:  # it may have come just before the waker was there
+                    self._link.read_for_wakers()
+                    await arrived.wait()
+        finally:
+            channel.wakers.pop(self.number, None)
+
+    def cancel(self) -> None:
+        if not self.ended:
+            self._link.channel.send_soon(CALL_CANCEL, 0, [MARK.pack(self.number, 0)])
+
+    def __del__(self) -> None:
+        self._link.channel.answers.pop(self.number, None)
+        self.cancel()

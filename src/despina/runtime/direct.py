@@ -1,0 +1,193 @@
+"""Calls between the models of a worker group: the one way into a model that is not through the engine."""
+
+import json
+import threading
+from time import monotonic_ns
+from typing import Any
+
+from despina.core import datatypes, wire
+from despina.core.errors import Code, ServingError
+from despina.core.memo import Memo
+from despina.core.requests import RequestHeader, request_header
+from despina.core.signature import Signature, reshaped
+from despina.core.tensors import TensorSpec, object_array, pack_strings, unpack_strings
+from despina.core.validation import check_request
+from despina.core.wire import WorkHeader
+from despina.runtime import scope
+from despina.runtime.backend import Answer, Batch, Config, Instance, Output, Pending
+from despina.runtime.batches import execute
+
+Callee = tuple[str, int]  # a model's name, and its version or -1
+
+
+def key_of(callee: Callee, terms: WorkHeader, inputs: list[Output]) -> tuple[Any, ...]:
+    """Equal for calls that have equal headers."""
+    key = [callee, terms.outputs, terms.parameters, terms.timeout_us, terms.correlation_id, terms.flags]
+    for name, datatype, array in inputs:
+        key += (name, datatype, array.shape)
+    return tuple(key)
+
+
+def header_of(callee: Callee, terms: WorkHeader, inputs: list[Output], shares_inputs: bool) -> RequestHeader:
+    """Raises ServingError."""
+    name, version = callee
+    specs = [TensorSpec(name, datatype, array.shape) for name, datatype, array in inputs]
+    outputs: list[tuple[str, dict[str, object]]] = [(name, {}) for name in sorted(terms.outputs)]
+    header = request_header(name, "" if version < 0 else str(version), specs, outputs, json.loads(terms.parameters))
+    header.timeout_us = max(terms.timeout_us, 0) or header.timeout_us
+    header.correlation_id = terms.correlation_id or header.correlation_id
+    header.flags |= terms.flags
+    header.shares_inputs = shares_inputs
+    return header
+
+
+class _Model:
+    def __init__(self, member: scope.Member, config: Config, instance: Instance, lock: threading.Lock) -> None:
+        self.member = member
+        self.instance = instance
+        self.lock = lock
+        self.signature = Signature.from_config(config, member.source.version)
+        self.reshapes = any(port.model_shape != port.client_shape for port in self.signature.outputs.values())
+        self.headers: Memo[tuple[Any, ...], WorkHeader] = Memo()
+
+    def check(self, key: tuple[Any, ...], header: RequestHeader) -> WorkHeader:
+        inputs, rows = check_request(header, self.signature)
+        outputs = frozenset(header.outputs or self.signature.outputs)
+        parameters = wire.dump_parameters(header.parameters)
+        terms = (header.timeout_us, header.correlation_id, header.flags)
+        work = WorkHeader(tuple(inputs), outputs, rows, parameters, *terms, shares_inputs=True)
+        return self.headers.remember(key, work, 64 * len(inputs) + len(parameters))
+
+    def for_caller(self, header: WorkHeader, answer: Answer) -> Answer:
+        """What the engine would have made of the answer."""
+        outputs = []
+        for name, datatype, array in answer[0]:
+            if name in header.outputs:
+                if datatype is datatypes.BYTES:
+                    array = object_array(unpack_strings(pack_strings(array.ravel().tolist())), array.shape)
+                elif self.instance.keeps_outputs:
+                    array = array.copy()
+                if self.reshapes:
+                    port = self.signature.outputs[name]
+                    array = array.reshape(reshaped(array.shape, port.model_shape, port.client_shape) or array.shape)
+                outputs.append((name, datatype, array))
+        return outputs, answer[1]
+
+
+class _Handover:
+    """Where the caller of a direct call waits for the one response of a sender."""
+
+    def __init__(self) -> None:
+        self.outcome: Answer | ServingError = ServingError(Code.INTERNAL, "the model dropped its response sender")
+        self.done = threading.Event()
+
+
+class _DirectSender:
+    def __init__(self, handover: _Handover) -> None:
+        self.ended = False
+        self._handover = handover
+
+    def send(self, outcome: Answer | ServingError | None, final: bool) -> None:
+        self.ended = True
+        if isinstance(outcome, tuple):
+            outcome = [(name, datatype, array.copy()) for name, datatype, array in outcome[0]], outcome[1]
+        self._handover.outcome = outcome or self._handover.outcome
+        self._handover.done.set()
+
+    def is_cancelled(self) -> bool:
+        return False
+
+    def retire(self) -> None:
+        """Its caller goes on to the next run."""
+
+    def discard(self) -> None:
+        """Its caller has the answer from `execute`."""
+
+    def __del__(self) -> None:
+        self._handover.done.set()
+
+
+class DirectCalls:
+    """Also the Origin of the batches that it runs."""
+
+    def __init__(self) -> None:
+        self.models: dict[Callee, _Model] = {}
+        self.uncounted: dict[tuple[_Model, int], list[int]] = {}  # by rows: successes, failures, total and model time
+        self._counting = threading.Lock()
+        self._handovers: dict[Batch, _Handover] = {}
+
+    def add(self, member: scope.Member, config: Config, instance: Instance, lock: threading.Lock) -> None:
+        """Leaves out a model whose requests the engine has to see."""
+        limited = any("rate_limiter" in group for group in config["instance_group"])
+        cached = config.get("response_cache", {}).get("enable")
+        if not (member.decoupled or limited or cached or "sequence_batching" in config):
+            source = member.source
+            self.models[source.name, source.version] = model = _Model(member, config, instance, lock)
+            if source.is_newest:
+                self.models[source.name, -1] = model
+
+    def try_call(
+        self, callee: Callee, terms: WorkHeader, request_id: bytes, inputs: list[Output]
+    ) -> Answer | ServingError | None:
+        """None if the callee is not here, or is busy: the engine can queue and batch, and finds deadlocks."""
+        model = self.models.get(callee)
+        if model is None or not model.lock.acquire(False):
+            return None
+        began_ns, rows, infer_ns = monotonic_ns(), 0, 0
+        result: Answer | ServingError
+        stack = scope.running.stack
+        stack.append((model.member, model.member.number))
+        try:
+            key = key_of(callee, terms, inputs)
+            header = model.headers.get(key) or model.check(key, header_of(callee, terms, inputs, True))
+            rows = header.rows
+            result, infer_ns = self._run(model, header, request_id, inputs)
+        except ServingError as error:
+            result = error.detached()
+        finally:
+            stack.pop()
+            model.lock.release()
+        with self._counting:
+            counts = self.uncounted.get((model, rows)) or self.uncounted.setdefault((model, rows), [0, 0, 0, 0])
+            if isinstance(result, tuple):
+                counts[0] += 1
+                counts[2] += monotonic_ns() - began_ns
+                counts[3] += infer_ns
+            else:
+                counts[1] += 1
+        return result
+
+    def take_counts(self) -> list[Any]:
+        with self._counting:
+            uncounted, self.uncounted = self.uncounted, {}
+        return [
+            [model.member.source.name, model.member.source.version, rows, *counts]
+            for (model, rows), counts in uncounted.items()
+        ]
+
+    def is_cancelled(self, batch: Batch, position: int) -> bool:
+        """As through the engine: once nobody is left who wants the caller's batch."""
+        runner = scope.running.runner
+        outer = runner and runner.batch
+        return bool(outer) and all(runner.is_cancelled(outer, each) for each in range(len(outer.requests)))
+
+    def open_sender(self, batch: Batch, position: int) -> _DirectSender:
+        return _DirectSender(self._handovers.setdefault(batch, _Handover()))
+
+    def _run(
+        self, model: _Model, header: WorkHeader, request_id: bytes, inputs: list[Output]
+    ) -> tuple[Answer | ServingError, int]:
+        arrays: list[Any] = []
+        for _, datatype, array in inputs:
+            arrays.append(pack_strings(array.ravel().tolist()) if datatype is datatypes.BYTES else array)
+        while True:
+            batch = Batch([(header, request_id, arrays)], self)
+            (outcome,) = execute(model.instance, batch, model.signature.model_name)
+            batch.close()
+            handover = self._handovers.pop(batch, None) if self._handovers else None
+            if outcome is Pending.WITH_SENDER and handover:
+                handover.done.wait()
+                outcome = handover.outcome
+            if not isinstance(outcome, Pending):
+                infer_ns = max(batch.ended_ns - batch.started_ns, 0)
+                return model.for_caller(header, outcome) if isinstance(outcome, tuple) else outcome, infer_ns
