@@ -7,12 +7,12 @@ from time import monotonic
 from typing import cast
 
 from despina.core.limits import KIB
-from despina.transport.grpc_call import Call, GrpcService, Session, StreamReceiver, UnaryHandler
+from despina.transport.grpc_call import Call, GrpcService, Pacer, Session, StreamReceiver, UnaryHandler
 from despina.transport.grpc_wire import Status
 from despina.transport.listener import Connections
 from despina.transport.low_water import LowWater
 
-__all__ = ["Call", "GrpcConnection", "GrpcService", "Status", "StreamReceiver", "UnaryHandler"]
+__all__ = ["Call", "GrpcConnection", "GrpcService", "Pacer", "Status", "StreamReceiver", "UnaryHandler"]
 
 # How long a closing connection waits to hear from its peer.
 PATIENCE_SECONDS = 0.5

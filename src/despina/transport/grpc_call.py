@@ -42,6 +42,19 @@ class StreamReceiver(Protocol):
         """The client has sent its last message."""
 
 
+class Pacer(Protocol):
+    """Sets the pace of a long-lived streaming call. Nothing comes once the call has ended."""
+
+    def is_full(self) -> bool:
+        """Whether the next request message has to wait for `Call.resume`. The client's window is then withheld."""
+
+    def sent(self) -> None:
+        """`Call.unsent_bytes` has fallen: to nothing, unless responses are compressed."""
+
+    def wind_down(self) -> None:
+        """The server is stopping, and waits for the call to end. This may come more than once."""
+
+
 # Gets the one request message: `bytes` below LARGE_BYTES, and from there on a view that `allocate` returned.
 UnaryHandler = Callable[["Call", Buffer], None]
 
@@ -82,23 +95,40 @@ class Session(Connection):
             self.arriving = 0
         return 0 if space is None else len(space)
 
+    def refuse_new_streams(self) -> None:
+        super().refuse_new_streams()
+        for call in list(self.streams.values()):
+            if isinstance(call, Call) and call.pacer is not None:
+                call.pacer.wind_down()
+
     def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> "Call":
         return Call(self, stream_id, headers, receiving)
 
 
 class Call(Stream):
-    """One call. Handlers use `metadata`, `timeout`, `on_cancel`, `reply`, `send` and `finish`.
+    """One call. Handlers use `metadata`, `timeout`, `on_cancel`, `pacer`, `reply`, `send` and `finish`.
 
     The last three may be called at any time on the loop, and do nothing once the call has ended. A buffer given to
     them may be borrowed until it is written, and must not change. `on_cancel` is called once if anything else
     ends the call: a reset, a lost connection, a bad message, a limit, or an exception in a handler.
     """
 
-    __slots__ = ("_compressor", "_ended", "_handler", "_headers", "_reader", "_receiver", "_session", "on_cancel")
+    __slots__ = (
+        "_compressor",
+        "_ended",
+        "_handler",
+        "_headers",
+        "_reader",
+        "_receiver",
+        "_session",
+        "on_cancel",
+        "pacer",
+    )
 
     def __init__(self, session: Session, stream_id: int, metadata: Headers, receiving: bool) -> None:
         Stream.__init__(self, stream_id, metadata, receiving, session.sender.initial_window)
         self.on_cancel: Callable[[], None] | None = None
+        self.pacer: Pacer | None = None
         self._session = session
         self._ended = False
         self._headers = RESPONSE_HEADERS  # empty once they are sent
@@ -112,6 +142,16 @@ class Call(Stream):
         """The seconds that the client would wait when it sent the call. Nothing here enforces it."""
         text = self.metadata.get("grpc-timeout")
         return None if text is None else grpc_wire.parse_timeout(text)
+
+    @property
+    def unsent_bytes(self) -> int:
+        """Of this call's messages: what waits for the client's window, for the socket, or to be compressed."""
+        return self._session.sender.waiting_bytes(self) + (0 if self._compressor is None else self._compressor.backlog)
+
+    def resume(self) -> None:
+        """Goes on with request messages, unless something still holds them up."""
+        if self._reader is not None:
+            self._reader.resume()
 
     def reply(self, head: bytes, *parts: Buffer) -> None:
         """Sends the concatenation of the arguments as one message, and ends the call with OK."""
@@ -188,8 +228,9 @@ class Call(Stream):
         return self._reader is None or not self._reader.held_up
 
     def drained(self) -> None:
-        if self._reader is not None:
-            self._reader.resume()
+        if self.pacer is not None:
+            self.pacer.sent()
+        self.resume()
 
     def aborted(self) -> None:
         on_cancel = self.on_cancel if not self._ended else None
@@ -221,6 +262,8 @@ class Call(Stream):
         self._session.refill(self)
 
     def is_congested(self) -> bool:
+        if self.pacer is not None and self.pacer.is_full():
+            return True
         sender = self._session.sender
         compressing = 0 if self._compressor is None else self._compressor.backlog
         return sender.backlog + compressing > CONGESTED_BYTES and (compressing > 0 or sender.is_waiting(self))
@@ -278,7 +321,7 @@ class Call(Stream):
         self._headers = b""
         if trailers:
             self._compressor = None
-        elif self._reader is not None and self._reader.held_up:
+        elif self.pacer is not None or (self._reader is not None and self._reader.held_up):
             asyncio.get_running_loop().call_soon(self.drained)  # not now: a handler may be in the middle of `send`
 
     def _refuse(self, status: Status, message: str, http_status: int = 200) -> None:
@@ -300,7 +343,7 @@ class Call(Stream):
     def _end(self) -> None:
         """Lets go of all that refers back to the call, so that it and its buffers are freed without the collector."""
         self._ended = True
-        self.on_cancel = self._receiver = None
+        self.on_cancel = self.pacer = self._receiver = None
         if self._reader is not None:
             self._reader.close()
             self._reader = None

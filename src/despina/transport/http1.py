@@ -13,6 +13,7 @@ from despina.core.limits import KIB, MAX_HEADER_BYTES
 from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.transport.http1_parsing import BLANK_LINE, ChunkedBody, Head, HttpError, check_head_start, parse_head
+from despina.transport.http1_stream import ResponseStream
 from despina.transport.listener import Connections
 from despina.transport.low_water import LowWater
 
@@ -30,7 +31,7 @@ class Route(Protocol):
     def too_large(self) -> HttpError: ...
 
     def handle(self, connection: "HttpConnection", body: Buffer) -> None:
-        """Calls `connection.respond` once, now or later."""
+        """Calls `connection.respond` or `connection.respond_in_pieces` once, now or later."""
 
 
 # With the size of the body, if that is small and within the route's limit.
@@ -73,6 +74,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._body: memoryview | None = None  # a large one, while it arrives
         self._filled = 0
         self._chunked: ChunkedBody | None = None
+        self._stream: ResponseStream | None = None
         self._answering = False
         self._parsing = False
         self._writable = True
@@ -108,6 +110,16 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._close_after_response()
         elif self._unread and not self._parsing:
             asyncio.get_running_loop().call_soon(self._resume)
+
+    def respond_in_pieces(self, start: bytes) -> ResponseStream:
+        """Like `respond`, for a body that is yet to be made. `on_disconnect` holds until the stream is ended."""
+        head = self._head
+        chunked = head is not None and not head.is_http10
+        closing = self._last_request or not (chunked and head and head.keep_alive)
+        start += b"Connection: close\r\n" * closing + b"Transfer-Encoding: chunked\r\n" * chunked + b"\r\n"
+        self._stream = ResponseStream(self._transport, start, chunked, functools.partial(self._end_stream, closing))
+        self._stream.congested = not self._writable
+        return self._stream
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -149,6 +161,8 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._writable = False
+        if self._stream:
+            self._stream.set_congested(True)
 
     def resume_writing(self) -> None:
         self._writable = True
@@ -162,7 +176,22 @@ class HttpConnection(asyncio.BufferedProtocol):
     def abort(self) -> None:
         self._transport.abort()
 
+    def _end_stream(self, closing: bool) -> None:
+        self._head = self._stream = self.on_disconnect = None
+        self._answering = False
+        if self.closed or self._transport.is_closing():
+            return
+        if closing:
+            self._close_after_response()
+            return
+        if self._last_request:  # the drain began after the client was told that it may keep the connection
+            self.close_when_idle()
+        if self._unread and not self._parsing:
+            asyncio.get_running_loop().call_soon(self._resume)
+
     def _resume(self) -> None:
+        if self._stream and self._writable:
+            self._stream.set_congested(False)
         if not self._reading and not self._transport.is_closing():
             self._reading = True
             self._transport.resume_reading()

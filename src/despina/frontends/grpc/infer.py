@@ -2,19 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
-from despina.core.memo import Memo
-from despina.core.requests import Buffers, ResponseHeader, Scalar
+from despina.core.requests import Buffers, ResponseHeader
 from despina.engine.background import spawn
 from despina.engine.engine import Engine
 from despina.engine.request import Request
 from despina.frontends.grpc import calls
 from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
 from despina.frontends.grpc.infer_request import Decoded, MessageReader
-from despina.schema import message_class
+from despina.frontends.grpc.infer_response import Descriptions
 from despina.transport.grpc import Call
 
 
@@ -22,7 +20,7 @@ class InferMethod:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._reader = MessageReader()
-        self._descriptions: Memo[ResponseHeader, bytes] = Memo()
+        self._descriptions = Descriptions()
 
     def handle(self, call: Call, message: Buffer) -> None:
         request = _GrpcRequest(call, self._descriptions)
@@ -50,16 +48,12 @@ class InferMethod:
 class _GrpcRequest(Request):
     __slots__ = ("_call", "_descriptions")
 
-    def __init__(self, call: Call, descriptions: Memo[ResponseHeader, bytes]) -> None:
+    def __init__(self, call: Call, descriptions: Descriptions) -> None:
         self._call = call
         self._descriptions = descriptions
 
     def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
-        # Fields may come in any order, so the id and the tensors follow a description that is encoded once.
-        description = self._descriptions.get(header)
-        if description is None:
-            description = _describe(header)
-            self._descriptions.remember(header, description, len(description))
+        description = self._descriptions.get(header) or self._descriptions.make(header)
         parts: list[Buffer] = [field_start(ID_TAG, len(self.id)), self.id] if self.id else []
         for buffer in buffers:
             parts.append(field_start(RAW_OUTPUT_TAG, len(buffer)))
@@ -68,18 +62,3 @@ class _GrpcRequest(Request):
 
     def fail(self, error: ServingError) -> None:
         calls.fail(self._call, error)
-
-
-def _describe(header: ResponseHeader) -> bytes:
-    encoded: bytes = message_class("inference.ModelInferResponse")(
-        model_name=header.model_name,
-        model_version=header.model_version,
-        parameters={name: _parameter(value) for name, value in header.parameters.items()},
-        outputs=[{"name": name, "datatype": datatype.name, "shape": shape} for name, datatype, shape in header.outputs],
-    ).SerializeToString()
-    return encoded
-
-
-def _parameter(value: Scalar) -> dict[str, Any]:
-    kind = {bool: "bool", float: "double", str: "string"}.get(type(value))
-    return {f"{kind or ('int64' if int(value) < 2**63 else 'uint64')}_param": value}

@@ -1,5 +1,6 @@
 """Reads a ModelInferRequest."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from despina.core import datatypes
 from despina.core.buffers import Buffer
-from despina.core.errors import invalid, listing
+from despina.core.errors import ServingError, invalid, listing
 from despina.core.limits import MAX_DESCRIPTION_BYTES, MAX_MESSAGE_BYTES
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, RequestHeader, refuse_shared_memory, request_header
@@ -102,6 +103,15 @@ class MessageReader:
             buffers.append(_pack_contents(_spec(tensor), tensor.contents))
             tensor.ClearField("contents")
         return self._header(message.SerializeToString(), buffers), request_id, buffers
+
+
+def id_of_refused(message: Buffer) -> bytes:
+    """The id of a request that could not be read, if that much of it can be."""
+    with contextlib.suppress(ServingError):
+        cut = cut_infer_request(message)
+        if cut.id_index is not None:
+            return _checked_id(splitter(cut)(message)[2 * cut.id_index + 1])
+    return b""
 
 
 def _checked_id(request_id: Buffer) -> bytes:

@@ -7,6 +7,7 @@ from despina.engine.engine import Engine
 from despina.frontends.grpc import calls, health
 from despina.frontends.grpc.infer import InferMethod
 from despina.frontends.grpc.reflection import reflection_handlers
+from despina.frontends.grpc.stream_infer import StreamInferMethod
 from despina.transport.grpc import GrpcService
 
 _SERVICE = "inference.GRPCInferenceService"
@@ -19,7 +20,10 @@ def kserve_service(engine: Engine, max_input_bytes: int, compress_responses: boo
             **calls.unary_handlers(_SERVICE, _methods(engine)),
             **health.health_handlers(engine),
         },
-        streaming=reflection_handlers([_SERVICE, health.SERVICE]),
+        streaming={
+            f"/{_SERVICE}/ModelStreamInfer": StreamInferMethod(engine).open,
+            **reflection_handlers([_SERVICE, health.SERVICE]),
+        },
         allocate=engine.allocate,
         max_decompressed_bytes=max_input_bytes,
         response_compression=compress_responses,

@@ -13,8 +13,8 @@ from despina.core.errors import invalid, listing, quote
 from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, refuse_shared_memory, request_header
-from despina.core.tensors import TensorSpec, input_spec, pack_strings
 from despina.core.signature import Signature
+from despina.core.tensors import TensorSpec, input_spec, pack_strings
 from despina.frontends.http import json_text
 from despina.frontends.http.json_stencil import Stencil
 from despina.frontends.http.json_tensors import decode_data, flat_decoder

@@ -15,7 +15,6 @@ STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _STRING_OR_NON_FINITE = re.compile(STRING.pattern + rb"|(NaN|-?Infinity)", re.DOTALL)
 # Each is rewritten as a number that is valid JSON but out of any range, so that only float data can take it.
 NON_FINITE = {b"NaN": b"7e77777", b"-Infinity": b"-8e88888", b"Infinity": b"9e99999"}
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _PARENTHESES = bytes.maketrans(b"[]{}", b"()()")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -52,10 +51,16 @@ def _repaired(text: bytes) -> bytes:
     return text
 
 
+def outside_strings(text: bytes, wanted: bytes) -> bytes:
+    """Those of the `wanted` characters that are in no string, found without parsing."""
+    others = bytes(range(256)).translate(None, wanted + b'"')
+    # Escapes go first, and then all others: what lies between a pair of quotes is in a string.
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
+    return STRING.sub(b"", marks.replace(b'""', b""))
+
+
 def _check_structure(text: bytes) -> None:
-    # Escapes go first, and then all but quotes and brackets: what lies between a pair of quotes is in a string.
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_BRACKETS.replace(b'"', b""))
-    brackets = STRING.sub(b"", marks.replace(b'""', b""))
+    brackets = outside_strings(text, b"[]{}")
     if brackets.count(b"{") > MAX_JSON_OBJECTS:
         raise invalid(f"the request's JSON has more than {MAX_JSON_OBJECTS} objects")
     nesting = brackets.translate(_PARENTHESES)

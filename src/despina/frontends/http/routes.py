@@ -12,6 +12,7 @@ from despina.core.errors import Code, ServingError, quote
 from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.engine.engine import Engine
 from despina.frontends.http import json_text
+from despina.frontends.http.generate import GenerateRoute, GenerateService
 from despina.frontends.http.infer import InferRoute, InferService
 from despina.frontends.http.plain_route import PlainRoute, Refusal, Response, wrong_method
 from despina.frontends.http.responses import error_response, json_response
@@ -20,8 +21,8 @@ from despina.transport.http1_parsing import Head, HttpError
 
 _MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
 _INFER = re.compile(_MODEL + "/infer")
+_GENERATE = re.compile(_MODEL + "/generate(_stream)?")
 _UNSUPPORTED = {
-    re.compile(_MODEL + "/generate(?:_stream)?"): "the generate extension",
     re.compile(r"/v2/(?:system|cuda)sharedmemory/.*"): "shared memory",
     re.compile(r"/v2(?:/models/[^/]+)?/trace/setting"): "tracing",
     re.compile(r"/v2/logging"): "changing log settings",
@@ -43,6 +44,7 @@ class _Routes:
     def __init__(self, engine: Engine, max_input_bytes: int) -> None:
         self._engine = engine
         self._infer = InferService(engine, max_input_bytes)
+        self._generate = GenerateService(engine, max_input_bytes)
         # Each handler takes its pattern's groups, and then the body.
         table: list[tuple[str, str, Callable[..., Awaitable[Response]]]] = [
             ("GET", r"/v2", self._server_metadata),
@@ -59,11 +61,14 @@ class _Routes:
         self._table = [(method, re.compile(pattern), handler) for method, pattern, handler in table]
 
     def find(self, head: Head) -> Route:
-        if match := _INFER.fullmatch(head.path):
-            try:
+        try:
+            if match := _INFER.fullmatch(head.path):
                 return wrong_method(head, "POST") or InferRoute(self._infer, head, *_arguments(match))
-            except ServingError as error:
-                return Refusal(error)
+            if match := _GENERATE.fullmatch(head.path):
+                model, version, suffix = _arguments(match)
+                return wrong_method(head, "POST") or GenerateRoute(self._generate, head, model, version, bool(suffix))
+        except ServingError as error:
+            return Refusal(error)
         for method, pattern, handler in self._table:
             if match := pattern.fullmatch(head.path):
                 answer = functools.partial(handler, *_arguments(match))

@@ -102,6 +102,10 @@ class Sender:
     def is_waiting(self, stream: Stream) -> bool:
         return stream.id in self._outboxes
 
+    def waiting_bytes(self, stream: Stream) -> int:
+        outbox = self._outboxes.get(stream.id)
+        return 0 if outbox is None else outbox.size
+
     def write(self, frames: bytes) -> None:
         """Sends frames that flow control does not apply to."""
         self._ready += frames

@@ -1,0 +1,260 @@
+"""The ModelStreamInfer method: any number of requests and their responses, on one call."""
+
+import asyncio
+import collections
+from collections.abc import Callable, Sequence
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.limits import KIB, MIB
+from despina.core.requests import Buffers, ResponseHeader
+from despina.engine.background import spawn
+from despina.engine.engine import Engine
+from despina.engine.request import Flow, Request
+from despina.frontends.grpc import calls
+from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
+from despina.frontends.grpc.infer_request import Decoded, MessageReader, id_of_refused
+from despina.frontends.grpc.infer_response import Descriptions, describe
+from despina.transport.grpc import Call
+
+# Of one stream's unanswered requests. At either, the next is not read.
+MAX_UNANSWERED_REQUESTS = 4096
+MAX_UNANSWERED_BYTES = 256 * MIB
+
+_CONGESTED_BYTES = 256 * KIB
+_LONGEST_ERROR = 64 * KIB  # characters; well within the 4 MiB that clients take by default
+
+# The fields of a ModelStreamInferResponse.
+_ERROR_TAG = 0x0A
+_RESPONSE_TAG = 0x12
+
+# Each is one entry of a ModelInferResponse's `parameters`.
+_FINAL, _NOT_FINAL = (describe(ResponseHeader("", "", (), {"triton_final_response": it})) for it in (True, False))
+
+# A message in pieces, or an error that is to end the call.
+_Output = Sequence[Buffer] | ServingError
+
+
+class StreamInferMethod:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.reader = MessageReader()
+        self.descriptions = Descriptions()
+
+    def open(self, call: Call) -> "_Stream":
+        return _Stream(self, call)
+
+
+class _Stream:
+    """One call. A decoupled model's responses leave as they come; all others wait for their request's turn."""
+
+    def __init__(self, method: StreamInferMethod, call: Call) -> None:
+        self._engine = method.engine
+        self._reader = method.reader
+        self._call = call
+        self.descriptions = method.descriptions
+        self.errors_end_call = call.metadata.get("triton_grpc_error", "").lower() == "true"
+        self._flow = Flow()
+        self._unanswered: set[_StreamRequest] = set()
+        self._unanswered_bytes = 0
+        self._line: collections.deque[_StreamRequest] = collections.deque()  # those that are answered in order
+        self._decoding = False
+        self._half_closed = False
+        self._winding_down = False
+        self._closed = False
+        call.pacer = self
+        call.on_cancel = self._close
+
+    # What the call tells its receiver and its pacer.
+
+    def message(self, data: Buffer) -> None:
+        try:
+            if self._winding_down:
+                raise _shutting_down()
+            decoded = self._reader.read(data)
+        except ServingError as error:
+            self._refuse(data, error)
+            return
+        if isinstance(decoded, tuple):
+            self._submit(decoded, len(data))
+        else:
+            self._decoding = True  # later requests wait, since those of a sequence must keep their order
+            spawn(self._read_in_thread(data, decoded), self._abort)
+
+    def end(self) -> None:
+        self._half_closed = True
+        self._finish_if_done()
+
+    def is_full(self) -> bool:
+        return (
+            self._decoding
+            or len(self._unanswered) >= MAX_UNANSWERED_REQUESTS
+            or self._unanswered_bytes >= MAX_UNANSWERED_BYTES
+        )
+
+    def sent(self) -> None:
+        if self._flow.held and self._call.unsent_bytes <= _CONGESTED_BYTES:
+            self._flow.release()
+
+    def wind_down(self) -> None:
+        self._winding_down = True
+        self._finish_if_done()
+
+    # What its requests tell it.
+
+    def put(self, request: "_StreamRequest", output: _Output) -> None:
+        if request.waiting is None:
+            self._emit(output)
+        else:
+            request.waiting.append(output)
+
+    def ended(self, request: "_StreamRequest") -> None:
+        request.has_ended = True
+        line = self._line
+        was_full = self.is_full()
+        if request.flow:
+            self._forget(request)
+        while line and line[0].has_ended:
+            self._forget(line.popleft())
+            if line:
+                waiting, line[0].waiting = line[0].waiting, None
+                for output in waiting or ():
+                    self._emit(output)
+        if was_full:
+            asyncio.get_running_loop().call_soon(self._call.resume)  # not now: the engine is in mid-batch
+        self._finish_if_done()
+
+    async def _read_in_thread(self, data: Buffer, read: Callable[[], Decoded]) -> None:
+        try:
+            decoded = await asyncio.to_thread(read)
+        except ServingError as error:
+            self._refuse(data, error)
+        else:
+            if not self._closed:
+                self._submit(decoded, len(data))
+        self._decoding = False
+        self._call.resume()
+        self._finish_if_done()
+
+    def _submit(self, decoded: Decoded, size: int) -> None:
+        header, request_id, buffers = decoded
+        try:
+            decoupled = self._engine.catalog.find(header.model_name, header.model_version).decoupled
+        except ServingError:
+            decoupled = False  # the engine is about to refuse it
+        request = self._add(request_id, size, decoupled)
+        request.header, request.buffers = header, buffers
+        self._engine.infer(request)
+        request.admitted = True
+
+    def _refuse(self, data: Buffer, error: ServingError) -> None:
+        self._add(id_of_refused(data), len(data), decoupled=False).fail(error)
+
+    def _add(self, request_id: bytes, size: int, decoupled: bool) -> "_StreamRequest":
+        request = _StreamRequest(self, request_id, size, self._flow if decoupled else None)
+        self._unanswered.add(request)
+        self._unanswered_bytes += size
+        if not decoupled:
+            if self._line:
+                request.waiting = []
+            self._line.append(request)
+        return request
+
+    def _forget(self, request: "_StreamRequest") -> None:
+        self._unanswered.remove(request)
+        self._unanswered_bytes -= request.size
+
+    def _emit(self, output: _Output) -> None:
+        if isinstance(output, ServingError):
+            self._abort(output)
+            return
+        call = self._call
+        call.send(b"", *output)
+        if call.unsent_bytes > _CONGESTED_BYTES:
+            self._flow.hold()
+
+    def _finish_if_done(self) -> None:
+        if self._unanswered or self._decoding:
+            return
+        if self._half_closed:
+            self._call.finish()
+        elif self._winding_down:
+            self._abort(_shutting_down())
+
+    def _abort(self, error: ServingError) -> None:
+        calls.fail(self._call, error)
+        self._close()
+
+    def _close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            # Not now: the engine may be in the middle of one of these very requests.
+            asyncio.get_running_loop().call_soon(self._cancel_all)
+
+    def _cancel_all(self) -> None:
+        for request in list(self._unanswered):
+            if not request.has_ended:
+                request.cancel()
+        self._flow.release()
+
+
+class _StreamRequest(Request):
+    __slots__ = ("_id_field", "_stream", "admitted", "flow", "has_ended", "size", "waiting")
+
+    def __init__(self, stream: _Stream, request_id: bytes, size: int, flow: Flow | None) -> None:
+        self._stream = stream
+        self.id = request_id
+        self._id_field = field_start(ID_TAG, len(request_id)) + request_id if request_id else b""
+        self.size = size
+        self.flow = flow
+        self.admitted = self.has_ended = False
+        self.waiting: list[_Output] | None = None  # a list for as long as it is not this request's turn
+
+    def send(self, header: ResponseHeader, buffers: Buffers, flag: bytes = _NOT_FINAL) -> None:
+        stream = self._stream
+        description = (stream.descriptions.get(header) or stream.descriptions.make(header)) + flag + self._id_field
+        parts: list[Buffer] = [b"", description]
+        size = len(description)
+        for buffer in buffers:
+            start = field_start(RAW_OUTPUT_TAG, len(buffer))
+            parts += (start, buffer)
+            size += len(start) + len(buffer)
+        parts[0] = field_start(_RESPONSE_TAG, size)
+        stream.put(self, parts)
+
+    def send_error(self, error: ServingError) -> None:
+        self._put_error(error, _NOT_FINAL)
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self.send(header, buffers, _FINAL)
+        self._stream.ended(self)
+
+    def finish(self) -> None:
+        header = self.header
+        if header.wants_empty_final:
+            response = describe(ResponseHeader(header.model_name, header.model_version, (), {}))
+            self._stream.put(self, _field(_RESPONSE_TAG, response + _FINAL + self._id_field))
+        self._stream.ended(self)
+
+    def fail(self, error: ServingError) -> None:
+        # As from Triton, a refusal has no final flag and never ends the call.
+        self._put_error(error, _FINAL if self.admitted else b"")
+        self._stream.ended(self)
+
+    def _put_error(self, error: ServingError, flag: bytes) -> None:
+        if flag and self._stream.errors_end_call:
+            self._stream.put(self, error.detached())
+            return
+        text = error.message or error.code.name  # without a text, clients would take it for a response
+        if len(text) > _LONGEST_ERROR:
+            text = f"{text[: _LONGEST_ERROR // 2]} [...] {text[-_LONGEST_ERROR // 2 :]}"
+        parts = (*_field(_ERROR_TAG, text.encode(errors="replace")), *_field(_RESPONSE_TAG, flag + self._id_field))
+        self._stream.put(self, parts)
+
+
+def _field(tag: int, value: bytes) -> tuple[bytes, bytes]:
+    return field_start(tag, len(value)), value
+
+
+def _shutting_down() -> ServingError:
+    return ServingError(Code.UNAVAILABLE, "the server is shutting down")

@@ -1,0 +1,195 @@
+"""POST /v2/models/NAME/generate and generate_stream."""
+
+import asyncio
+import collections
+import functools
+from collections.abc import Callable
+
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError, invalid, quote
+from despina.core.requests import Buffers, ResponseHeader
+from despina.engine.background import INLINE_BYTES, spawn
+from despina.engine.engine import Engine
+from despina.engine.request import Flow, Request
+from despina.frontends.http.generate_request import Decoded, GenerateReader
+from despina.frontends.http.generate_response import EVENT, Templates, error_event, id_member
+from despina.frontends.http.responses import error_response, status_of
+from despina.transport.http1 import HttpConnection, response_start
+from despina.transport.http1_parsing import Head, HttpError
+from despina.transport.http1_stream import ResponseStream
+
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
+_UNBUFFERED = b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"  # or nginx would gather the events
+
+
+class GenerateService:
+    """What all generate routes share."""
+
+    def __init__(self, engine: Engine, max_input_bytes: int) -> None:
+        self.engine = engine
+        self.max_input_bytes = max_input_bytes
+        self.reader = GenerateReader()
+        self.replies = Templates()
+        self.events = Templates(EVENT)
+
+
+class GenerateRoute:
+    """Raises ServingError for a head that it cannot serve."""
+
+    aligned_offset = 0
+
+    def __init__(self, service: GenerateService, head: Head, model: str, version: str, streams: bool) -> None:
+        encoding = head.headers.get("content-encoding", "")
+        if encoding.lower() not in ("", "identity"):
+            raise invalid(f"generate takes no compressed body, got Content-Encoding {quote(encoding)}")
+        self._service = service
+        self._model = model
+        self._version = version
+        self._request_class = _StreamedRequest if streams else _SingleRequest
+        self.body_limit = service.max_input_bytes
+
+    def too_large(self) -> HttpError:
+        problem = f"the request's body exceeds the maximum allowed input size of {self.body_limit} bytes"
+        return HttpError(400, f"{problem}; raise --http-max-input-size")
+
+    def handle(self, connection: HttpConnection, body: Buffer) -> None:
+        service = self._service
+        request = self._request_class(service, connection)
+        try:
+            signature = service.engine.catalog.find(self._model, self._version).signature
+            read = functools.partial(service.reader.read, signature, self._version, body)
+            decoded = None if len(body) > INLINE_BYTES else read()
+        except ServingError as error:
+            request.fail(error)
+            return
+        if decoded:
+            request.submit(decoded)
+        else:
+            spawn(request.submit_from_thread(read), request.fail)
+
+
+class _GenerateRequest(Request):
+    __slots__ = ("_admitted", "_connection", "_id_member", "_service")
+
+    _id_member: bytes
+
+    def __init__(self, service: GenerateService, connection: HttpConnection) -> None:
+        self._service = service
+        self._connection = connection
+        self._admitted = False
+
+    def submit(self, decoded: Decoded) -> None:
+        self.header, self.id, self.buffers = decoded
+        self._id_member = id_member(self.id)
+        self._connection.on_disconnect = self.cancel
+        self._service.engine.infer(self)
+        self._admitted = True
+
+    async def submit_from_thread(self, read: Callable[[], Decoded]) -> None:
+        decoded = await asyncio.to_thread(read)
+        if not self._connection.closed:
+            self.submit(decoded)
+
+    def fail(self, error: ServingError) -> None:
+        self._connection.respond(*error_response(error))
+
+
+class _SingleRequest(_GenerateRequest):
+    __slots__ = ()
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        templates, connection = self._service.replies, self._connection
+        template = templates.get(header) or templates.make(header)
+
+        async def respond_from_thread() -> None:
+            connection.respond(response_start(200), await asyncio.to_thread(template, self._id_member, buffers))
+
+        if sum(map(len, buffers)) > INLINE_BYTES:
+            connection.on_disconnect = None
+            spawn(respond_from_thread(), self.fail)
+        else:
+            connection.respond(response_start(200), template(self._id_member, buffers))
+
+
+class _StreamedRequest(_GenerateRequest):
+    """Each response is an event. The first fixes the status."""
+
+    __slots__ = ("_backlog", "_ended", "_stream", "_templates", "flow")
+
+    flow: Flow
+
+    def __init__(self, service: GenerateService, connection: HttpConnection) -> None:
+        super().__init__(service, connection)
+        self.flow = Flow()
+        self._templates = service.events
+        self._stream: ResponseStream | None = None
+        # A large event that a thread is writing, and those that came after it.
+        self._backlog: collections.deque[bytes | Callable[[], bytes]] = collections.deque()
+        self._ended = False
+
+    def send(self, header: ResponseHeader, buffers: Buffers) -> None:
+        template = self._templates.get(header) or self._templates.make(header)
+        stream = self._stream or self._begin(200)
+        size = 0
+        for buffer in buffers:
+            size += len(buffer)
+        if size > INLINE_BYTES:
+            self._defer(stream, functools.partial(template, self._id_member, buffers))
+        elif self._backlog:
+            self._backlog.append(template(self._id_member, buffers))
+        else:
+            stream.write(template(self._id_member, buffers))
+
+    def send_error(self, error: ServingError) -> None:
+        stream = self._stream or self._begin(status_of(error))
+        if self._backlog:
+            self._backlog.append(error_event(error))
+        else:
+            stream.write(error_event(error))
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self.send(header, buffers)
+        self.finish()
+
+    def finish(self) -> None:
+        self._ended = True
+        self._connection.on_disconnect = None
+        if not self._backlog:
+            (self._stream or self._begin(200)).end()
+
+    def fail(self, error: ServingError) -> None:
+        if self._admitted or self._stream:
+            self.send_error(error)
+            self.finish()
+        else:
+            super().fail(error)  # as from Triton, a refusal is plain JSON
+
+    def _begin(self, status: int) -> ResponseStream:
+        self._stream = stream = self._connection.respond_in_pieces(response_start(status, _EVENT_STREAM) + _UNBUFFERED)
+        stream.on_pressure = self._pace
+        self._pace()
+        return stream
+
+    def _pace(self) -> None:
+        if self._backlog or (self._stream and self._stream.congested):
+            self.flow.hold()
+        elif self.flow.held:
+            self.flow.release()
+
+    def _defer(self, stream: ResponseStream, make_event: Callable[[], bytes]) -> None:
+        self._backlog.append(make_event)
+        if len(self._backlog) == 1:
+            self._pace()
+            spawn(self._write_backlog(stream), lambda error: self._connection.abort())
+
+    async def _write_backlog(self, stream: ResponseStream) -> None:
+        backlog = self._backlog
+        while backlog:
+            if not self._connection.closed:
+                event = backlog[0]
+                stream.write(event if isinstance(event, bytes) else await asyncio.to_thread(event))
+            backlog.popleft()
+        if self._ended:
+            stream.end()
+        else:
+            self._pace()

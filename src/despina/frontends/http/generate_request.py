@@ -1,0 +1,132 @@
+"""Reads the body of a generate request: one JSON object, whose keys are inputs and parameters alike."""
+
+import math
+
+import msgspec
+
+from despina.core import datatypes
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.core.memo import Memo
+from despina.core.requests import RequestHeader, request_header
+from despina.core.signature import Port, Signature
+from despina.core.tensors import Shape, TensorSpec
+from despina.frontends.http import json_text
+from despina.frontends.http.json_tensors import decode_data
+
+MAX_KEYS = 65_536
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+Decoded = tuple[RequestHeader, bytes, list[Buffer]]  # with the request's id, and its inputs
+_Parameters = tuple[tuple[str, bytes], ...]  # each value as its JSON
+
+
+class GenerateReader:
+    def __init__(self) -> None:
+        self._headers: Memo[tuple[str, str, tuple[TensorSpec, ...], _Parameters], RequestHeader] = Memo()
+
+    def read(self, signature: Signature, version: str, body: Buffer) -> Decoded:
+        text = bytes(body)
+        if text.count(b":") > MAX_KEYS and len(json_text.outside_strings(text, b":")) > MAX_KEYS:
+            raise invalid(f"the request's JSON has more than {MAX_KEYS} keys")
+        members = json_text.decode(text, _OBJECT)
+        request_id = _request_id(members, signature)
+
+        specs: list[TensorSpec] = []
+        buffers: list[Buffer] = []
+        others: list[tuple[str, bytes]] = []
+        size = 0
+        for name, value in _flattened(members, signature):
+            if port := signature.inputs.get(name):
+                spec, buffer = _tensor(port, bytes(value))
+                specs.append(spec)
+                buffers.append(buffer)
+                size += len(name)
+            else:
+                others.append((name, bytes(value)))
+                size += len(name) + len(value)
+        if (total := size + len(request_id)) > MAX_DESCRIPTION_BYTES:
+            raise invalid(
+                f"apart from tensor data, the request has {total} bytes; the limit is {MAX_DESCRIPTION_BYTES}"
+            )
+
+        key = (signature.model_name, version, tuple(specs), tuple(others))
+        header = self._headers.get(key)
+        if header is None:
+            parameters = {name: _parameter(name, value, signature) for name, value in others}
+            header = request_header(signature.model_name, version, specs, (), parameters)
+            self._headers.remember(key, header, size + len(version))
+        return header, request_id, buffers
+
+
+def _request_id(members: dict[str, msgspec.Raw], signature: Signature) -> bytes:
+    """Takes the id out, so that the rest is the same from one request to the next."""
+    if "id" not in members or "id" in signature.inputs:
+        return b""
+    text = bytes(members.pop("id"))
+    try:
+        return msgspec.json.decode(text, type=str).encode()
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise invalid(f"'id' must be a string, got {_shown(text)}") from None
+
+
+def _flattened(members: dict[str, msgspec.Raw], signature: Signature) -> list[tuple[str, msgspec.Raw]]:
+    """A key means the same under `parameters` as at the top."""
+    if "parameters" not in members or "parameters" in signature.inputs:
+        return [*members.items()]
+    text = bytes(members.pop("parameters"))
+    if not text.startswith(b"{"):
+        raise invalid(f"'parameters' must be an object, got {_shown(text)}")
+    return [*members.items(), *json_text.decode(text, _OBJECT).items()]
+
+
+def _parameter(name: str, text: bytes, signature: Signature) -> object:
+    if text.startswith((b"[", b"{", b"null")):
+        raise invalid(
+            f"parameter {quote(name)} has invalid type: it must be a string, a number or a boolean, "
+            f"got {_shown(text)}. Only an input takes an array{suggestion(name, signature.inputs)}, "
+            f"and those of model '{signature.model_name}' are {listing(signature.inputs)}"
+        )
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise invalid(f"parameter {quote(name)} must be a finite number or a UTF-8 string") from None
+
+
+def _tensor(port: Port, text: bytes) -> tuple[TensorSpec, bytes]:
+    if not text.startswith(b"["):
+        text, count = b"[%b]" % text, 1
+    else:
+        marks = json_text.outside_strings(text, b"[,") if port.datatype is datatypes.BYTES else text
+        if marks.count(b"[") > 1 and port.client_shape.count(-1) > 1:
+            raise invalid(
+                f"input {quote(port.name)} has the shape {list(port.client_shape)}, and generate fills only its last "
+                "variable dimension; give a flat array, or use the infer route, which takes a shape"
+            )
+        count = marks.count(b",") + 1 if text.strip(b"[], \t\r\n") else 0
+    spec = TensorSpec(port.name, port.datatype, _shape(port, count))
+    try:
+        return spec, decode_data(spec, text)
+    except ServingError as error:
+        raise invalid(error.message.removeprefix("'data' of ")) from None
+
+
+def _shape(port: Port, count: int) -> Shape:
+    """What the fixed dimensions leave over goes to the last variable one. Other variable ones are 1."""
+    dims = port.client_shape
+    shape = [abs(size) for size in dims]
+    fixed = math.prod(shape)
+    if -1 in dims and fixed:
+        shape[len(dims) - 1 - dims[::-1].index(-1)] = count // fixed
+    if math.prod(shape) != count:
+        wanted = f"a multiple of {fixed}" if -1 in dims else fixed
+        raise invalid(
+            f"input {quote(port.name)} has the shape {list(dims)}, so it takes {wanted} elements, got {count}"
+        )
+    return tuple(shape)
+
+
+def _shown(text: bytes) -> str:
+    return text[:100].decode(errors="replace")
