@@ -17,7 +17,7 @@ from despina.frontends.grpc.infer_request import Decoded, MessageReader, id_of_r
 from despina.frontends.grpc.infer_response import Descriptions, describe
 from despina.transport.grpc import Call
 
-# Of one stream's unanswered requests. At either, the next is not read.
+# Of one stream's unanswered requests, with the responses that wait for their turn. At either, the next is not read.
 MAX_UNANSWERED_REQUESTS = 4096
 MAX_UNANSWERED_BYTES = 256 * MIB
 
@@ -105,8 +105,11 @@ class _Stream:
     def put(self, request: "_StreamRequest", output: _Output) -> None:
         if request.waiting is None:
             self._emit(output)
-        else:
-            request.waiting.append(output)
+            return
+        request.waiting.append(output)
+        size = 0 if isinstance(output, ServingError) else sum(map(len, output))
+        request.size += size
+        self._unanswered_bytes += size
 
     def ended(self, request: "_StreamRequest") -> None:
         request.has_ended = True
@@ -230,14 +233,12 @@ class _StreamRequest(Request):
         self._stream.ended(self)
 
     def finish(self) -> None:
-        header = self.header
-        if header.wants_empty_final:
-            response = describe(ResponseHeader(header.model_name, header.model_version, (), {}))
-            self._stream.put(self, _field(_RESPONSE_TAG, response + _FINAL + self._id_field))
+        if self.header.wants_empty_final:
+            self._stream.put(self, self._empty_response(_FINAL))
         self._stream.ended(self)
 
     def fail(self, error: ServingError) -> None:
-        # As from Triton, a refusal has no final flag and never ends the call.
+        # As from Triton, a refusal has only the id, and never ends the call.
         self._put_error(error, _FINAL if self.admitted else b"")
         self._stream.ended(self)
 
@@ -248,8 +249,12 @@ class _StreamRequest(Request):
         text = error.message or error.code.name  # without a text, clients would take it for a response
         if len(text) > _LONGEST_ERROR:
             text = f"{text[: _LONGEST_ERROR // 2]} [...] {text[-_LONGEST_ERROR // 2 :]}"
-        parts = (*_field(_ERROR_TAG, text.encode(errors="replace")), *_field(_RESPONSE_TAG, flag + self._id_field))
-        self._stream.put(self, parts)
+        response = self._empty_response(flag) if flag else _field(_RESPONSE_TAG, self._id_field)
+        self._stream.put(self, (*_field(_ERROR_TAG, text.encode(errors="replace")), *response))
+
+    def _empty_response(self, flag: bytes) -> tuple[bytes, bytes]:
+        names = describe(ResponseHeader(self.header.model_name, self.header.model_version, (), {}))
+        return _field(_RESPONSE_TAG, names + flag + self._id_field)
 
 
 def _field(tag: int, value: bytes) -> tuple[bytes, bytes]:

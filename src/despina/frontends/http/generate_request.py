@@ -47,25 +47,24 @@ class GenerateReader:
             else:
                 others.append((name, bytes(value)))
                 size += len(name) + len(value)
-        if (total := size + len(request_id)) > MAX_DESCRIPTION_BYTES:
-            raise invalid(
-                f"apart from tensor data, the request has {total} bytes; the limit is {MAX_DESCRIPTION_BYTES}"
-            )
+        if size > MAX_DESCRIPTION_BYTES:
+            raise invalid(f"apart from tensor data, the request has {size} bytes; the limit is {MAX_DESCRIPTION_BYTES}")
 
         key = (signature.model_name, version, tuple(specs), tuple(others))
         header = self._headers.get(key)
         if header is None:
             parameters = {name: _parameter(name, value, signature) for name, value in others}
             header = request_header(signature.model_name, version, specs, (), parameters)
-            self._headers.remember(key, header, size + len(version))
+            if not request_id:  # or it would never come again
+                self._headers.remember(key, header, size + len(version))
         return header, request_id, buffers
 
 
 def _request_id(members: dict[str, msgspec.Raw], signature: Signature) -> bytes:
-    """Takes the id out, so that the rest is the same from one request to the next."""
+    """As in Triton, the id is a parameter as well."""
     if "id" not in members or "id" in signature.inputs:
         return b""
-    text = bytes(members.pop("id"))
+    text = bytes(members["id"])
     try:
         return msgspec.json.decode(text, type=str).encode()
     except (msgspec.DecodeError, UnicodeDecodeError):
