@@ -22,6 +22,7 @@ from despina.runtime.pb_utils.messages import (
     get_input_tensor_by_name,
     get_output_tensor_by_name,
 )
+from despina.runtime.pb_utils.metrics import MetricFamily
 from despina.runtime.pb_utils.model_config import (
     ModelConfig,
     get_input_config_by_name,
@@ -29,7 +30,7 @@ from despina.runtime.pb_utils.model_config import (
     using_decoupled_model_transaction_policy,
 )
 from despina.runtime.pb_utils.tensor import Tensor
-from despina.runtime.pb_utils.unsupported import MetricFamily, load_model, unload_model
+from despina.runtime.pb_utils.unsupported import load_model, unload_model
 
 TRITONSERVER_MEMORY_CPU = _messages.MemoryType.CPU
 TRITONSERVER_MEMORY_GPU = _messages.MemoryType.GPU

@@ -123,8 +123,7 @@ def test_bf16_needs_ml_dtypes_for_numpy_but_not_for_dlpack(monkeypatch):
     [
         (pb_utils.get_model_dir, "in a unit test, patch it"),
         (lambda: pb_utils.load_model("other"), "load_model is not supported"),
-        (lambda: pb_utils.MetricFamily("n", "d", pb_utils.MetricFamily.COUNTER), "MetricFamily.* is not supported"),
-        (lambda: pb_utils.InferenceRequest().get_response_sender(), "return the responses from execute"),
+        (lambda: pb_utils.InferenceRequest().get_response_sender(), "only on a request that `execute` was given"),
     ],
 )
 def test_what_cannot_work_says_why(call, message):

@@ -115,6 +115,7 @@ class Instance(Protocol):
     """Runs one batch at a time."""
 
     hooks: Mapping[str, Callable[..., object]]  # the model's optional methods, for the server to call
+    needs_own_thread: bool  # so it cannot be called directly
     keeps_outputs: bool  # it may use an output's array again
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:

@@ -117,10 +117,10 @@ class DirectCalls:
         self._handovers: dict[Batch, _Handover] = {}
 
     def add(self, member: scope.Member, config: Config, instance: Instance, lock: threading.Lock) -> None:
-        """Leaves out a model whose requests the engine has to see."""
+        """Leaves out a model whose requests the engine has to see, or that cannot run on its caller's thread."""
         limited = any("rate_limiter" in group for group in config["instance_group"])
         cached = config.get("response_cache", {}).get("enable")
-        if not (member.decoupled or limited or cached or "sequence_batching" in config):
+        if not (instance.needs_own_thread or member.decoupled or limited or cached or "sequence_batching" in config):
             source = member.source
             self.models[source.name, source.version] = model = _Model(member, config, instance, lock)
             if source.is_newest:

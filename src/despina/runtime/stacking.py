@@ -18,7 +18,7 @@ Run = Callable[[dict[str, Array], list[str]], Sequence[Output]]
 
 
 class StackedInstance:
-    keeps_outputs = False
+    needs_own_thread = keeps_outputs = False
 
     def __init__(self, config: Config, run: Run) -> None:
         self.hooks: dict[str, Callable[..., object]] = {}

@@ -1,5 +1,6 @@
 """Runs a model.py."""
 
+import inspect
 import json
 import threading
 from collections.abc import Awaitable, Coroutine, Sequence
@@ -70,6 +71,7 @@ class PythonInstance:
         self._model_name = config["name"]
         self._decoupled = using_decoupled_model_transaction_policy(config)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # its caller's may be running a loop
         self.hooks = {name: hook for name in _HOOKS if callable(hook := getattr(model, name, None))}
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
