@@ -9,11 +9,11 @@ from cache import converted_t5
 TRANSLATE = Path(__file__).parent / "translate"
 PARTS = ("encoder", "decoder", "decoder_with_past")
 
-# The server reads each part's inputs and outputs from its ONNX file.
+# The server reads each part's inputs and outputs from its ONNX file. One instance each: a worker group has as many
+# processes as its largest member has instances.
 PART_CONFIG = """\
 backend: "onnxruntime"
-max_batch_size: 0
-instance_group [{ kind: KIND_CPU }]
+instance_group [{ kind: KIND_CPU count: 1 }]
 """
 WORKER_GROUP = 'parameters { key: "worker_group" value { string_value: "t5" } }\n'
 
