@@ -29,6 +29,7 @@ def test_a_call_is_answered_and_counted(server):
     for key in ("inference_count", "execution_count"):
         assert after[key] - before[key] == 2
     assert after["inference_stats"]["success"]["count"] - before["inference_stats"]["success"]["count"] == 2
+    assert "no effect" not in server.log
     assert len(server.workers()) == (1 if server.grouped else 5)
     # Only a request that went through the engine has waited in its queue.
     assert (after["inference_stats"]["queue"]["ns"] == before["inference_stats"]["queue"]["ns"]) == server.grouped

@@ -78,6 +78,7 @@ def test_a_caller_that_dies_mid_call_cancels_it_and_leaks_no_block(serve, tmp_pa
     held = y(request('negate', np.ones(20 << 20)).exec())
     request('scribbler', held, request_id='wait').async_exec().close()
     waiting = request('scribbler', held, request_id='wait').exec(decoupled=True)
+    pb_utils.is_model_ready('negate')  # by its answer, the server has read both calls
     os._exit(3)
     """
     assert "exited with code 3" in server.infer("caller", ("CODE", "BYTES", [1], [code])).error

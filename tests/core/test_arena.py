@@ -149,3 +149,14 @@ def test_under_random_sending_keeping_and_dropping_nothing_is_overwritten_or_lea
         kept.clear()
     pair.settle()
     assert resident(pair.arena) == 0
+
+
+def test_a_block_that_a_worker_hands_back_outlives_that_worker():
+    pair = Pair()
+    block = pair.heap.allocate(MIB)
+    block[:] = b"b" * MIB
+    (borrowed,) = carry(pair.server, pair.worker, [block])
+    del block
+    (handed_back,) = carry(pair.worker, pair.server, [borrowed])
+    pair.server.close()
+    assert handed_back == b"b" * MIB

@@ -17,6 +17,7 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from despina.core.arena import Heap, Lease, locate
 from despina.core.buffers import LARGE_BYTES, Buffer
@@ -77,7 +78,7 @@ class FrameCodec:
         self._heap = heap
         self._their_lease = their_lease
         self._on_return_due = on_return_due
-        self._lent: dict[int, Buffer] = {}
+        self._lent: dict[int, tuple[int, Any]] = {}  # by loan number: the address, and a view
         self._loan_numbers = itertools.count()
         self.returns_due: collections.deque[int] = collections.deque()
         self._pieces: list[bytes] = []  # of a frame that has not all arrived
@@ -146,13 +147,19 @@ class FrameCodec:
                 loans.append((index, number, *place, len(part)))
                 small[index] = part
         # Only now that nothing can fail is anything on loan.
-        for index, number, *_ in loans:
-            self._lent[number], small[index] = small[index], b""
+        for index, number, address, _, _ in loans:
+            self._lent[number], small[index] = (address, small[index]), b""
         return small, b"".join([_LOAN.pack(*loan) for loan in loans])
 
     def _borrow(self, parts: list[Buffer], loans: bytes) -> list[Buffer]:
+        ours = dict(list(self._lent.values()))
         for index, number, address, start, size in _LOAN.iter_unpack(loans):
-            block = self._heap.arena.view(address, functools.partial(self._give_back, number, self._their_lease))
+            if address in ours:
+                # A block that comes back is held through our own hold: theirs would end if they died.
+                block = memoryview(ours[address].obj).cast("B")
+                self._give_back(number, None)
+            else:
+                block = self._heap.arena.view(address, functools.partial(self._give_back, number, self._their_lease))
             parts[index] = block[start : start + size]
         return parts
 

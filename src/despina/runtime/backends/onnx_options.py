@@ -65,7 +65,7 @@ def make_options(ort: Any, source: ModelSource) -> tuple[Any, Any]:
         else:  # it would fail every run
             logger.warning("%s: the model has no arena %s to shrink", _ARENA_SHRINKAGE, quote(arena))
     for key in parameters:
-        if not is_option(key):
+        if not is_option(key) and key != "worker_group":
             logger.warning("the parameter %s has no effect on ONNX Runtime here%s", quote(key), suggestion(key, _KNOWN))
     return session, run
 
