@@ -10,8 +10,11 @@ from despina.engine.dispatcher import BatchDispatcher, Dispatcher
 from despina.engine.executor import Gate
 from despina.engine.model import Model
 from despina.engine.outputs import Outputs
+from despina.engine.sequence_tensors import SequenceTensors
+from despina.engine.sequences import SequenceDispatcher
 from despina.engine.warmup import warm_up
 from despina.repository.model import ModelDefinition, ModelDraft
+from despina.scheduling.sequence_policy import SequencePolicy
 from despina.workers.supervisor import Tenant, all_or_none
 from despina.workers.worker import Instance
 
@@ -25,10 +28,21 @@ MakeGate = Callable[[ModelDefinition], Gate | None]
 class HostedModel(Model):
     dispatcher: Dispatcher
 
-    def __init__(self, definition: ModelDefinition, version: int, tenants: list[Tenant], gate: Gate | None) -> None:
+    def __init__(
+        self,
+        definition: ModelDefinition,
+        version: int,
+        tenants: list[Tenant],
+        gate: Gate | None,
+        sequence_tensors: SequenceTensors | None = None,
+    ) -> None:
         super().__init__(definition, version)
-        self._outputs = Outputs(self.signature, definition.labels)
-        self.dispatcher = BatchDispatcher(self.name, self.policy, self._outputs, self.statistics, gate)
+        self._outputs = Outputs(sequence_tensors.signature if sequence_tensors else self.signature, definition.labels)
+        if sequence_tensors:
+            policy = SequencePolicy.from_config(definition.config)
+            self.dispatcher = SequenceDispatcher(policy, sequence_tensors, self._outputs, self.statistics, gate)
+        else:
+            self.dispatcher = BatchDispatcher(self.name, self.policy, self._outputs, self.statistics, gate)
         if all(group["passive"] for group in definition.config["instance_group"]):
             error = ServingError(Code.UNAVAILABLE, f"model '{self.name}' has only passive instances")
             self.dispatcher.refuse_all(error)
@@ -42,8 +56,11 @@ class HostedModel(Model):
             # Auto-complete cannot change the instances, so all workers can start at once and the first can do it.
             findings = await all_or_none(tenant.open() for tenant in tenants)
             definition = await asyncio.to_thread(draft.finish, findings[0])
-            model = HostedModel(definition, version, tenants, make_gate(definition))
-            warm = functools.partial(warm_up, definition, model.signature, model._outputs)
+            tensors = None
+            if "sequence_batching" in definition.config:
+                tensors = await asyncio.to_thread(SequenceTensors, definition.config, version, draft.path)
+            model = HostedModel(definition, version, tenants, make_gate(definition), tensors)
+            warm = functools.partial(warm_up, definition, (tensors or model).signature, model._outputs)
             await all_or_none(tenant.start(definition.config, warm, model.dispatcher) for tenant in tenants)
         except BaseException as error:
             timeout = _FINALIZE_AFTER_FAILED_LOAD_SECONDS if isinstance(error, ServingError) else 0

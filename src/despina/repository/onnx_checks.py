@@ -6,6 +6,7 @@ from despina.core.errors import listing, quote, suggestion
 from despina.repository.faults import Report
 from despina.repository.fields import FieldPath, Key, shape_text
 from despina.repository.onnx_graph import Graph, GraphTensor
+from despina.repository.sequences import sequence_tensors
 from despina.repository.tensors import declared_tensors, inner_dims, type_name
 
 _PLAIN_TENSOR = "export the model with a plain tensor there"
@@ -26,6 +27,7 @@ def check_against_graph(config: Any, graph: Graph, report: Report) -> None:
         elif declared.dims and not (kind == "output" and declared.name in scattered):
             _check_shape(declared, actual, config.max_batch_size, path, report)
     _check_batch_inputs(config, graph, report)
+    _check_sequence_tensors(config, graph, report)
     _check_warmup_names(config, graph, report)
     _check_nothing_is_missing(config, graph, report)
 
@@ -123,6 +125,27 @@ def _check_batch_inputs(config: Any, graph: Graph, report: Report) -> None:
             fed.add(name)
 
 
+def _check_sequence_tensors(config: Any, graph: Graph, report: Report) -> None:
+    batched = config.max_batch_size > 0
+    for kind, name, config_type, dims, path in sequence_tensors(config):
+        actual = _find(name, kind, graph, path, report) if name else None
+        if actual is None:
+            continue
+        subject = f"{kind} {quote(name)} of this {path[1]}"
+        if config_type != actual.config_type:
+            problem = f"{subject} is {config_type} here, but {actual.config_type or actual.datatype} in the ONNX file"
+            report.fault(path, f"{problem}; give the two one type")
+        elif actual.shape and (
+            (batched and not actual.can_batch) or not _agrees(dims, actual.shape[batched:], is_input=False)
+        ):
+            problem = f"{subject} has the shape {[-1] * batched + dims} here, but {actual.shape} in the ONNX file"
+            report.fault(path, f"{problem}; give the two one shape")
+        for index, sample in enumerate(config.model_warmup if kind == "input" and not actual.optional else ()):
+            if sample.batch_size and name not in sample.inputs:
+                problem = f"this warm-up lacks {quote(name)}, which the server supplies only to a sequence's requests"
+                report.fault(("model_warmup", index), f'{problem}; add inputs {{ key: "{name}" value {{ ... }} }}')
+
+
 def _check_warmup_names(config: Any, graph: Graph, report: Report) -> None:
     declared = {tensor.name for tensor in config.input}
     for index, sample in enumerate(config.model_warmup):
@@ -132,6 +155,7 @@ def _check_warmup_names(config: Any, graph: Graph, report: Report) -> None:
 
 def _check_nothing_is_missing(config: Any, graph: Graph, report: Report) -> None:
     fed = {tensor.name for tensor in config.input} | {name for item in config.batch_input for name in item.target_name}
+    fed |= {tensor.name for tensor in sequence_tensors(config) if tensor.kind == "input"}
     if not fed <= set(graph["input"]):
         return  # a wrong name is reported already, and is most likely meant for the missing input
     batched = config.max_batch_size > 0

@@ -7,6 +7,7 @@ from despina.core.errors import quote
 from despina.repository.backends import ONNX
 from despina.repository.faults import Report
 from despina.repository.onnx_graph import Graph, GraphTensor
+from despina.repository.sequences import sequence_tensors
 from despina.repository.tensors import declared_tensors, inner_dims
 
 _BATCH_SETTING = "default-max-batch-size"
@@ -27,9 +28,11 @@ def complete_from_graph(config: Any, graph: Graph, settings: Mapping[str, Mappin
             config.max_batch_size = _default_max_batch_size(settings, report)
         if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
+    supplied = {tensor.name for tensor in sequence_tensors(config) if tensor.kind == "input"}
     if not config.input and not config.batch_input:
         for tensor in usable["input"]:
-            _declare(config, "input", tensor, report)
+            if tensor.name not in supplied:
+                _declare(config, "input", tensor, report)
     if not config.output:
         for tensor in graph["output"].values():
             if tensor.config_type:

@@ -1,0 +1,71 @@
+"""How one instance makes a batch of its sequences' next requests: Triton's direct and oldest strategies."""
+
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
+
+from despina.scheduling.dynamic import DynamicBatcher, Waiting
+from despina.scheduling.sequence_policy import SequencePolicy
+
+T = TypeVar("T", bound=Waiting)
+
+
+class Strategy(Protocol[T]):
+    def offer(self, item: T, slot: int) -> None:
+        """`item` is the next request of the sequence in that slot, and may run."""
+
+    def withdraw(self, item: T) -> None: ...
+
+    def take_batch(self, now_ns: int) -> Sequence[T | None]:
+        """Empty if it is better to wait. None stands for a row that has to be filled."""
+
+    def next_batch_ns(self) -> int | None:
+        """After `take_batch` has chosen to wait: until when, if nothing else is offered."""
+
+    def stop_gathering(self) -> None: ...
+
+
+class Direct(Generic[T]):
+    """A sequence's slot is its row in every batch, so that the model can keep state by row."""
+
+    def __init__(self, policy: SequencePolicy) -> None:
+        self._least_ready = policy.least_utilization * policy.slots * (1 - 1e-6)  # the share had only 32 bits
+        self._delay_ns = policy.max_delay_ns
+        self._slots: dict[T, int] = {}  # in the order of their offers, so that no shape starves
+        self._due_ns: int | None = None
+
+    def offer(self, item: T, slot: int) -> None:
+        self._slots[item] = slot
+
+    def withdraw(self, item: T) -> None:
+        del self._slots[item]
+
+    def take_batch(self, now_ns: int) -> Sequence[T | None]:
+        self._due_ns = None
+        if not self._slots:
+            return ()
+        shape_key = next(iter(self._slots)).terms.shape_key
+        ready = {slot: item for item, slot in self._slots.items() if item.terms.shape_key == shape_key}
+        if len(ready) < self._least_ready:
+            due_ns = min(item.arrival_ns for item in self._slots) + self._delay_ns
+            if now_ns < due_ns:
+                self._due_ns = due_ns
+                return ()
+        for item in ready.values():
+            del self._slots[item]
+        return [ready.get(slot) for slot in range(max(ready) + 1)]
+
+    def next_batch_ns(self) -> int | None:
+        return self._due_ns
+
+    def stop_gathering(self) -> None:
+        self._delay_ns = 0
+
+
+class Oldest(DynamicBatcher[T]):
+    """Rows mean nothing, so the dynamic batcher's rules apply to one request of each sequence."""
+
+    def offer(self, item: T, slot: int) -> None:
+        self.add(item)
+
+    def withdraw(self, item: T) -> None:
+        self.remove(item)
