@@ -114,7 +114,6 @@ def test_backend_and_model_file(model, config, files, backend, file):
         ('backend: "dali"', "1/model.dali", ["'dali'", "model.py"]),
         ('backend: "square"', "1/libtriton_square.so", ["compiled backend 'libtriton_square.so'"]),
         ('runtime: "libtriton_mine.so"', "1/model.py", ["compiled backend 'libtriton_mine.so'"]),
-        ('platform: "ensemble" ensemble_scheduling { step { model_name: "a" } }', "1/.keep", ["an ensemble"]),
     ],
 )
 def test_no_backend_or_no_file(model, config, file, phrases):

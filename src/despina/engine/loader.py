@@ -10,13 +10,17 @@ from dataclasses import dataclass, field
 from despina.core.cpus import usable_cpus
 from despina.core.errors import ServingError, invalid, listing, quote, suggestion
 from despina.core.log import logger
+from despina.engine.cache import ResponseCache
 from despina.engine.catalog import Catalog, Entry
+from despina.engine.ensemble import EnsembleModel
 from despina.engine.executor import Gate
 from despina.engine.hosted_model import HostedModel
 from despina.engine.model import Model
 from despina.engine.options import EngineOptions
+from despina.engine.rate_limits import RateLimits
 from despina.engine.request import Request, Stage
 from despina.engine.single_response import SingleResponseStage
+from despina.repository.ensembles import step_models
 from despina.repository.layout import ModelDirectory, find_models
 from despina.repository.model import ModelDefinition, ModelDraft, read_model
 from despina.runtime.backend import ModelSource
@@ -44,6 +48,8 @@ class Loader:
         self._catalog = catalog
         self._context = context
         self._infer = infer
+        self.cache = ResponseCache(options, catalog)
+        self.rate_limits = RateLimits(options.rate_limit, options.rate_limit_resources)
         self._cpus = usable_cpus()
         self._slots = asyncio.Semaphore(options.parallel_loads)
         self.loading: dict[str, _Load] = {}
@@ -60,7 +66,7 @@ class Loader:
 
         groups: dict[str, list[Member]] = collections.defaultdict(list)
         for draft in drafts:
-            if group := group_of(draft.config):
+            if not draft.is_ensemble and (group := group_of(draft.config)):
                 groups[group] += [(draft, version) for version in draft.versions]
         housed: dict[Member, list[Tenant]] = {}
         for members in groups.values():
@@ -95,8 +101,14 @@ class Loader:
         return []
 
     async def _read_all(self, names: Sequence[str], directories: dict[str, list[ModelDirectory]]) -> list[ModelDraft]:
-        drafts = await asyncio.gather(*(self._read(name, directories.get(name, [])) for name in names))
-        return [draft for draft in drafts if draft]
+        """Those named, and the steps of the ensembles among them."""
+        drafts: dict[str, ModelDraft | None] = {}
+        while names:
+            read = await asyncio.gather(*(self._read(name, directories.get(name, [])) for name in names))
+            drafts.update(zip(names, read, strict=True))
+            steps = {name for draft in read if draft for name in step_models(draft.config)}
+            names = sorted(name for name in steps if name in directories and name not in drafts)
+        return [draft for draft in drafts.values() if draft]
 
     async def _read(self, name: str, directories: list[ModelDirectory]) -> ModelDraft | None:
         try:
@@ -147,7 +159,8 @@ class Loader:
     async def _load_version(self, draft: ModelDraft, version: int, tenants: list[Tenant] | None) -> None:
         entry, load = self._catalog.entries[draft.name], self.loading[draft.name]
         try:
-            async with self._slot(load):
+            # An ensemble mostly waits, and would keep a slot from the models that do the work.
+            async with contextlib.AsyncExitStack() if draft.is_ensemble else self._slot(load):
                 # A group's worker is opened once for all its members.
                 for _ in range(1 if tenants else 1 + self._options.load_retries):
                     logger.info("loading model '%s' version %d", draft.name, version)
@@ -171,14 +184,17 @@ class Loader:
             raise
 
     async def _make_model(self, draft: ModelDraft, version: int, tenants: list[Tenant] | None) -> Model:
+        if draft.is_ensemble:
+            return await EnsembleModel.load(draft, version, self._catalog, self.wait_for, self._infer)
         tenants = tenants or (await self._house([(draft, version)]))[draft, version]
         return await HostedModel.load(draft, version, tenants, self._gate)
 
     def _gate(self, definition: ModelDefinition) -> Gate | None:
-        return None
+        return self.rate_limits.gate(definition.config)
 
     def _entrance(self, model: Model) -> Stage:
-        return SingleResponseStage(model.dispatcher) if model.decoupled else model.dispatcher
+        stage = self.cache.in_front_of(model, self.rate_limits.admit(model))
+        return SingleResponseStage(stage) if model.decoupled else stage
 
     @contextlib.asynccontextmanager
     async def _slot(self, load: _Load) -> AsyncIterator[None]:

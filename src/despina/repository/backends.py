@@ -41,10 +41,6 @@ _CHOICE = 'backend: "onnxruntime" or backend: "python"'
 
 def resolve_backend(config: Any, model: ModelDirectory, backend_directory: Path | None, report: Report) -> bool:
     """Fills in backend, platform and default_model_filename. False, with a fault, if no backend of ours applies."""
-    if config.platform == "ensemble" or config.HasField("ensemble_scheduling"):
-        field = "ensemble_scheduling" if config.HasField("ensemble_scheduling") else "platform"
-        support.refuse_field("ensemble_scheduling", (field,), report)
-        return False
     backend, path = _deduce(config, model)
     if backend not in _DEFAULT_FILES:
         if backend:

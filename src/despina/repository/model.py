@@ -17,6 +17,7 @@ from despina.repository import support
 from despina.repository.backends import ONNX, find_model_file, resolve_backend
 from despina.repository.batching import check_batching, default_preferred_size
 from despina.repository.config_json import to_json
+from despina.repository.ensembles import check_graph, is_ensemble, resolve_ensemble
 from despina.repository.faults import ConfigError, Fault, Report, Source
 from despina.repository.fields import walk
 from despina.repository.hook import HOOK, apply_hook_config
@@ -27,6 +28,7 @@ from despina.repository.onnx_checks import check_against_graph
 from despina.repository.onnx_completion import complete_from_graph, needs_completion
 from despina.repository.onnx_graph import read_graph
 from despina.repository.pbtxt import new_config, read_config
+from despina.repository.sequences import check_sequence_batching
 from despina.repository.syntax import enum_hint
 from despina.repository.tensors import check_tensors, drop_repeated_tensors
 from despina.repository.versions import select_versions
@@ -66,6 +68,7 @@ class ModelDraft:
         self.name: str = message.name
         self.path = path
         self.backend: str = message.backend
+        self.is_ensemble = is_ensemble(message)
         self.versions = versions
         self.config = to_json(message)
         self._message = message
@@ -73,18 +76,27 @@ class ModelDraft:
         self._source = report.source
         self._warnings = tuple(report.warnings)
 
+    def new_report(self) -> Report:
+        """For faults that are found later, and that should point into the config's file."""
+        return Report(self._source)
+
     def model_file(self, version: int) -> Path:
-        report = Report(self._source)
+        report = self.new_report()
         file = find_model_file(self._message, self.path, version, report)
         if file is None:
             raise ConfigError(report.faults)
         return file
 
     def finish(self, findings: Mapping[str, Any]) -> ModelDefinition:
-        """`findings` has an ONNX file's "inputs" and "outputs", or the "config" from a Python model's hook, if any."""
+        """`findings` has an ONNX file's "inputs" and "outputs", or the "config" from a Python model's hook, if any.
+
+        For an ensemble, it has whether any step is "decoupled".
+        """
         config = copy.deepcopy(self._message)
         report = Report(self._source, warnings=list(self._warnings))
-        if self.backend == ONNX:
+        if self.is_ensemble:
+            config.model_transaction_policy.decoupled = findings["decoupled"]
+        elif self.backend == ONNX:
             graph = read_graph(findings)
             if self._options.auto_complete and needs_completion(config):
                 report.completed_by = "the ONNX file"
@@ -112,6 +124,20 @@ def read_model(directory: ModelDirectory, options: ConfigOptions) -> ModelDraft:
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1
     versions = select_versions(config, directory.path, report)
+    if is_ensemble(config):
+        resolve_ensemble(config, report)
+        support.warn_of_idle_fields(config, report)
+        check_graph(config, report)
+        _check(config, directory.path, report, final=True)
+    else:
+        _resolve_hosted(config, directory, versions, options, report)
+    report.raise_faults()
+    return ModelDraft(directory.path, versions, config, options, report)
+
+
+def _resolve_hosted(
+    config: Any, directory: ModelDirectory, versions: tuple[int, ...], options: ConfigOptions, report: Report
+) -> None:
     if not resolve_backend(config, directory, options.backend_directory, report):
         raise ConfigError(report.faults)  # what else is valid depends on the backend
     for version in versions:
@@ -124,8 +150,6 @@ def read_model(directory: ModelDirectory, options: ConfigOptions) -> ModelDraft:
     resolve_instance_groups(config, options.gpus, report)
     may_change = options.auto_complete and (config.backend != ONNX or needs_completion(config))
     _check(config, directory.path, report, final=not may_change)
-    report.raise_faults()
-    return ModelDraft(directory.path, versions, config, options, report)
 
 
 def _load(model: Path, options: ConfigOptions) -> tuple[Any, Report]:
@@ -170,4 +194,5 @@ def _check(
     support.refuse_fields(config, report)
     check_tensors(config, report, final=final)
     check_batching(config, report, final=final)
+    check_sequence_batching(config, model, report, final=final)
     return read_labels(config, model, report), check_warmup(config, model, report, final=final)

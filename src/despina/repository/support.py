@@ -21,8 +21,6 @@ REFUSED = {
     "backend vllm": _WRAP,
     "Python-based backend": 'copy its model.py into the version folder, and set backend: "python"',
     "compiled backend": _EXPORT,
-    "ensemble_scheduling": "call the steps from the client, or join them in one model.py",
-    "sequence_batching": "remove it, and pass the state as an input and an output",
     "model_repository_agents.agents": "do the agent's work before the server starts, and remove it",
 }
 
@@ -30,7 +28,6 @@ _NO_GPU = "it tunes GPU execution"
 NO_EFFECT = {
     "cc_model_filenames": "it chooses a file by GPU",
     "instance_group.host_policy": "instances are not pinned to cores",
-    "instance_group.rate_limiter": "this version has no rate limiter",
     "instance_group.secondary_devices": "it is for TensorRT",
     "model_metrics": "this version has no histograms",
     "optimization.cuda": _NO_GPU,
@@ -41,7 +38,6 @@ NO_EFFECT = {
     "optimization.input_pinned_memory": _NO_GPU,
     "optimization.output_pinned_memory": _NO_GPU,
     "optimization.priority": _NO_GPU,
-    "response_cache.enable": "this version has no response cache",
 }
 NO_EFFECT_ON_PYTHON = dict.fromkeys(
     ("batch_input", "batch_output", "model_operations.op_library_filename", "optimization.graph"),
@@ -60,11 +56,20 @@ def refuse_backend(kind: str, name: str, path: FieldPath, report: Report) -> Non
 
 
 def refuse_field(name: str, path: FieldPath, report: Report) -> None:
-    feature = "an ensemble (ensemble_scheduling)" if name == "ensemble_scheduling" else name
-    report.fault(path, f"{feature} is not supported in this version; {REFUSED[name]}")
+    report.fault(path, f"{name} is not supported in this version; {REFUSED[name]}")
+
+
+def _refuse_cache(config: Any, report: Report) -> None:
+    path = ("response_cache", "enable")
+    if config.HasField("sequence_batching"):
+        report.fault(path, "response_cache cannot go with sequence_batching, whose answers depend on state; remove one")
+    if config.model_transaction_policy.decoupled:
+        report.fault(path, "response_cache cannot go with a decoupled model, whose answer is a stream; remove one")
 
 
 def refuse_fields(config: Any, report: Report) -> None:
+    if config.response_cache.enable:
+        _refuse_cache(config, report)
     for path, _, _ in walk(config):
         if dotted(path) in REFUSED:
             refuse_field(dotted(path), path, report)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.core.errors import listing
+from despina.repository.ensembles import is_ensemble
 from despina.repository.faults import Report
 from despina.repository.layout import CONFIG_FILE, entries, versions_in
 
@@ -12,6 +13,10 @@ from despina.repository.layout import CONFIG_FILE, entries, versions_in
 def select_versions(config: Any, model: Path, report: Report) -> tuple[int, ...]:
     present = versions_in(model)
     policy = config.version_policy
+    if not present and is_ensemble(config):
+        # The folder would be empty, and git and most archives drop an empty folder.
+        report.warn((), f"the ensemble has no version folder, and is served as version 1; Triton needs {model / '1'}")
+        present = [1]
     if not present:
         report.fault((), _no_version(model))
         return ()

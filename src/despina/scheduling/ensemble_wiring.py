@@ -1,0 +1,120 @@
+"""The headers of an ensemble's step requests and responses. Each is made once, from the headers before it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from despina.core.errors import ServingError, listing, quote
+from despina.core.memo import Memo
+from despina.core.requests import SEQUENCE_END, SEQUENCE_START, RequestHeader, ResponseHeader
+from despina.core.signature import fits, reshaped
+from despina.core.tensors import Shape, TensorSpec
+from despina.scheduling.ensemble import REQUEST, Graph, Node, Route, Step
+
+# By source: the RequestHeader, then each step's ResponseHeader, or None while it has none.
+Headers = Sequence[Any]
+# A node's header, and for each of its tensors the source and the position among that source's buffers.
+Wire = tuple[Any, list[tuple[int, int]]]
+
+_BYTES_A_TENSOR = 64
+
+
+class Wiring:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.routes: Memo[tuple[str, ...], Route] = Memo()  # by requested outputs
+        self.wires: Memo[tuple[Node, object], Wire] = Memo()  # by node and `node.pick_upstream(headers)`
+
+    def make_route(self, outputs: tuple[str, ...]) -> Route:
+        route = self._graph.route(outputs or tuple(self._graph.signature.outputs))
+        return self.routes.remember(outputs, route, min(256 * len(route.waits), 8192))
+
+    def make_wire(self, node: Node, headers: Headers) -> Wire:
+        specs, picks = [], []
+        for name, spec, source, position in self._present(node, headers):
+            specs.append(TensorSpec(name, spec.datatype, self._shape_for(node, name, spec.shape, source)))
+            picks.append((source, position))
+        header: RequestHeader | ResponseHeader
+        if node.step:
+            header = self._step_header(node, node.step, tuple(specs), headers)
+        else:
+            header = ResponseHeader(self._graph.signature.model_name, self._graph.signature.version, tuple(specs), {})
+        # The key keeps these headers alive.
+        size = sum(len(repr(headers[source].parameters)) for source in node.upstream) + _BYTES_A_TENSOR * len(specs)
+        size += len(str(headers[REQUEST].correlation_id))
+        return self.wires.remember((node, node.pick_upstream(headers)), (header, picks), size)
+
+    def explain(self, step: Step, error: ServingError) -> ServingError:
+        """A step's error in the ensemble's terms."""
+        graph = self._graph
+        notes = []
+        for name, tensor in step.inputs.items():
+            if quote(name) in error.message:
+                origin = graph.steps.get(graph.origins[tensor][0], "the request")
+                notes.append(f"its input {quote(name)} is the tensor {quote(tensor)}, from {origin}")
+        place = f"in ensemble '{graph.signature.model_name}', {step} failed to make {listing(step.outputs.values())}"
+        return ServingError(error.code, f"{place}{''.join(f' [{note}]' for note in notes)}: {error.message}")
+
+    def _present(self, node: Node, headers: Headers) -> Iterator[tuple[str, TensorSpec, int, int]]:
+        """Leaves out optional inputs that were not given, and outputs that a step did not make."""
+        for name, tensor in node.inputs.items():
+            source, name_there = self._graph.origins[tensor]
+            specs = headers[source].inputs if source == REQUEST else headers[source].outputs
+            for position, spec in enumerate(specs):
+                if spec.name == name_there:
+                    yield name, self._inside(spec) if source == REQUEST else spec, source, position
+                    break
+
+    def _inside(self, spec: TensorSpec) -> TensorSpec:
+        """An input after the ensemble's own `reshape`."""
+        port = self._graph.signature.inputs[spec.name]
+        shape = reshaped(spec.shape, port.client_shape, port.model_shape)
+        return spec if shape is None else spec._replace(shape=shape)
+
+    def _shape_for(self, node: Node, name: str, shape: Shape, source: int) -> Shape:
+        graph = self._graph
+        had_batch = bool((graph.steps[source].signature if source else graph.signature).max_batch_size)
+        if node.step:
+            signature = node.step.signature
+            return _rebatched(shape, had_batch, bool(signature.max_batch_size), signature.inputs[name].client_shape)
+        port = graph.signature.outputs[name]
+        shape = _rebatched(shape, had_batch, bool(graph.signature.max_batch_size), port.model_shape)
+        outside = reshaped(shape, port.model_shape, port.client_shape)
+        return shape if outside is None else outside
+
+    def _step_header(self, node: Node, step: Step, specs: tuple[TensorSpec, ...], headers: Headers) -> RequestHeader:
+        asked: RequestHeader = headers[REQUEST]
+        reads_request = any(self._graph.origins[tensor][0] == REQUEST for tensor in node.inputs.values())
+        header = replace(
+            asked,
+            model_name=step.signature.model_name,
+            model_version=step.version,
+            inputs=specs,
+            outputs=tuple(step.outputs),
+            class_counts={},
+            shares_inputs=node.shares_inputs or (asked.shares_inputs and reads_request),
+            wants_empty_final=False,
+        )
+        for source in filter(None, node.upstream):
+            _take_sequence(header, headers[source])
+        return header
+
+
+def _rebatched(shape: Shape, had_batch: bool, wants_batch: bool, wanted: Shape) -> Shape:
+    """Between a model that batches and one that does not, a batch of one gains or loses its first dimension."""
+    if had_batch == wants_batch or fits(shape, wanted):
+        return shape
+    if wants_batch:
+        return (1, *shape) if fits((1, *shape), wanted) else shape
+    return shape[1:] if shape[:1] == (1,) else shape
+
+
+def _take_sequence(header: RequestHeader, response: ResponseHeader) -> None:
+    """A step's response parameters can make the steps after it part of a sequence."""
+    parameters = response.parameters
+    sequence = parameters.get("sequence_id")
+    if isinstance(sequence, str) or (type(sequence) is int and sequence >= 0):
+        header.correlation_id = sequence
+    for name, flag in (("sequence_start", SEQUENCE_START), ("sequence_end", SEQUENCE_END)):
+        if parameters.get(name) is True:
+            header.flags |= flag
