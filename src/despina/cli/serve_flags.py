@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from despina.cli import triton_flags
+from despina.cli.cache_flags import cache_options
 from despina.core.errors import quote, suggestion
 from despina.core.limits import DEFAULT_MAX_INPUT_BYTES, MAX_MESSAGE_BYTES
 from despina.core.log import LogSettings
-from despina.engine.options import EngineOptions
+from despina.engine.options import EngineOptions, LocalCacheOptions, RedisOptions
 from despina.frontends.endpoints import Address, EndpointOptions
 from despina.repository.backends import ONNX
 from despina.repository.model import ConfigOptions
 from despina.runtime.backends import onnx_options
+from despina.scheduling.rate_limiter import Pool
 
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _BACKEND_SETTING = re.compile(r"(?:([^,=]*),)?([^=]+)=(.*)", re.DOTALL)
@@ -53,11 +55,15 @@ def parse(arguments: Sequence[str]) -> ServeOptions:
         parser.error("--load-model needs --model-control-mode=explicit; otherwise all models are loaded")
     if "*" in flags.load_model and len(flags.load_model) > 1:
         parser.error("--load-model='*' loads all models, so it must be the only --load-model")
-    warnings = (*triton_flags.warnings(flags), *_warnings(flags))
-    return ServeOptions(_engine(flags), _endpoints(flags), flags.exit_on_error, flags.exit_timeout_secs, warnings)
+    warnings = [*triton_flags.warnings(flags), *_warnings(flags)]
+    try:
+        engine = _engine(flags, cache_options(flags.cache_config, flags.response_cache_byte_size, warnings))
+    except ValueError as error:
+        parser.error(str(error))
+    return ServeOptions(engine, _endpoints(flags), flags.exit_on_error, flags.exit_timeout_secs, tuple(warnings))
 
 
-def _engine(flags: argparse.Namespace) -> EngineOptions:
+def _engine(flags: argparse.Namespace, cache: LocalCacheOptions | RedisOptions | None) -> EngineOptions:
     backend_settings: dict[str, dict[str, str]] = {}
     for backend, key, value in flags.backend_config:
         backend_settings.setdefault(backend, {})[key] = value
@@ -69,6 +75,9 @@ def _engine(flags: argparse.Namespace) -> EngineOptions:
         strict_readiness=flags.strict_readiness,
         parallel_loads=flags.model_load_thread_count,
         load_retries=flags.model_load_retry_count,
+        cache=cache,
+        rate_limit=flags.rate_limit != "off",
+        rate_limit_resources=dict(flags.rate_limit_resource),
         config=ConfigOptions(
             auto_complete=not (flags.disable_auto_complete_config or flags.strict_model_config),
             config_name=flags.model_config_name,
@@ -108,6 +117,8 @@ def _warnings(flags: argparse.Namespace) -> list[str]:
         warnings.append(f"--http-max-input-size is lowered to {MAX_MESSAGE_BYTES}, the most for one request")
     if flags.model_control_mode != "none":
         warnings.append(f"--model-control-mode={flags.model_control_mode}: this version loads models at start-up only")
+    if flags.rate_limit_resource and flags.rate_limit == "off":
+        warnings.append("--rate-limit-resource has no effect without --rate-limit=execution_count")
     return warnings
 
 
@@ -153,6 +164,12 @@ def _make_parser() -> _Parser:
     add("exit-on-error", _boolean, True, "exit if a model fails to load")
     add("strict-readiness", _boolean, True, "be ready only while all models are")
     add("exit-timeout-secs", _integer(0), 30, "how long requests may take to finish after SIGTERM")
+
+    add = group("cache and rate limiter")
+    add("cache-config", str, [], "local,size=BYTES, or redis,host=HOST and redis,port=PORT", "CACHE,KEY=VALUE")
+    add("response-cache-byte-size", _integer(0, 2**63 - 1), None, "the old spelling of local,size", "BYTES")
+    add("rate-limit", _choice("off", "execution_count"), "off", "execution_count turns the rate limiter on", "MODE")
+    add("rate-limit-resource", _resource, [], "how many there are of a resource", "NAME:COUNT[:DEVICE]")
 
     add = group("ports")
     for name, label, port in (("http", "HTTP", 8000), ("grpc", "gRPC", 8001), ("metrics", "Prometheus metrics", 8002)):
@@ -222,6 +239,13 @@ def _choice(*choices: str) -> Callable[[str], str]:
         raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, got {quote(text)}")
 
     return convert
+
+
+def _resource(text: str) -> tuple[Pool, int]:
+    match = re.fullmatch(r"([^:]+):([0-9]{1,10})(?::([0-9]{1,10}))?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"expected NAME:COUNT or NAME:COUNT:DEVICE, got {quote(text)}")
+    return (match[1], None if match[3] is None else int(match[3])), int(match[2])
 
 
 def _backend_setting(text: str) -> tuple[str, ...]:

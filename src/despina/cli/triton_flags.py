@@ -20,8 +20,7 @@ _NO_EFFECT = {
     _NO_CLOUD: """sagemaker-address sagemaker-port sagemaker-safe-port-range sagemaker-thread-count
         vertex-ai-address vertex-ai-port vertex-ai-thread-count vertex-ai-default-model""",
     "this version has no TLS": "grpc-server-cert grpc-server-key grpc-root-cert",
-    "this version has no response cache": "cache-config cache-directory response-cache-byte-size",
-    "this version has no rate limiter": "rate-limit rate-limit-resource",
+    "the local and Redis caches are built in": "cache-directory",
     "this version has no tracing": "trace-config trace-file trace-level trace-rate trace-count trace-log-frequency",
     "this version has no repository agents": "repoagent-directory",
     "this version has no client shared memory": "allow-client-shm",
@@ -39,7 +38,7 @@ _REFUSED = {
 }
 
 # For these, the value that turns the feature off asks for just what Despina does.
-_SWITCHES = """enable-peer-access allow-gpu-metrics allow-cpu-metrics allow-client-shm model-namespacing rate-limit
+_SWITCHES = """enable-peer-access allow-gpu-metrics allow-cpu-metrics allow-client-shm model-namespacing
     grpc-use-ssl grpc-use-ssl-mutual allow-sagemaker allow-vertex-ai""".split()  # noqa: SIM905
 
 NO_EFFECT = {flag: reason for reason, flags in _NO_EFFECT.items() for flag in flags.split()}

@@ -11,18 +11,20 @@ from despina.core.limits import MIB
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader
 from despina.engine.catalog import Catalog
+from despina.engine.custom_metrics import host_custom_metrics
 from despina.engine.loader import Loader
 from despina.engine.model import Model
-from despina.engine.services import ModelServices
 from despina.engine.options import EngineOptions
-from despina.engine.request import Request
-from despina.engine.statistics import Failure
 from despina.engine.plan import Plan, check_sizes, make_plan
+from despina.engine.request import Request
+from despina.engine.services import ModelServices
+from despina.engine.statistics import Failure
 from despina.workers.supervisor import WorkerContext
 
 _WARM_BYTES = 64 * MIB
 _EXTENSIONS = (
     "classification",
+    "sequence",
     "model_repository",
     "schedule_policy",
     "model_configuration",
@@ -44,11 +46,15 @@ class Engine:
         self.services = ModelServices(self.catalog, self.infer, self.is_model_ready)
         self._loader = Loader(options, self.catalog, WorkerContext(arena, heap, self.services, options.log), self.infer)
         self.services.loader = self._loader
+        self.services.on_worker_ended.append(self._loader.rate_limits.worker_ended)
+        self.custom_metrics = host_custom_metrics(self.services)
         self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
         self.serving = self._draining = False
 
     async def start(self) -> None:
+        await self._loader.cache.start()
         await self._loader.load_all()
+        await self._loader.cache.settle()
         self.serving = True
 
     def begin_draining(self) -> None:
@@ -61,6 +67,7 @@ class Engine:
         self.serving = False
         reason = ServingError(Code.UNAVAILABLE, "the server is shutting down")
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models()))
+        self._loader.cache.close()
 
     def infer(self, request: Request) -> None:
         """The request is ended exactly once, perhaps before this returns."""

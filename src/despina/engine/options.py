@@ -1,10 +1,37 @@
 """How an engine is set up."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from despina.core.log import LogSettings
 from despina.repository.model import ConfigOptions
+from despina.scheduling.rate_limiter import Pool
+
+
+@dataclass(frozen=True)
+class LocalCacheOptions:
+    size: int  # bytes
+
+
+@dataclass(frozen=True)
+class RedisOptions:
+    """Named as the settings of --cache-config=redis are. Times are in milliseconds."""
+
+    host: str
+    port: int
+    user: str = ""
+    password: str = field(default="", repr=False)
+    db: int = 0
+    connect_timeout: int = 1000
+    socket_timeout: int = 500
+    wait_timeout: int = 100
+    pool_size: int = 4
+    tls_enabled: bool = False
+    cert: str = ""
+    key: str = ""
+    cacert: str = ""
+    cacert_dir: str = ""
 
 
 @dataclass(frozen=True)
@@ -15,5 +42,8 @@ class EngineOptions:
     strict_readiness: bool = True
     parallel_loads: int = 4
     load_retries: int = 0
+    cache: LocalCacheOptions | RedisOptions | None = None
+    rate_limit: bool = False
+    rate_limit_resources: Mapping[Pool, int] = field(default_factory=dict)
     config: ConfigOptions = field(default_factory=ConfigOptions)
     log: LogSettings = field(default_factory=LogSettings)

@@ -24,6 +24,9 @@ class Statistics:
         self.queue_ns = 0
         self.input_ns = self.infer_ns = self.output_ns = 0
         self.failures = dict.fromkeys(Failure, 0)
+        self.has_cache = False
+        self.cache_hits = self.cache_hit_ns = 0
+        self.cache_misses = self.cache_miss_ns = 0
         self._failure_ns = 0
         self._last_ns = 0
         self._batches: dict[int, list[int]] = {}  # by rows: how many, then each stage's time
@@ -70,6 +73,19 @@ class Statistics:
             self.input_ns += total_ns - infer_ns
             self.infer_ns += infer_ns
 
+    def count_cache_hit(self, arrival_ns: int, lookup_ns: int, now_ns: int) -> None:
+        """A success without rows or an execution."""
+        self.successes += 1
+        self.request_ns += now_ns - arrival_ns
+        self.cache_hits += 1
+        self.cache_hit_ns += lookup_ns
+        self._last_ns = now_ns
+
+    def count_cache_miss(self, lookup_and_insertion_ns: int) -> None:
+        """Of a request that then succeeded, and is counted with its batch."""
+        self.cache_misses += 1
+        self.cache_miss_ns += lookup_and_insertion_ns
+
     def count_failure(self, reason: Failure, duration_ns: int) -> None:
         self.failures[reason] += 1
         self._failure_ns += duration_ns
@@ -77,6 +93,7 @@ class Statistics:
     def report(self) -> dict[str, Any]:
         """In the form of the statistics extension."""
         stages_ns = (self.input_ns, self.infer_ns, self.output_ns)
+        computed = self.successes - self.cache_hits
         last_ms = (time.time_ns() - time.monotonic_ns() + self._last_ns) // 1_000_000 if self._last_ns else 0
         return {
             "last_inference": last_ms,
@@ -86,9 +103,9 @@ class Statistics:
                 "success": _duration(self.successes, self.request_ns),
                 "fail": _duration(sum(self.failures.values()), self._failure_ns),
                 "queue": _duration(self.successes, self.queue_ns),
-                **{stage: _duration(self.successes, ns) for stage, ns in zip(_STAGES, stages_ns, strict=True)},
-                "cache_hit": _duration(0, 0),
-                "cache_miss": _duration(0, 0),
+                **{stage: _duration(computed, ns) for stage, ns in zip(_STAGES, stages_ns, strict=True)},
+                "cache_hit": _duration(self.cache_hits, self.cache_hit_ns),
+                "cache_miss": _duration(self.cache_misses, self.cache_miss_ns),
             },
             "response_stats": {},
             "batch_stats": [

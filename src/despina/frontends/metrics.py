@@ -3,11 +3,14 @@
 It is written here because `prometheus_client` would add `_total` to Triton's counter names.
 """
 
+import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 
 from despina.core.buffers import Buffer
 from despina.core.errors import quote
+from despina.core.metric_registry import HISTOGRAM, KINDS, MetricRegistry
 from despina.engine.engine import Engine
 from despina.engine.model import Model
 from despina.frontends.http.plain_route import PlainRoute, Refusal, Response, wrong_method
@@ -30,6 +33,13 @@ _GAUGES: dict[str, tuple[str, Callable[[Model], float]]] = {
     "nv_inference_pending_request_count": ("Requests waiting for an instance", lambda m: m.dispatcher.waiting),
     "nv_model_load_duration_secs": ("Seconds that the model took to load", lambda m: m.load_seconds),
 }
+_CACHE_COUNTERS: dict[str, tuple[str, Callable[[Model], float]]] = {
+    "num_hits": ("Requests answered from the cache", lambda m: m.statistics.cache_hits),
+    "num_misses": ("Requests that succeeded after a cache miss", lambda m: m.statistics.cache_misses),
+    "hit_duration": ("Microseconds spent looking up hits", lambda m: m.statistics.cache_hit_ns // 1000),
+    "miss_duration": ("Microseconds spent looking up and storing misses", lambda m: m.statistics.cache_miss_ns // 1000),
+}
+_HELP_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n"})
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
 
@@ -56,6 +66,26 @@ def _lines(engine: Engine) -> Iterator[str]:
     for model, labels in models:
         for reason, count in model.statistics.failures.items():
             yield _sample(_FAILURES, {**labels, "reason": reason.name}, count)
+    if cached := [(model, labels) for model, labels in models if model.statistics.has_cache]:
+        for short_name, (description, read) in _CACHE_COUNTERS.items():
+            name = f"nv_cache_{short_name}_per_model"
+            yield f"# HELP {name} {description}\n# TYPE {name} counter\n"
+            yield from (_sample(name, labels, read(model)) for model, labels in cached)
+    yield from _custom_lines(engine.custom_metrics)
+
+
+def _custom_lines(registry: MetricRegistry) -> Iterator[str]:
+    for name, family in registry.families.items():
+        yield f"# HELP {name} {family.description.translate(_HELP_ESCAPES)}\n# TYPE {name} {KINDS[family.kind]}\n"
+        for pairs, series in family.series.items():
+            labels = dict(pairs)
+            if family.kind != HISTOGRAM:
+                yield _sample(name, labels, series.value)
+                continue
+            yield _sample(f"{name}_count", labels, sum(series.counts))
+            yield _sample(f"{name}_sum", labels, series.value)
+            for bound, count in zip((*series.bounds, math.inf), itertools.accumulate(series.counts), strict=True):
+                yield _sample(f"{name}_bucket", {**labels, "le": _number(bound)}, count)
 
 
 def _model_labels(model: Model) -> dict[str, str]:
@@ -66,4 +96,10 @@ def _model_labels(model: Model) -> dict[str, str]:
 
 def _sample(name: str, labels: Mapping[str, str], value: float) -> str:
     text = ",".join(f'{key}="{labels[key].translate(_ESCAPES)}"' for key in sorted(labels))
-    return f"{name}{{{text}}} {value}\n"
+    return f"{name}{{{text}}} {_number(value)}\n" if text else f"{name} {_number(value)}\n"
+
+
+def _number(value: float) -> str:
+    """Whole numbers have no decimals, as in Triton: queries match a bucket by the text of its bound."""
+    text = repr(value).removesuffix(".0")
+    return {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}.get(text, text)

@@ -1,0 +1,182 @@
+"""The response cache: a stage that answers a request which has been answered before."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Awaitable
+from time import monotonic_ns
+
+from despina.core.errors import Code, ServingError
+from despina.core.log import logger
+from despina.core.memo import Memo
+from despina.core.requests import Buffers, RequestHeader, ResponseHeader
+from despina.engine.background import INLINE_BYTES, spawn
+from despina.engine.cache_keys import header_digest, model_digest, request_key
+from despina.engine.cache_local import Entry, LocalStore, entry_size
+from despina.engine.cache_redis import RedisStore
+from despina.engine.catalog import Catalog
+from despina.engine.model import Model
+from despina.engine.options import EngineOptions, RedisOptions
+from despina.engine.request import Relay, Request, Stage, cancelled, ignore
+from despina.engine.statistics import Failure
+from despina.repository.layout import find_models
+
+
+class ResponseCache:
+    """One for all models of a server."""
+
+    def __init__(self, options: EngineOptions, catalog: Catalog) -> None:
+        self._repositories = options.repositories
+        self._catalog = catalog
+        self._began = time.time()
+        self._digests: dict[Model, asyncio.Task[bytes]] = {}
+        self._store: LocalStore | RedisStore | None = None
+        if isinstance(options.cache, RedisOptions):
+            self._store = RedisStore(options.cache)
+        elif options.cache:
+            self._store = LocalStore(options.cache.size)
+
+    async def start(self) -> None:
+        if isinstance(self._store, RedisStore):
+            await self._store.start()
+
+    async def settle(self) -> None:
+        """Returns once the files of the models that have loaded are hashed."""
+        await asyncio.gather(*self._digests.values())
+
+    def close(self) -> None:
+        if isinstance(self._store, RedisStore):
+            self._store.close()
+
+    def in_front_of(self, model: Model, following: Stage) -> Stage:
+        if not model.definition.config.get("response_cache", {}).get("enable"):
+            return following
+        if self._store is None or model.decoupled:  # an ensemble is decoupled by its steps, whatever its config says
+            why = "on a model that streams" if self._store else "without --cache-config, such as local,size=104857600"
+            logger.warning("model '%s': response_cache has no effect %s", model.name, why)
+            return following
+        model.statistics.has_cache = True
+        if isinstance(self._store, RedisStore):
+            return _CacheStage(model, following, self._store, self._digest(model))
+        # Local entries end with the process, so it is enough that no other load of any model shares them.
+        return _CacheStage(model, following, self._store, os.urandom(32))
+
+    def _digest(self, model: Model) -> asyncio.Task[bytes]:
+        if model not in self._digests:
+            self._digests[model] = asyncio.create_task(self._hash_model(model))
+        return self._digests[model]
+
+    async def _hash_model(self, model: Model) -> bytes:
+        config = model.definition.config
+
+        def hash_files() -> bytes:
+            folders = {directory.name: directory.path for directory in find_models(self._repositories)}
+            return model_digest(config, folders[model.name], model.version, self._began)
+
+        try:
+            digests = [await asyncio.to_thread(hash_files)]
+            for step in config.get("ensemble_scheduling", {}).get("step", ()):
+                version = "" if step["model_version"] == -1 else str(step["model_version"])
+                digests.append(await self._digest(self._catalog.find(step["model_name"], version)))
+        except (OSError, KeyError, ServingError) as error:
+            logger.warning("model '%s' shares no cached responses with other servers: %s", model.name, error)
+            return os.urandom(32)
+        return hashlib.sha256(b"".join(digests)).digest()
+
+
+class _CacheStage:
+    def __init__(
+        self, model: Model, following: Stage, store: LocalStore | RedisStore, digest: bytes | Awaitable[bytes]
+    ) -> None:
+        self.model = model
+        self.store = store
+        self._following = following
+        self._digest = digest
+        self._is_ensemble = "ensemble_scheduling" in model.definition.config
+        self._headers: Memo[RequestHeader, bytes] = Memo()
+
+    def submit(self, request: Request) -> None:
+        if self._is_ensemble and request.header.correlation_id:  # a step may keep state
+            self._following.submit(request)
+            return
+        began_ns = monotonic_ns()
+        is_local = isinstance(self.store, LocalStore)
+        if is_local and isinstance(self._digest, bytes) and sum(map(len, request.buffers)) <= INLINE_BYTES:
+            key = request_key(self._header_digest(self._digest, request.header), request.buffers)
+            self._go_on(request, key, self.store.peek(key), began_ns)
+        else:
+            request.withdraw = self._withdraw
+            spawn(self._look_up(request, began_ns), lambda error: self._fail(request, error, Failure.OTHER))
+
+    async def _look_up(self, request: Request, began_ns: int) -> None:
+        """The request goes no further meanwhile, so no model can write to the inputs that are being hashed."""
+        digest = self._digest if isinstance(self._digest, bytes) else await self._digest
+        digest = self._header_digest(digest, request.header)
+        if sum(map(len, request.buffers)) > INLINE_BYTES:
+            key = await asyncio.to_thread(request_key, digest, request.buffers)
+        else:
+            key = request_key(digest, request.buffers)
+        entry = self.store.peek(key)
+        if entry is None and isinstance(self.store, RedisStore) and request.withdraw is not ignore:
+            entry = await self.store.get(key)
+        if request.withdraw is not ignore:
+            self._go_on(request, key, entry, began_ns)
+
+    def _header_digest(self, model_digest: bytes, header: RequestHeader) -> bytes:
+        return self._headers.get(header) or self._headers.remember(header, *header_digest(model_digest, header))
+
+    def _go_on(self, request: Request, key: bytes, entry: Entry | None, began_ns: int) -> None:
+        lookup_ns = monotonic_ns() - began_ns
+        if entry is None:
+            self._following.submit(_Miss(request, self, key, lookup_ns))
+            return
+        request.withdraw, request.buffers = ignore, ()
+        arrival_ns = request.arrival_ns
+        try:
+            request.succeed(entry.header, entry.buffers)
+        except ServingError as error:  # this client's protocol cannot carry it
+            self.model.dispatcher.fail(request, error.detached(), Failure.OTHER)
+        except Exception as error:
+            logger.exception("cannot send a response of model '%s'", self.model.name)
+            failure = ServingError(Code.INTERNAL, f"cannot send the response: {error!r}")
+            self.model.dispatcher.fail(request, failure, Failure.OTHER)
+        else:
+            self.model.statistics.count_cache_hit(arrival_ns, lookup_ns, monotonic_ns())
+
+    def _withdraw(self, request: Request) -> None:
+        self._fail(request, cancelled(), Failure.CANCELED)
+
+    def _fail(self, request: Request, error: ServingError, reason: Failure) -> None:
+        if request.withdraw is not ignore:
+            request.withdraw = ignore
+            self.model.dispatcher.fail(request, error, reason)
+
+
+class _Miss(Relay):
+    __slots__ = ("_key", "_lookup_ns", "_stage")
+
+    def __init__(self, original: Request, stage: _CacheStage, key: bytes, lookup_ns: int) -> None:
+        super().__init__(original)
+        self._stage = stage
+        self._key = key  # empty once the answer has turned out to be a stream
+        self._lookup_ns = lookup_ns
+
+    def send(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self._key = b""
+        super().send(header, buffers)
+
+    def send_error(self, error: ServingError) -> None:
+        self._key = b""
+        super().send_error(error)
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        began_ns = monotonic_ns()
+        store = self._stage.store
+        size = entry_size(header, sum(map(len, buffers)))
+        if self._key and size <= store.largest:
+            # Copied first: the next step or the caller may write to these buffers.
+            store.put(self._key, Entry(header, tuple(map(bytes, buffers)), size))
+        spent_ns = self._lookup_ns + monotonic_ns() - began_ns
+        super().succeed(header, buffers)
+        self._stage.model.statistics.count_cache_miss(spent_ns)

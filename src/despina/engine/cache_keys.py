@@ -1,0 +1,68 @@
+"""What a cached response is found by: a hash of all that can change it."""
+
+import hashlib
+import json
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from despina.core import wire
+from despina.core.limits import MIB
+from despina.core.requests import Buffers, RequestHeader
+
+
+def header_digest(model_digest: bytes, header: RequestHeader) -> tuple[bytes, int]:
+    """Also the length of what was hashed. Priority and timeout are left out: they decide when, not what."""
+    text = wire.dump(
+        [
+            [(name, datatype.name, shape) for name, datatype, shape in header.inputs],
+            header.outputs,
+            sorted(header.class_counts.items()),
+            sorted(header.parameters.items()),
+            header.correlation_id,
+            header.flags,
+        ]
+    )
+    return hashlib.sha256(model_digest + text).digest(), len(text)
+
+
+def request_key(header_digest: bytes, buffers: Buffers) -> bytes:
+    # With the lengths, so that no byte can pass from the end of one input to the start of the next.
+    digest = hashlib.sha256(header_digest + struct.pack(f"<{len(buffers)}Q", *map(len, buffers)))
+    for buffer in buffers:
+        digest.update(buffer)
+    return digest.digest()
+
+
+def model_digest(config: object, folder: Path, version: int, unchanged_since: float) -> bytes:
+    """The same on every server that has the same config and files, wherever they lie. Reads all of them.
+
+    Raises OSError, also if a file is newer than `unchanged_since`: it may then not be the one that was loaded.
+    """
+    digest = hashlib.sha256(json.dumps([config, version], sort_keys=True).encode())
+    for path in _files(folder, version):
+        content = hashlib.sha256()
+        with path.open("rb") as file:
+            while block := file.read(MIB):
+                content.update(block)
+            if os.fstat(file.fileno()).st_ctime > unchanged_since:
+                raise OSError(f"{path} changed while the model was loading")
+        digest.update(os.fsencode(path.relative_to(folder)) + b"\0" + content.digest())
+    return digest.digest()
+
+
+def _files(folder: Path, version: int) -> Iterator[Path]:
+    """A model may read anything in its folder, so only other versions and hidden files are left out."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (name.startswith(".") or name == "__pycache__")
+            and not (Path(parent) == folder and name.isdigit() and name != str(version))
+            and os.path.realpath(os.path.join(parent, name)) not in seen
+        )
+        paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+        yield from filter(Path.is_file, paths)

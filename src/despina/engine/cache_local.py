@@ -1,0 +1,44 @@
+"""A cached response, and the store that keeps such in the server's memory."""
+
+import collections
+from typing import NamedTuple
+
+from despina.core.requests import ResponseHeader
+
+# What Python's objects around the bytes take, so that many tiny responses stay within the size too.
+_ENTRY_OVERHEAD = 256
+_TENSOR_OVERHEAD = 64
+
+
+class Entry(NamedTuple):
+    header: ResponseHeader
+    buffers: tuple[bytes, ...]  # never views: nobody can write to them, and they hold no block of the arena
+    size: int
+
+
+def entry_size(header: ResponseHeader, data_bytes: int) -> int:
+    parameters = sum(len(name) + len(str(value)) for name, value in header.parameters.items())
+    return data_bytes + parameters + _ENTRY_OVERHEAD + _TENSOR_OVERHEAD * len(header.outputs)
+
+
+class LocalStore:
+    """When it is full, the entry that was used longest ago goes."""
+
+    def __init__(self, size: int) -> None:
+        self.largest = size
+        self._free = size
+        self._entries: collections.OrderedDict[bytes, Entry] = collections.OrderedDict()
+
+    def peek(self, key: bytes) -> Entry | None:
+        if entry := self._entries.get(key):
+            self._entries.move_to_end(key)
+        return entry
+
+    def put(self, key: bytes, entry: Entry) -> None:
+        """For an entry no larger than `largest`."""
+        if earlier := self._entries.pop(key, None):
+            self._free += earlier.size
+        self._entries[key] = entry
+        self._free -= entry.size
+        while self._free < 0:
+            self._free += self._entries.popitem(last=False)[1].size

@@ -1,0 +1,114 @@
+"""Which instance may run next, where instances of any models compete for named resources."""
+
+import collections
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from despina.core.errors import invalid, quote
+
+T = TypeVar("T", bound=Hashable)
+
+Pool = tuple[str, int | None]  # a resource's name and device; None for all devices
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What an instance holds while it runs a batch."""
+
+    needs: Mapping[Pool, int]
+    priority: int = 1  # 2 gets half the turns of 1
+
+    @staticmethod
+    def from_config(settings: Mapping[str, Any], device: int) -> "Claim":
+        """`settings` is an instance group's `rate_limiter`."""
+        needs = {
+            (resource["name"], None if resource["global"] else device): resource["count"]
+            for resource in settings.get("resources", ())
+            if resource["count"]
+        }
+        return Claim(needs, max(settings.get("priority", 0), 1))
+
+
+class RateLimiter(Generic[T]):
+    """Each turn moves an instance back by its priority, and the one furthest ahead goes first.
+
+    One that has to wait keeps those behind it from the resources it needs, so that a large need is not starved.
+    """
+
+    def __init__(self, limits: Mapping[Pool, int]) -> None:
+        """A resource without a limit has as many as its largest claim."""
+        self._limits = limits
+        self._capacity: dict[Pool, int] = {}
+        self._is_global: dict[str, bool] = {}
+        self._used: collections.Counter[Pool] = collections.Counter()
+        self._places: dict[T, int] = {}
+        self._front = 0  # the place that was served last
+        self.waiting: dict[T, Claim] = {}
+        self.holding: dict[T, Claim] = {}
+
+    def check(self, claims: Iterable[Claim]) -> None:
+        """Raises ServingError if one of a model's claims could never be met."""
+        is_global = dict(self._is_global)
+        for claim in claims:
+            for (name, device), count in claim.needs.items():
+                if is_global.setdefault(name, device is None) != (device is None):
+                    problem = f"the resource {quote(name)} is global in one instance group and per device in another"
+                    raise invalid(f"{problem}; give it the same `global` everywhere")
+                limit = self._limit((name, device))
+                if limit is not None and limit < count:
+                    raise invalid(
+                        f"an instance needs {count} of the resource {quote(name)}, which is limited to {limit}, so it "
+                        f"could never run; lower its count, or give --rate-limit-resource={name}:{count}"
+                    )
+        self._is_global = is_global
+
+    def provide_for(self, claims: Iterable[Claim]) -> None:
+        """For claims that have been checked, before any of them is made."""
+        for claim in claims:
+            for pool, count in claim.needs.items():
+                self._capacity[pool] = self._limit(pool) or max(self._capacity.get(pool, 0), count)
+
+    def ask(self, instance: T, claim: Claim) -> None:
+        self.waiting[instance] = claim
+        self._places[instance] = max(self._places.get(instance, 0), self._front)  # idling earns no turns
+
+    def grant(self, may_overtake: bool = False) -> list[T]:
+        """Those that hold their resources from now on."""
+        granted: list[T] = []
+        promised: set[Pool] = set()
+        for instance in sorted(self.waiting, key=self._places.__getitem__):
+            claim = self.waiting[instance]
+            if self._lacking(claim) or not (may_overtake or promised.isdisjoint(claim.needs)):
+                promised.update(claim.needs)
+                continue
+            self.holding[instance] = self.waiting.pop(instance)
+            self._used.update(claim.needs)
+            granted.append(instance)
+            self._front = max(self._front, self._places[instance])
+            self._places[instance] += claim.priority
+        return granted
+
+    def release(self, instance: T) -> None:
+        if claim := self.holding.pop(instance, None):
+            self._used.subtract(claim.needs)
+
+    def forget(self, instance: T) -> None:
+        self.release(instance)
+        self.waiting.pop(instance, None)
+        self._places.pop(instance, None)
+
+    @property
+    def known(self) -> list[T]:
+        return list(self._places)
+
+    def in_the_way_of(self, instance: T) -> list[T]:
+        """The holders of which one has to finish before `instance` can run. Empty if it lacks nothing."""
+        lacking = self._lacking(self.waiting[instance]) if instance in self.waiting else set()
+        return [holder for holder, claim in self.holding.items() if not lacking.isdisjoint(claim.needs)]
+
+    def _lacking(self, claim: Claim) -> set[Pool]:
+        return {pool for pool, count in claim.needs.items() if self._used[pool] + count > self._capacity[pool]}
+
+    def _limit(self, pool: Pool) -> int | None:
+        return self._limits.get(pool, self._limits.get((pool[0], None)))
