@@ -9,6 +9,7 @@ from despina.cli.serve_flags import parse
 from despina.cli.triton_flags import NO_EFFECT, REFUSED
 from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.log import LogSettings
+from despina.engine.options import LocalCacheOptions, RedisOptions
 from despina.frontends.endpoints import Address
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
@@ -33,7 +34,8 @@ TRITON = {
         backend-directory repoagent-directory cache-directory trace-file""",
     "127.0.0.1": "http-address grpc-address metrics-address",
     "health:key=value": "http-restricted-api grpc-restricted-protocol",
-    "name,key=value": "trace-config cache-config host-policy metrics-config",
+    "name,key=value": "trace-config host-policy metrics-config",
+    "local,size=1024": "cache-config",
     "0:1": "cuda-memory-pool-byte-size cuda-virtual-address-size model-load-gpu-limit rate-limit-resource",
     "default-max-batch-size=8": "backend-config",
     "ISO8601": "log-format",
@@ -61,8 +63,8 @@ def refusal(capsys):
 
 @pytest.mark.parametrize("flag", sorted(VALUES.keys() - REFUSED.keys()))
 def test_each_of_tritons_flags_works_or_gets_one_warning(flag):
-    parsed = options(f"--{flag}", VALUES[flag])
-    assert parsed == options(f"--{flag}={VALUES[flag]}")
+    parsed = options("--rate-limit=execution_count", f"--{flag}", VALUES[flag])
+    assert parsed == options("--rate-limit=execution_count", f"--{flag}={VALUES[flag]}")
     assert parsed.warnings == ((f"--{flag} has no effect: {NO_EFFECT[flag]}",) if flag in NO_EFFECT else ())
 
 
@@ -130,6 +132,26 @@ def test_a_backend_setting_gets_a_warning_only_if_nothing_reads_it(setting, work
     assert len(options(f"--backend-config={setting}").warnings) == (not works)
 
 
+def test_the_local_cache_has_two_spellings_and_size_0_means_none():
+    for spelling in ("--cache-config=local,size=", "--response-cache-byte-size="):
+        assert [options(f"{spelling}{size}").engine.cache for size in (64, 0)] == [LocalCacheOptions(64), None]
+
+
+def test_redis_settings_add_up_and_the_environment_has_the_last_word(monkeypatch):
+    monkeypatch.setenv("TRITONCACHE_REDIS_PASSWORD", "secret")
+    settings = "host=h port=1 password=other db=2 socket_timeout=0 pool_sise=3"
+    parsed = options(*(f"--cache-config=redis,{setting}" for setting in settings.split()))
+    assert parsed.engine.cache == RedisOptions("h", 1, password="secret", db=2)
+    assert parsed.warnings == ("--cache-config: redis has no setting 'pool_sise' (did you mean 'pool_size'?)",)
+    assert "secret" not in repr(parsed)
+
+
+def test_resources_are_for_one_device_or_all_and_need_the_rate_limiter():
+    parsed = options("--rate-limit-resource=R:4", "--rate-limit-resource=R:2:1")
+    assert parsed.engine.rate_limit_resources == {("R", None): 4, ("R", 1): 2}
+    assert parsed.warnings == ("--rate-limit-resource has no effect without --rate-limit=execution_count",)
+
+
 def test_an_input_limit_above_ours_is_lowered_with_a_warning():
     parsed = options(f"--http-max-input-size={2**40}")
     assert parsed.endpoints.max_input_bytes == MAX_MESSAGE_BYTES
@@ -147,6 +169,15 @@ def test_an_input_limit_above_ours_is_lowered_with_a_warning():
         ("--http-port=65536", "expected a whole number from 0 to 65535"),
         ("--log-format=json", "expected one of default, ISO8601"),
         ("--backend-config=python", "expected [BACKEND,]KEY=VALUE"),
+        ("--cache-config=local", "expected CACHE,KEY=VALUE"),
+        ("--cache-config=disk,size=1", "no cache 'disk'; choose from 'local', 'redis'"),
+        ("--cache-config=local,size=1GB", "local,size: expected a whole number"),
+        ("--cache-config=local,bytes=1", "local,size=N is required"),
+        ("--cache-config=redis,port=1", "redis,host=HOST is required"),
+        ("--cache-config=redis,host=h", "redis,port=N is required"),
+        ("--cache-config=local,size=1 --cache-config=redis,host=h", "only one cache"),
+        ("--cache-config=local,size=1 --response-cache-byte-size=1", "give only one of them"),
+        ("--rate-limit-resource=R", "expected NAME:COUNT or NAME:COUNT:DEVICE"),
         ("--model-repository=", "expected a folder, got nothing"),
         ("--load-model=a", "--load-model needs --model-control-mode=explicit"),
         ("--model-control-mode=explicit --load-model=* --load-model=a", "must be the only --load-model"),

@@ -1,0 +1,58 @@
+"""A model whose every execution gives another answer, so that a hit can be told from a miss."""
+
+from tests.support.models import python_model
+
+CACHED = "response_cache { enable: true }\n"
+PORTS = """
+input [
+  { name: "A" data_type: TYPE_UINT8 dims: [-1, -1] optional: true },
+  { name: "B" data_type: TYPE_UINT8 dims: [-1, -1] optional: true }
+]
+output [{ name: "STAMP" data_type: TYPE_INT64 dims: [1] }, { name: "Y" data_type: TYPE_UINT8 dims: [-1, -1] }]
+"""
+# It writes into its input, and returns that.
+SOURCE = """
+class TritonPythonModel:
+    def execute(self, requests):
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request):
+        if request.request_id() == "fail":
+            return pb_utils.InferenceResponse(error=pb_utils.TritonError("not this time"))
+        array = request.inputs()[0].as_numpy()
+        array += 1
+        stamp = pb_utils.Tensor("STAMP", np.array([time.time_ns()]))
+        return pb_utils.InferenceResponse([stamp, pb_utils.Tensor("Y", array)], parameters={"note": "é"})
+"""
+
+
+def stamping(repository, name, config=CACHED, version=1):
+    return python_model(repository, name, PORTS + config, SOURCE, version)
+
+
+def pipeline(repository, name, step, config=CACHED):
+    steps = f"""
+    platform: "ensemble"
+    input {{ name: "A" data_type: TYPE_UINT8 dims: [-1, -1] }}
+    output {{ name: "STAMP" data_type: TYPE_INT64 dims: [1] }}
+    ensemble_scheduling {{ step {{
+      model_name: "{step}" model_version: -1
+      input_map {{ key: "A" value: "A" }} output_map {{ key: "STAMP" value: "STAMP" }}
+    }} }}
+    """
+    (repository / name / "1").mkdir(parents=True)
+    (repository / name / "config.pbtxt").write_text(steps + config)
+
+
+def tensor(*values, name="A"):
+    return name, "UINT8", [1, len(values)], list(values)
+
+
+def stamp(server, model, *inputs, **members):
+    return server.infer(model, *inputs, **members).data("STAMP")[0]
+
+
+def counts(server, model):
+    statistics = server.statistics(model)
+    named = {name: duration["count"] for name, duration in statistics["inference_stats"].items()}
+    return {**named, "rows": statistics["inference_count"], "executions": statistics["execution_count"]}
