@@ -21,6 +21,7 @@ from typing import Any
 
 from despina.core.arena import Heap, Lease, locate
 from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.memo import Memo
 
 _PREFIX = struct.Struct("<QBHIII")  # bytes that follow, kind, instance, then the bytes of lengths, loans and returns
 _PREFIX_BYTES, _pack_prefix, _unpack_prefix = _PREFIX.size, _PREFIX.pack, _PREFIX.unpack_from
@@ -79,6 +80,7 @@ class FrameCodec:
         self._their_lease = their_lease
         self._on_return_due = on_return_due
         self._lent: dict[int, tuple[int, Any]] = {}  # by loan number: the address, and a view
+        self._starts: Memo[tuple[int, int, tuple[int, ...]], bytes] = Memo()
         self._loan_numbers = itertools.count()
         self.returns_due: collections.deque[int] = collections.deque()
         self._pieces: list[bytes] = []  # of a frame that has not all arrived
@@ -86,6 +88,9 @@ class FrameCodec:
 
     def encode(self, kind: int, instance: int, parts: Sequence[Buffer]) -> bytes:
         lengths = (*map(len, parts),)
+        # Most frames have the same shape as one before, and then the same start.
+        if not self.returns_due and (start := self._starts.get((kind, instance, lengths))):
+            return b"".join([start, *parts])
         size = sum(lengths)
         loans = returns = b""
         if size >= LARGE_BYTES and max(lengths) >= LARGE_BYTES:
@@ -96,6 +101,8 @@ class FrameCodec:
             returns = b"".join([_RETURN.pack(self.returns_due.popleft()) for _ in range(len(self.returns_due))])
         table = b"%ds" * len(lengths) % lengths
         prefix = _pack_prefix(size + len(table) + len(returns), kind, instance, len(table), len(loans), len(returns))
+        if not (loans or returns):
+            self._starts.remember((kind, instance, lengths), prefix + table, 4 * len(table) + 4096)
         return b"".join([prefix, table, loans, returns, *parts])
 
     def feed(self, data: bytes) -> list[Frame]:

@@ -120,6 +120,11 @@ class BatchDispatcher(Dispatcher):
         request.withdraw = self.withdraw
         if self.refusal:
             self.fail(request, self.refusal, Failure.OTHER)
+        elif self._idle and not self._has_deadlines:
+            # Nothing waits while an instance is idle, so the batcher could only send this on alone.
+            self.run(self._idle.popleft(), [request], monotonic_ns())
+            if request.caller:
+                request.caller.waits_at(self, request)
         elif not self._batcher.add(request):
             problem = f"{request.terms.queue.max_size} requests wait for model '{self.model_name}' (max_queue_size)"
             error = ServingError(Code.UNAVAILABLE, f"Exceeds maximum queue size: {problem}; try again later")
@@ -127,7 +132,7 @@ class BatchDispatcher(Dispatcher):
         elif request.caller:
             self.advance()
             request.caller.waits_at(self, request)
-        elif self._idle or self._has_deadlines:
+        elif self._has_deadlines:
             self.advance()
         elif self._batcher.waiting % _POLL_EVERY == 0 and self.runs:
             self.runs[0].instance.worker.poll()

@@ -50,9 +50,10 @@ class ModelCall(Request):
         self._describe = describe
         self._unread = 0
         self._places: list[tuple[Queue, Request]] = []
-        self._waiters = {instance: instance.next_serial for instance in waiters}
+        self._waiters: dict[Instance, int] = {}  # each with the batch that it was in
         calls[number] = self
         for instance in waiters:
+            self._waiters[instance] = instance.next_serial
             instance.calls[self] = None
 
     @property
@@ -95,8 +96,10 @@ class ModelCall(Request):
             self._places = [place for place in dict.fromkeys(self._places) if place[0].servers_of(place[1])]
         self._places.append((queue, request))
         # Most callees call nobody, and then there is nothing to find.
-        if any(instance.calls for instance in queue.instances):
-            self.fail_if_deadlocked()
+        for instance in queue.instances:
+            if instance.calls:
+                self.fail_if_deadlocked()
+                break
 
     def fail_if_deadlocked(self) -> None:
         if cycle := self._blockers([]):

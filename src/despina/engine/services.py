@@ -60,7 +60,7 @@ class ModelServices:
     def _begin_call(self, worker: Worker, instance: int, number: int, flags: int, parts: Sequence[Buffer]) -> None:
         encoded = bytes(parts[2])
         header = self._headers.get(encoded) or self._headers.remember(encoded, wire.decode_call(encoded), len(encoded))
-        waiters = [worker.instances[n] for n in memoryview(parts[1]).cast("H") if n in worker.instances]
+        waiters = [*filter(None, map(worker.instances.get, memoryview(parts[1]).cast("H")))]
         call = ModelCall(worker, number, flags, waiters, self._calls.setdefault(worker, {}), self._describe)
         call.header, call.id, call.buffers = header, bytes(parts[3]), parts[4:]
         if header.model_name in self.loader.loading:

@@ -34,6 +34,8 @@ from despina.runtime.channel import Answers, Channel
 from despina.runtime.direct import Callee, DirectCalls, header_of, key_of
 from despina.runtime.in_arena import arena_view
 
+_pack_number = struct.Struct("H").pack
+
 
 class ServerLink:
     """One for a worker, used from any thread."""
@@ -69,13 +71,16 @@ class ServerLink:
             call = Call(self, 0)
             call.answers.append((FINAL, [b"", wire.encode_error(error)]))
             return call
-        member, stack = scope.member(), scope.running.stack
-        flags = STREAMED * streamed
+        stack = scope.running.stack
+        member = stack[-1][0] if stack else scope.member()
+        flags = STREAMED if streamed else 0
         if not stack or (streamed and member.decoupled):
             flags |= MAY_NOT_WAIT
-        waiters = [number for _, number in stack] or ([] if member.decoupled else [member.number])
+        waiters = b"" if stack or member.decoupled else _pack_number(member.number)
+        for _, number in stack:
+            waiters += _pack_number(number)
         call = Call(self, next(self._numbers))
-        parts = [MARK.pack(call.number, flags), struct.pack(f"{len(waiters)}H", *waiters), header, request_id, *buffers]
+        parts = [MARK.pack(call.number, flags), waiters, header, request_id, *buffers]
         self.channel.send(INFER, member.number, parts)
         return call
 
@@ -144,7 +149,9 @@ class Call:
         headers = self._link.result_headers
         try:
             header = headers.get(encoded) or headers.remember(encoded, wire.decode_result(encoded), len(encoded))
-            outputs = [(spec[0], spec[1], to_array(spec, parts[at])) for at, spec in enumerate(header.outputs, 2)]
+            outputs: list[Output] = []
+            for spec in header.outputs:
+                outputs.append((spec[0], spec[1], to_array(spec, parts[2 + len(outputs)])))
         except ServingError as error:
             return error.detached()
         return outputs, header.parameters
@@ -191,4 +198,5 @@ class Call:
 
     def __del__(self) -> None:
         self._link.channel.answers.pop(self.number, None)
-        self.cancel()
+        if not self.ended:
+            self.cancel()
