@@ -1,4 +1,4 @@
-"""Sequence models that Triton can serve too, and one that shows a test what it was given."""
+"""Sequence models: one that shows a test what it was given, and ONNX models with implicit state."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

@@ -179,3 +179,14 @@ def test_a_worker_that_dies_ends_its_sequences_and_the_backlog_goes_on(models):
     for id in (11, 12, 13, 14):
         assert re.search("was lost, since the worker.*START flag", model.step(id).error)
     assert model.expired() == []
+
+
+def test_a_server_that_stops_answers_its_backlog(serve, tmp_path):
+    model = Probe(tmp_path, "single", FOREVER, rows=1)
+    model.server = serve(tmp_path, "--exit-timeout-secs=1")
+    model.seen(1, start=True)
+    backlogged = model.enqueue(2, start=True)
+
+    model.server.stop()
+
+    assert "shutting down" in backlogged.result().error

@@ -66,6 +66,19 @@ class TritonPythonModel:
         (pathlib.Path(__file__).parent / "expired").touch()
 """
 
+# Runs a whole sequence on the model `direct`, a request for each number in X.
+CALLER = """
+class TritonPythonModel:
+    def execute(self, requests):
+        values = requests[0].inputs()[0].as_numpy()
+        for n, value in enumerate(values):
+            flags = (n == 0) + 2 * (n == len(values) - 1)
+            inputs = [pb_utils.Tensor("X", np.int32([[value]]))]
+            options = {"model_name": "direct", "requested_output_names": ["SUM"], "correlation_id": "c"}
+            response = pb_utils.InferenceRequest(inputs=inputs, flags=flags, **options).exec()
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", response.output_tensors()[0].as_numpy()[0])])]
+"""
+
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
@@ -78,6 +91,7 @@ def repository(tmp_path_factory):
     python_model(root, "late_sum", f"{batched} sequence_batching {{ {FOREVER} {STATE.format(1)} }}", LATE_SUM)
     iterative = f"iterative_sequence: true oldest {{ max_candidate_sequences: 2 }} {controls()}"
     python_model(root, "countdown", f"{batched} sequence_batching {{ {iterative} }}", COUNTDOWN)
+    python_model(root, "caller", X + Y, CALLER)
     return root
 
 
@@ -123,6 +137,10 @@ def test_the_state_is_hidden_from_clients_and_a_second_start_resets_it(server):
     assert "unexpected inference output 'NEW'" in step(server, "direct", 1, 5, outputs=[{"name": "NEW"}]).error
     outputs = step(server, "direct", 1, 2, start=True, end=True).json()["outputs"]
     assert [(output["name"], output["data"]) for output in outputs] == [("SUM", [102])]
+
+
+def test_a_model_can_run_a_sequence_on_another(server):
+    assert server.infer("caller", ("X", "INT32", [3], [1, 2, 3])).data("Y") == [106]
 
 
 def test_states_of_different_shapes_are_not_stacked(server):

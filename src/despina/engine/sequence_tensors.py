@@ -139,7 +139,7 @@ def _control(entry: Mapping[str, Any], shape: tuple[int, ...]) -> _Control:
 
 
 def _initial_state(state: Mapping[str, Any], batch: tuple[int, ...], model_path: Path) -> tuple[TensorSpec, bytes]:
-    initial = state["initial_state"][0] if state["initial_state"] else {"dims": map(abs, state["dims"])}
+    (initial,) = state["initial_state"] or [{"dims": map(abs, state["dims"])}]
     spec = TensorSpec(state["input_name"], datatypes.BY_CONFIG_NAME[state["data_type"]], (*batch, *initial["dims"]))
     if "data_file" not in initial:
         return spec, _zeros(spec)

@@ -33,9 +33,10 @@ _LONGEST_TIMER_NS = 86_400 * 10**9  # configs say "never" with more microseconds
 class _Step(Relay):
     """A request of a sequence, with the controls and the state that the model gets beside the client's inputs."""
 
-    __slots__ = ("_dispatcher", "ended", "flags", "in_batch", "layout", "sequence")
+    __slots__ = ("_dispatcher", "ended", "flags", "in_batch", "layout", "sequence", "state")
 
     layout: Layout  # once it is its sequence's next
+    state: Buffers  # as `layout` describes it, though an earlier sender may have changed the sequence's since
     sequence: "sequences.Sequence[Instance, _Step]"
 
     def __init__(self, original: Request, flags: int, dispatcher: "SequenceDispatcher") -> None:
@@ -279,12 +280,13 @@ class SequenceDispatcher(Dispatcher):
             original.header, original.work_header, original.terms, sequence.id, step.flags, sequence.state
         )
         step.header, step.work_header, step.terms = layout.header, layout.work_header, layout.terms
+        step.state = sequence.state.buffers
 
     def _start(self, instance: Instance, batch: list[_Step | None], now_ns: int) -> None:
         steps = [step for step in batch if step is not None]
         for step in steps:
             step.in_batch = True
-            step.buffers = [*step.buffers, *step.layout.controls, *step.sequence.state.buffers]
+            step.buffers, step.state = [*step.buffers, *step.layout.controls, *step.state], ()
         requests: list[Request] = [step or _Filler(self._tensors.filler(steps[0].layout)) for step in batch]
         self._occupied[instance] += 1
         self.run(instance, requests, now_ns)

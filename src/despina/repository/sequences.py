@@ -83,7 +83,7 @@ def _check_oldest(oldest: Any, max_batch_size: int, report: Report, final: bool)
 def _check_controls(batcher: Any, report: Report) -> None:
     kinds = set()
     for index, entry in enumerate(batcher.control_input):
-        path = (_BLOCK, "control_input", index)
+        path: FieldPath = (_BLOCK, "control_input", index)
         subject = f"control_input {quote(entry.name)}"
         if len(entry.control) != 1:
             report.fault((*path, "control"), f"{subject} has {len(entry.control)} controls; give each input one")

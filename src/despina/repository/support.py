@@ -38,6 +38,8 @@ NO_EFFECT = {
     "optimization.input_pinned_memory": _NO_GPU,
     "optimization.output_pinned_memory": _NO_GPU,
     "optimization.priority": _NO_GPU,
+    "sequence_batching.state.use_growable_memory": _NO_GPU,
+    "sequence_batching.state.use_same_buffer_for_input_output": "a request that fails must leave the state as it was",
 }
 NO_EFFECT_ON_PYTHON = dict.fromkeys(
     ("batch_input", "batch_output", "model_operations.op_library_filename", "optimization.graph"),
