@@ -1,0 +1,29 @@
+"""examples/stateful_sequence does what its README says."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "stateful_sequence"
+
+
+def test_the_client_prints_what_the_readme_shows(serve):
+    server = serve(EXAMPLE / "models")
+
+    command = [sys.executable, EXAMPLE / "client.py", "--url", server.http_address]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+
+    assert f"client.py\n{printed}```" in (EXAMPLE / "README.md").read_text()
+
+
+def test_the_model_forgets_a_client_that_has_left(serve, tmp_path):
+    config = shutil.copytree(EXAMPLE / "models", tmp_path / "models") / "running_mean" / "config.pbtxt"
+    config.write_text(config.read_text().replace("30000000", "1000"))
+    server = serve(tmp_path / "models")
+
+    parameters = {"sequence_id": "attic", "sequence_start": True}
+    reply = server.infer("running_mean", ("VALUE", "FP32", [1, 1], [4]), parameters=parameters)
+
+    assert reply.data("MEAN") == [4]
+    server.wait_for_log("forgot sequence 'attic'")
