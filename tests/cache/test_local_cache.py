@@ -1,5 +1,7 @@
 """The cache in the server's memory, and what holds for any cache."""
 
+import re
+
 import numpy as np
 import pytest
 import tritonclient
@@ -98,6 +100,10 @@ def test_the_entry_that_was_used_longest_ago_goes_and_one_too_large_evicts_nothi
     assert call(4, SIZE) != call(4, SIZE)
     assert (call(1), call(3)) == (a, c)
     assert call(2) != b
+    values = {name: float(value) for name, value in re.findall(r"^nv_cache_(\w+) (.*)", server.metrics(), re.MULTILINE)}
+    assert (values["num_entries"], values["util"]) == (2, pytest.approx(0.8, abs=0.01))
+    assert values["num_evictions"] >= 2
+    assert values["num_lookups"] == values["num_hits"] + values["num_misses"] >= 9
 
 
 @pytest.mark.parametrize("length", [5, 100_000])

@@ -7,8 +7,11 @@ import socket
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import redis
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
 
 from tests.cache.cached import counts, pipeline, stamp, stamping, tensor
 from tests.support.installing import require, run
@@ -145,6 +148,23 @@ def test_a_redis_that_hangs_is_a_miss_until_it_answers_again(server, store):
     finally:
         store.process.send_signal(signal.SIGCONT)
     wait_for(lambda: stamp(server, "m", tensor(30)) == when, "hits to resume")
+
+
+def test_a_request_that_is_cancelled_during_its_look_up_never_runs(serve, store, tmp_path):
+    stamping(tmp_path, "m")
+    server = serve(tmp_path, *store.flags(socket_timeout=60_000))
+    client = server.client("grpc")
+    assert client.is_server_live()
+    given = tritonclient.grpc.InferInput("A", [1, 1], "UINT8").set_data_from_numpy(np.array([[35]], np.uint8))
+    store.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            client.infer("m", [given], client_timeout=0.5)
+        wait_for(lambda: counts(server, "m")["fail"], "the request to be cancelled")
+    finally:
+        store.process.send_signal(signal.SIGCONT)
+    assert is_cached(server, 36)
+    assert [counts(server, "m")[name] for name in ("fail", "executions")] == [1, 1]
 
 
 def test_a_redis_that_is_down_stops_neither_requests_nor_a_start(serve, server, store, tmp_path):

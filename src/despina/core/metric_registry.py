@@ -17,7 +17,7 @@ _NAME = re.compile(r"(?!__)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _BUILT_IN = re.compile(
     r"nv_inference_(request_(success|failure)|(exec_|pending_request_)?count|\w+_duration_us)"
-    r"|nv_cache_\w+_per_model|nv_model_load_duration_secs"
+    r"|nv_cache_(\w+_per_model|util|num_\w+|\w+_duration)|nv_model_load_duration_secs"
 )
 _HISTOGRAM_SUFFIXES = ("_bucket", "_count", "_sum")
 

@@ -37,6 +37,10 @@ class ResponseCache:
         elif options.cache:
             self._store = LocalStore(options.cache.size)
 
+    @property
+    def local(self) -> LocalStore | None:
+        return self._store if isinstance(self._store, LocalStore) else None
+
     async def start(self) -> None:
         if isinstance(self._store, RedisStore):
             await self._store.start()

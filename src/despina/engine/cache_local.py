@@ -1,6 +1,7 @@
 """A cached response, and the store that keeps such in the server's memory."""
 
 import collections
+from time import monotonic_ns
 from typing import NamedTuple
 
 from despina.core.requests import ResponseHeader
@@ -28,17 +29,34 @@ class LocalStore:
         self.largest = size
         self._free = size
         self._entries: collections.OrderedDict[bytes, Entry] = collections.OrderedDict()
+        self.hits = self.misses = self.evictions = self.lookup_ns = self.insertion_ns = 0
+
+    @property
+    def entry_count(self) -> int:
+        return len(self._entries)
+
+    @property
+    def utilization(self) -> float:
+        return 1 - self._free / self.largest
 
     def peek(self, key: bytes) -> Entry | None:
+        began_ns = monotonic_ns()
         if entry := self._entries.get(key):
             self._entries.move_to_end(key)
+            self.hits += 1
+        else:
+            self.misses += 1
+        self.lookup_ns += monotonic_ns() - began_ns
         return entry
 
     def put(self, key: bytes, entry: Entry) -> None:
         """For an entry no larger than `largest`."""
+        began_ns = monotonic_ns()
         if earlier := self._entries.pop(key, None):
             self._free += earlier.size
         self._entries[key] = entry
         self._free -= entry.size
         while self._free < 0:
             self._free += self._entries.popitem(last=False)[1].size
+            self.evictions += 1
+        self.insertion_ns += monotonic_ns() - began_ns

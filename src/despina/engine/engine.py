@@ -47,14 +47,15 @@ class Engine:
         self._loader = Loader(options, self.catalog, WorkerContext(arena, heap, self.services, options.log), self.infer)
         self.services.loader = self._loader
         self.services.on_worker_ended.append(self._loader.rate_limits.worker_ended)
+        self.cache = self._loader.cache
         self.custom_metrics = host_custom_metrics(self.services)
         self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
         self.serving = self._draining = False
 
     async def start(self) -> None:
-        await self._loader.cache.start()
+        await self.cache.start()
         await self._loader.load_all()
-        await self._loader.cache.settle()
+        await self.cache.settle()
         self.serving = True
 
     def begin_draining(self) -> None:
@@ -67,7 +68,7 @@ class Engine:
         self.serving = False
         reason = ServingError(Code.UNAVAILABLE, "the server is shutting down")
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models()))
-        self._loader.cache.close()
+        self.cache.close()
 
     def infer(self, request: Request) -> None:
         """The request is ended exactly once, perhaps before this returns."""

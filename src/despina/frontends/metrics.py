@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from despina.core.buffers import Buffer
 from despina.core.errors import quote
 from despina.core.metric_registry import HISTOGRAM, KINDS, MetricRegistry
+from despina.engine.cache_local import LocalStore
 from despina.engine.engine import Engine
 from despina.engine.model import Model
 from despina.frontends.http.plain_route import PlainRoute, Refusal, Response, wrong_method
@@ -39,6 +40,16 @@ _CACHE_COUNTERS: dict[str, tuple[str, Callable[[Model], float]]] = {
     "hit_duration": ("Microseconds spent looking up hits", lambda m: m.statistics.cache_hit_ns // 1000),
     "miss_duration": ("Microseconds spent looking up and storing misses", lambda m: m.statistics.cache_miss_ns // 1000),
 }
+_LOCAL_CACHE_GAUGES: dict[str, tuple[str, Callable[[LocalStore], float]]] = {
+    "util": ("Share of the cache that is in use, from 0 to 1", lambda c: c.utilization),
+    "num_entries": ("Responses in the cache", lambda c: c.entry_count),
+    "num_hits": ("Look-ups that found a response", lambda c: c.hits),
+    "num_misses": ("Look-ups that found none", lambda c: c.misses),
+    "num_lookups": ("Look-ups", lambda c: c.hits + c.misses),
+    "num_evictions": ("Responses dropped to make room", lambda c: c.evictions),
+    "lookup_duration": ("Microseconds spent finding keys", lambda c: c.lookup_ns // 1000),
+    "insertion_duration": ("Microseconds spent inserting and evicting", lambda c: c.insertion_ns // 1000),
+}
 _HELP_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n"})
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n"})
 
@@ -66,12 +77,20 @@ def _lines(engine: Engine) -> Iterator[str]:
     for model, labels in models:
         for reason, count in model.statistics.failures.items():
             yield _sample(_FAILURES, {**labels, "reason": reason.name}, count)
-    if cached := [(model, labels) for model, labels in models if model.statistics.has_cache]:
+    yield from _cache_lines([pair for pair in models if pair[0].statistics.has_cache], engine.cache.local)
+    yield from _custom_lines(engine.custom_metrics)
+
+
+def _cache_lines(cached: list[tuple[Model, dict[str, str]]], local: LocalStore | None) -> Iterator[str]:
+    if cached:
         for short_name, (description, read) in _CACHE_COUNTERS.items():
             name = f"nv_cache_{short_name}_per_model"
             yield f"# HELP {name} {description}\n# TYPE {name} counter\n"
             yield from (_sample(name, labels, read(model)) for model, labels in cached)
-    yield from _custom_lines(engine.custom_metrics)
+    if local:
+        for short_name, (description, measure) in _LOCAL_CACHE_GAUGES.items():
+            name = f"nv_cache_{short_name}"
+            yield f"# HELP {name} {description}\n# TYPE {name} gauge\n{_sample(name, {}, measure(local))}"
 
 
 def _custom_lines(registry: MetricRegistry) -> Iterator[str]:
