@@ -58,7 +58,6 @@ def warmup(data, batch_size=1, name="X"):
         ("instance_group { gpus: 0 }", "and remove gpus"),
         ("instance_group { kind: KIND_MODEL gpus: 0 }", "remove gpus"),
         ('instance_group { profile: "0" }', "TensorRT"),
-        ("sequence_batching {}", "sequence_batching is not supported"),
         ("model_transaction_policy { decoupled: true }", "decoupled is not supported"),
         ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents"),
         ('output { name: "Z" data_type: TYPE_FP32 dims: 1 label_filename: "no.txt" }', "no.txt"),
@@ -131,11 +130,11 @@ def test_instance_groups_on_a_machine_with_gpus(model):
 
 
 def test_each_idle_field_is_warned_of_once(model):
-    text = "instance_group [{ rate_limiter {} }, { rate_limiter {} }]\nresponse_cache { enable: true }"
+    text = "instance_group [{ host_policy: 'a' }, { host_policy: 'b' }]\noptimization { eager_batching: true }"
     warnings = model.write(HEAD + text).define().warnings
     assert [warning.partition(" has no effect")[0] for warning in warnings] == [
-        f"{model.path}/config.pbtxt:4: instance_group.rate_limiter",
-        f"{model.path}/config.pbtxt:5: response_cache.enable",
+        f"{model.path}/config.pbtxt:4: instance_group.host_policy",
+        f"{model.path}/config.pbtxt:5: optimization.eager_batching",
     ]
 
 
