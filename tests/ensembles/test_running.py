@@ -3,8 +3,10 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.ensembles.models import ensemble, function, grpc_inputs, ints, negate, ports, tensors
 from tests.support.gated import Gated
@@ -79,6 +81,23 @@ def test_steps_run_in_the_order_of_their_tensors(server):
     assert server.client("grpc").infer("nested", grpc_inputs(A=[7])).as_numpy("B").tolist() == [-100]
 
 
+@pytest.mark.parametrize("sequence", [0, 2**64 - 1, "talk"])
+def test_the_response_tells_its_sequence(server, sequence):
+    reply = server.infer("nested", ints("A", [1]), parameters={"sequence_id": sequence, "sequence_end": True})
+
+    assert reply.json()["parameters"] == {"sequence_id": sequence, "sequence_start": False, "sequence_end": True}
+
+
+def test_the_largest_sequence_id_comes_back_over_grpc(server):
+    request = service_pb2.ModelInferRequest(model_name="nested", raw_input_contents=[bytes(4)])
+    request.inputs.add(name="A", datatype="INT32", shape=[1])
+    request.parameters["sequence_id"].uint64_param = 2**64 - 1
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        response = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request, timeout=30)
+
+    assert response.parameters["sequence_id"].uint64_param == 2**64 - 1
+
+
 def test_description(server):
     assert server.get("/v2/models/diamond").json()["platform"] == "ensemble"
     assert server.get("/v2/models/diamond/ready").status == 200
@@ -145,6 +164,15 @@ def test_shapes_are_adapted_between_steps(server, model, values):
     result = server.client("grpc").infer(model, grpc_inputs(A=values))
 
     assert (-result.as_numpy("B")).tolist() == values
+
+
+def test_a_cached_ensemble_skips_its_steps_on_a_hit(tmp_path, serve):
+    negate(tmp_path)
+    ensemble(tmp_path, "cached", ports("A", "B") + "response_cache { enable: true }\n", "negate X=A > Y=B")
+    server = serve(tmp_path, "--cache-config=local,size=1048576")
+
+    assert [server.infer("cached", ints("A", [1])).data("B") for _ in range(2)] == [[-1], [-1]]
+    assert server.statistics("negate")["inference_count"] == 1
 
 
 def test_labels_are_inherited_and_rows_are_counted(server):

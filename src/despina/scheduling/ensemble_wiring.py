@@ -17,6 +17,7 @@ Headers = Sequence[Any]
 Wire = tuple[Any, list[tuple[int, int]]]
 
 _BYTES_A_TENSOR = 64
+_FLAGS = {"sequence_start": SEQUENCE_START, "sequence_end": SEQUENCE_END}
 
 
 class Wiring:
@@ -38,7 +39,7 @@ class Wiring:
         if node.step:
             header = self._step_header(node, node.step, tuple(specs), headers)
         else:
-            header = ResponseHeader(self._graph.signature.model_name, self._graph.signature.version, tuple(specs), {})
+            header = self._response_header(node, tuple(specs), headers)
         # The key keeps these headers alive.
         size = sum(len(repr(headers[source].parameters)) for source in node.upstream) + _BYTES_A_TENSOR * len(specs)
         size += len(str(headers[REQUEST].correlation_id))
@@ -85,19 +86,25 @@ class Wiring:
     def _step_header(self, node: Node, step: Step, specs: tuple[TensorSpec, ...], headers: Headers) -> RequestHeader:
         asked: RequestHeader = headers[REQUEST]
         reads_request = any(self._graph.origins[tensor][0] == REQUEST for tensor in node.inputs.values())
-        header = replace(
+        sequence, flags = _sequence_for(node, headers)
+        return replace(
             asked,
             model_name=step.signature.model_name,
             model_version=step.version,
             inputs=specs,
             outputs=tuple(step.outputs),
             class_counts={},
+            correlation_id=sequence,
+            flags=flags,
             shares_inputs=node.shares_inputs or (asked.shares_inputs and reads_request),
             wants_empty_final=False,
         )
-        for source in filter(None, node.upstream):
-            _take_sequence(header, headers[source])
-        return header
+
+    def _response_header(self, node: Node, specs: tuple[TensorSpec, ...], headers: Headers) -> ResponseHeader:
+        """As in Triton, it always tells its sequence, which an outer ensemble then follows."""
+        sequence, flags = _sequence_for(node, headers)
+        parameters = {"sequence_id": sequence, **{name: bool(flags & flag) for name, flag in _FLAGS.items()}}
+        return ResponseHeader(self._graph.signature.model_name, self._graph.signature.version, specs, parameters)
 
 
 def _rebatched(shape: Shape, had_batch: bool, wants_batch: bool, wanted: Shape) -> Shape:
@@ -109,12 +116,14 @@ def _rebatched(shape: Shape, had_batch: bool, wants_batch: bool, wanted: Shape) 
     return shape[1:] if shape[:1] == (1,) else shape
 
 
-def _take_sequence(header: RequestHeader, response: ResponseHeader) -> None:
-    """A step's response parameters can make the steps after it part of a sequence."""
-    parameters = response.parameters
-    sequence = parameters.get("sequence_id")
-    if isinstance(sequence, str) or (type(sequence) is int and sequence >= 0):
-        header.correlation_id = sequence
-    for name, flag in (("sequence_start", SEQUENCE_START), ("sequence_end", SEQUENCE_END)):
-        if parameters.get(name) is True:
-            header.flags |= flag
+def _sequence_for(node: Node, headers: Headers) -> tuple[int | str, int]:
+    """The request's sequence id and flags, unless the response parameters of an earlier step change them."""
+    asked: RequestHeader = headers[REQUEST]
+    sequence, flags = asked.correlation_id, asked.flags
+    for source in filter(None, node.upstream):
+        parameters = headers[source].parameters
+        named = parameters.get("sequence_id", asked.correlation_id)
+        if named != asked.correlation_id and (isinstance(named, str) or (type(named) is int and named >= 0)):
+            sequence = named
+        flags |= sum(flag for name, flag in _FLAGS.items() if parameters.get(name) is True)
+    return sequence, flags
