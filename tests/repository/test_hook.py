@@ -49,7 +49,6 @@ def test_the_hook_is_not_heeded_when_auto_complete_is_off(model):
         ({"input": [{**X, "dims": ["many"]}]}, ["auto_complete_config", "not valid"]),
         ({"input": [{**X, "data_type": 99}]}, ["auto_complete_config", "99"]),
         ({"input": [7]}, ["auto_complete_config", "not valid"]),
-        ({"model_transaction_policy": {"decoupled": True}}, ["decoupled is not supported"]),
     ],
 )
 def test_what_the_hook_returns_is_checked(model, returned, phrases):

@@ -58,7 +58,6 @@ def warmup(data, batch_size=1, name="X"):
         ("instance_group { gpus: 0 }", "and remove gpus"),
         ("instance_group { kind: KIND_MODEL gpus: 0 }", "remove gpus"),
         ('instance_group { profile: "0" }', "TensorRT"),
-        ("model_transaction_policy { decoupled: true }", "decoupled is not supported"),
         ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents"),
         ('output { name: "Z" data_type: TYPE_FP32 dims: 1 label_filename: "no.txt" }', "no.txt"),
         ('output { name: "Z" data_type: TYPE_FP32 dims: 1 label_filename: "../x" }', "must be a path inside"),

@@ -107,7 +107,7 @@ class ModelCall(Request):
             first = next(iter(self._waiters))
             path = " -> ".join([first.worker.owners[first.number][0], *names[:-1]])
             problem = f"this call to model '{self.header.model_name}' can never be served"
-            fix = "give one of these models more instances, or break the cycle"
+            fix = "break the cycle, or give one of these models more instances (and, under a rate limit, resources)"
             self.abort(ServingError(Code.UNAVAILABLE, f"{problem}: each instance waits for the next in {path}; {fix}"))
 
     def _blockers(self, path: list[Instance]) -> list[Instance]:
