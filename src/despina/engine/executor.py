@@ -109,10 +109,11 @@ class Executor:
             self._gate.leave(instance)
         if not instance.worker.ending:
             self.instance_is_free(instance)  # first, so that the model works while the responses are written
-        if not self._in_order:
+        # A model that waits for its call may be running the very batch that the answer would be held behind.
+        if not self._in_order or any(request.caller for request in run.requests):
             self.runs.remove(run)
             self._respond(run, answer)
-        else:
+        if self._in_order:
             while self.runs and (earliest := self.runs[0].answer) is not None:
                 self._respond(self.runs.pop(0), earliest)
 
@@ -140,10 +141,6 @@ class Executor:
     def _tell_cancelled(self, run: Run, request: Request) -> None:
         instance = run.instance
         instance.worker.send(CANCEL, instance.number, [MARK.pack(run.first_serial + run.requests.index(request), 0)])
-        # Which request of a batch a BLS call serves is not known, so the calls go only when nobody is left.
-        if len(run.cancelled) == len(run.requests):
-            for call in list(instance.calls):
-                call.cancel()
 
     def _respond(self, run: Run, parts: Sequence[Buffer] | ServingError) -> None:
         if isinstance(parts, ServingError):

@@ -26,6 +26,7 @@ class ModelCall(Request):
         "caller",
         "flow",
         "number",
+        "queues",
         "worker",
     )
 
@@ -43,12 +44,13 @@ class ModelCall(Request):
         self.number = number
         self.arrival_ns = monotonic_ns()
         self.flow = Flow() if flags & STREAMED else None
-        self.caller = self if waiters else None
+        self.caller = self
         self.withdraw = self._withdraw_unsubmitted
         self._flags = flags
         self._calls = calls
         self._describe = describe
         self._unread = 0
+        self.queues: tuple[Queue, ...] = ()  # that a streamed call has been in
         self._places: list[tuple[Queue, Request]] = []
         self._waiters: dict[Instance, int] = {}  # each with the batch that it was in
         calls[number] = self
@@ -85,7 +87,7 @@ class ModelCall(Request):
         withdraw(self)
 
     def was_read(self, credits: int) -> None:
-        self._unread = max(self._unread - credits, 0)
+        self._unread -= credits
         if self.flow and self.flow.held and self._unread < WINDOW:
             self.flow.release()
 
@@ -95,14 +97,19 @@ class ModelCall(Request):
         if len(self._places) > 16:  # an ensemble of many steps, or a request that is rescheduled
             self._places = [place for place in dict.fromkeys(self._places) if place[0].servers_of(place[1])]
         self._places.append((queue, request))
+        if self.flow:
+            self.queues += (queue,) * (queue not in self.queues)
         # Most callees call nobody, and then there is nothing to find.
         for instance in queue.instances:
             if instance.calls:
                 self.fail_if_deadlocked()
                 break
 
+    def awaited_queues(self) -> list[Queue]:
+        return [queue for queue, request in self._places if queue.servers_of(request)]
+
     def fail_if_deadlocked(self) -> None:
-        if cycle := self._blockers([]):
+        if self._waiters and (cycle := self._blockers([])):
             names = [instance.worker.owners[instance.number][0] for instance in cycle]
             first = next(iter(self._waiters))
             path = " -> ".join([first.worker.owners[first.number][0], *names[:-1]])

@@ -86,17 +86,15 @@ class ModelServices:
     def _sweep(self) -> None:
         """Looks for the deadlocks that no single event reveals."""
         long_ago_ns = monotonic_ns() - _SWEEP_SECONDS * 1e9
-        for calls in list(self._calls.values()):
-            old = [call for call in calls.values() if call.arrival_ns < long_ago_ns]
-            for call in old:
-                if call.caller:
-                    call.fail_if_deadlocked()
-            # A stream that is left unread may block the very instance that another call of the same reader needs.
-            held = [call for call in old if call.flow and call.flow.held]
-            wanted = {call.header.model_name for call in old if call not in held}
-            for call in held:
-                if call.header.model_name in wanted:
-                    call.was_read(16 * WINDOW)
+        old = [call for calls in self._calls.values() for call in calls.values() if call.arrival_ns < long_ago_ns]
+        for call in old:
+            call.fail_if_deadlocked()
+        # A stream that is left unread may block the very instance that its reader is waiting for, by another way.
+        held = [call for call in old if call.flow and call.flow.held]
+        wanted = {queue for call in old if call not in held for queue in call.awaited_queues()} if held else set()
+        for call in held:
+            if wanted.intersection(call.queues):
+                call.was_read(16 * WINDOW)
         self._sweep_planned = any(self._calls.values())
         if self._sweep_planned:
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)

@@ -55,13 +55,19 @@ class ServerLink:
             if scope.running.runner is None or scope.running.runner.batch is None:
                 self.send_counts()  # otherwise they go with the batch's results
             return result
-        return self.begin(callee, terms, request_id, inputs, streamed=False).next()
+        return self.begin(callee, terms, request_id, inputs, streamed=False, blocks=True).next()
 
     def begin(
-        self, callee: Callee, terms: WorkHeader, request_id: bytes, inputs: list[Output], streamed: bool
+        self,
+        callee: Callee,
+        terms: WorkHeader,
+        request_id: bytes,
+        inputs: list[Output],
+        streamed: bool,
+        blocks: bool = False,
     ) -> "Call":
         try:
-            buffers, shared = self._buffers(inputs)
+            buffers, shared = self._buffers(inputs, may_share=not streamed)
             key = (shared, key_of(callee, terms, inputs))
             header = self._call_headers.get(key)
             if header is None:
@@ -80,6 +86,14 @@ class ServerLink:
         for _, number in stack:
             waiters += _pack_number(number)
         call = Call(self, next(self._numbers))
+        if stack:
+            if (runner := scope.running.runner) and (batch := runner.batch):
+                serials = range(batch.first_serial, batch.first_serial + len(batch.requests))
+                self.channel.origins[call.number] = stack[0][1], serials
+        elif overlapped := scope.overlapped.get():
+            self.channel.origins[call.number], loop_thread = overlapped
+            if blocks and threading.get_ident() == loop_thread:  # so none of the instance's coroutines can run
+                flags, waiters = 0, _pack_number(member.number)
         parts = [MARK.pack(call.number, flags), waiters, header, request_id, *buffers]
         self.channel.send(INFER, member.number, parts)
         return call
@@ -111,7 +125,7 @@ class ServerLink:
             while self.channel.ended and wakers:
                 wakers.popitem()[1]()
 
-    def _buffers(self, inputs: Sequence[Output]) -> tuple[list[Buffer], bool]:
+    def _buffers(self, inputs: Sequence[Output], may_share: bool) -> tuple[list[Buffer], bool]:
         """And whether any is the model's own array still, rather than a copy."""
         buffers: list[Buffer] = []
         shared = False
@@ -120,7 +134,7 @@ class ServerLink:
                 buffers.append(pack_strings(array.ravel().tolist()))
             elif array.nbytes < LARGE_BYTES:
                 buffers.append(array.tobytes())
-            elif (view := arena_view(array)) is not None:
+            elif may_share and (view := arena_view(array)) is not None:
                 buffers.append(view)
                 shared = True
             else:
@@ -198,5 +212,6 @@ class Call:
 
     def __del__(self) -> None:
         self._link.channel.answers.pop(self.number, None)
+        self._link.channel.origins.pop(self.number, None)
         if not self.ended:
             self.cancel()

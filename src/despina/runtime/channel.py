@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
-from despina.core.frames import ANSWER, BATCH, CALL, CANCEL, MARK, RETURNS, Frame, FrameCodec
+from despina.core.frames import ANSWER, BATCH, CALL, CALL_CANCEL, CANCEL, MARK, RETURNS, Frame, FrameCodec
 from despina.core.limits import KIB
 
 _READ_BYTES = 256 * KIB
@@ -49,6 +49,7 @@ class Channel:
         self._postponed: collections.deque[Frame] = collections.deque()
         self.windows: dict[tuple[int, int], Window] = {}  # of open response senders
         self.answers: dict[int, Answers] = {}  # of open calls
+        self.origins: dict[int, tuple[int, range]] = {}  # of open calls: the instance and the requests they are for
         self.wakers: dict[int, Callable[[], object]] = {}  # each is called once, when its call has an answer
 
     def receive(self, instance: int) -> Frame | None:
@@ -160,6 +161,15 @@ class Channel:
         window = self.windows.get((instance, number))
         if kind == CANCEL:
             self._cancelled.setdefault(instance, set()).add(number)
+            self._pass_cancellation_on(instance, number)
         if window:
             window.cancelled |= kind == CANCEL
             window.granted += value
+
+    def _pass_cancellation_on(self, instance: int, serial: int) -> None:
+        """Which request of a batch a call serves is not known, so it is cancelled only when nobody is left."""
+        for call, (origin, serials) in list(self.origins.items()):
+            if origin == instance and serial in serials:
+                windows = [(each, self.windows.get((instance, each))) for each in serials]
+                if all(each in self._cancelled[instance] or (window and window.cancelled) for each, window in windows):
+                    self.send_soon(CALL_CANCEL, 0, [MARK.pack(call, 0)])

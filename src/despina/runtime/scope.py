@@ -1,6 +1,7 @@
 """Which of a worker's models the running code belongs to."""
 
 import contextlib
+import contextvars
 import sys
 import threading
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ class _Running(threading.local):
         self.runner: Any = None  # the BatchRunner of its own
 
 
+# A batch, as the server numbers it: its instance, and its requests.
+Origin = tuple[int, range]
+
+# Set in the coroutine of a decoupled model, which outlives its batch's run: the batch, and the loop's thread.
+overlapped: contextvars.ContextVar[tuple[Origin, int] | None] = contextvars.ContextVar("overlapped", default=None)
 members: list[Member] = []
 running = _Running()
 

@@ -33,10 +33,6 @@ class Host(Protocol):
     def worker_ended(self, worker: "Worker") -> None: ...
 
 
-class Cancellable(Protocol):
-    def cancel(self) -> None: ...
-
-
 class Worker(asyncio.Protocol):
     def __init__(self, arena: OwnedArena, heap: Heap, host: Host, label: str, cpus: int) -> None:
         self.instances: dict[int, Instance] = {}  # by number, once started
@@ -188,7 +184,7 @@ class Instance:
         self.hooks = hooks  # the optional methods that the model has
         self.next_serial = 1  # the number of its next request
         self.running = False  # a batch
-        self.calls: dict[Cancellable, None] = {}  # to other models, which it waits for
+        self.calls: dict[object, None] = {}  # to other models, which it waits for
         # Takes what a response sender has sent, or the reason why none will send any more.
         self.on_response: Callable[[Instance, Sequence[Buffer] | ServingError], None] = lambda instance, parts: None
         worker.instances[number] = self

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any
 
 from despina.core.errors import Code, ServingError
+from despina.runtime import scope
 from despina.runtime.backend import Batch, Config, InstanceSpec, ModelSource, Outcome, Pending, Sender, parameters_of
 from despina.runtime.backends.python_modules import import_model
 from despina.runtime.failures import report
@@ -21,6 +22,7 @@ from despina.runtime.pb_utils.model_config import ModelConfig, using_decoupled_m
 
 if TYPE_CHECKING:
     import asyncio
+    from concurrent.futures import Future
 
 _CLASS_NAME = "TritonPythonModel"
 _HOOKS = ("is_ready", "sequence_expired")
@@ -72,6 +74,7 @@ class PythonInstance:
         self._decoupled = using_decoupled_model_transaction_policy(config)
         self._loop: asyncio.AbstractEventLoop | None = None
         self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # its caller's may be running a loop
+        self._overlapping: set[Future[None]] = set()
         self.hooks = {name: hook for name in _HOOKS if callable(hook := getattr(model, name, None))}
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
@@ -86,7 +89,7 @@ class PythonInstance:
 
         batch.model_starts()
         if self._decoupled:
-            responses: Sequence[Any] = self._execute_decoupled(requests)
+            responses: Sequence[Any] = self._execute_decoupled(requests, batch)
         else:
             responses = self._model.execute(requests) if requests else []
             if type(responses) is not list:
@@ -107,6 +110,8 @@ class PythonInstance:
         return outcomes
 
     def close(self) -> None:
+        for future in list(self._overlapping):
+            future.exception()  # waits; the server ends a worker that takes too long
         if hasattr(self._model, "finalize"):
             self._model.finalize()
 
@@ -130,23 +135,27 @@ class PythonInstance:
             return response
         return self._wrong_result(f"{_kind(response)} in place of a response")
 
-    def _execute_decoupled(self, requests: list[InferenceRequest]) -> list[None]:
-        senders = [give_sender(request) for request in requests]
+    def _execute_decoupled(self, requests: list[InferenceRequest], batch: Batch) -> list[None]:
+        senders = [give_sender(request, may_reschedule=not self.needs_own_thread) for request in requests]
+        responses = [None] * len(requests)
         result = self._model.execute(requests) if requests else None
         if isinstance(result, Coroutine):
-            self._overlap(result, senders)
+            self._overlap(result, senders, batch)
         elif result is not None and not (isinstance(result, list) and all(each is None for each in result)):
             raise _mistake(
                 f"execute of the decoupled model '{self._model_name}' returned {_kind(result)}; "
                 "it must return None, and answer through request.get_response_sender()"
             )
-        return [None] * len(senders)
+        return responses
 
-    def _overlap(self, coroutine: Coroutine[Any, Any, object], senders: list[Sender]) -> None:
+    def _overlap(self, coroutine: Coroutine[Any, Any, object], senders: list[Sender], batch: Batch) -> None:
         """The instance takes its next batch while this one's coroutine runs, on a loop with a thread of its own."""
         import asyncio  # most workers never need it
 
+        origin = scope.member().number, range(batch.first_serial, batch.first_serial + len(batch.requests))
+
         async def run() -> None:
+            scope.overlapped.set((origin, threading.get_ident()))
             try:
                 await coroutine
             except (Exception, asyncio.CancelledError) as error:
@@ -160,7 +169,9 @@ class PythonInstance:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        asyncio.run_coroutine_threadsafe(run(), self._loop)
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        self._overlapping.add(future)
+        future.add_done_callback(self._overlapping.discard)
 
     def _resolve(self, result: Any, count: int, batch: Batch) -> Sequence[Any]:
         if isinstance(result, Awaitable):

@@ -149,6 +149,12 @@ class InferenceRequest:
 
     def set_release_flags(self, flags: int) -> None:
         """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes again in a later batch."""
+        if self._sender and not self._sender._may_reschedule:
+            if flags == RELEASE_RESCHEDULE:
+                raise TritonModelException(
+                    "the async execute of a decoupled model cannot reschedule a request; loop in the coroutine instead"
+                )
+            return
         batch = self._running_batch("set_release_flags()")
         others = tuple(position for position in batch.rescheduled if position != self._position)
         batch.rescheduled = (*others, self._position) if flags == RELEASE_RESCHEDULE else others
@@ -205,6 +211,7 @@ class InferenceResponseSender:
     def __init__(self, sender: Sender, decoupled: bool) -> None:
         self._sender = sender
         self._decoupled = decoupled
+        self._may_reschedule = True
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """The last call has the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL. Waits while the client is far behind."""
@@ -286,10 +293,10 @@ def received_request(work: Work, batch: Batch, position: int) -> InferenceReques
     return request
 
 
-def give_sender(request: InferenceRequest) -> Sender:
+def give_sender(request: InferenceRequest, may_reschedule: bool) -> Sender:
     """For a decoupled model, whose every request has one."""
     public = request.get_response_sender()
-    public._decoupled = True
+    public._decoupled, public._may_reschedule = True, may_reschedule
     return public._sender
 
 
