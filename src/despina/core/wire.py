@@ -11,6 +11,9 @@ from despina.core.errors import Code, ServingError
 from despina.core.requests import RequestHeader, Scalar
 from despina.core.tensors import TensorSpec
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().decode
+
 
 @dataclass(slots=True, eq=False)
 class WorkHeader:
@@ -34,11 +37,11 @@ class ResultHeader:
 
 
 def dump(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _encode(value).encode()
 
 
 def load(data: Buffer) -> Any:
-    return json.loads(bytes(data))
+    return _decode(str(data, "utf-8"))
 
 
 def encode_work(header: RequestHeader, inputs: Iterable[TensorSpec], outputs: Iterable[str], rows: int) -> bytes:

@@ -112,6 +112,8 @@ class ModelServices:
         except ServingError as error:
             answer(wire.encode_error(error))
             return
+        if result is None and not number:
+            return
         if inspect.isawaitable(result):
             spawn(answer_later(result), lambda error: answer(wire.encode_error(error)))
         else:

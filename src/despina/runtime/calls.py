@@ -22,6 +22,7 @@ from despina.core.frames import (
     MAY_NOT_WAIT,
     STREAMED,
     WINDOW,
+    Frame,
     credits_for,
 )
 from despina.core.memo import Memo
@@ -35,6 +36,10 @@ from despina.runtime.direct import Callee, DirectCalls, header_of, key_of
 from despina.runtime.in_arena import arena_view
 
 _pack_number = struct.Struct("H").pack
+
+
+def _notice(topic: str, payload: object) -> Frame:
+    return ASK, 0, [MARK.pack(0, 0), wire.dump([topic, payload])]
 
 
 class ServerLink:
@@ -53,7 +58,7 @@ class ServerLink:
         """Waits for the one response."""
         if self.direct.models and (result := self.direct.try_call(callee, terms, request_id, inputs)) is not None:
             if scope.running.runner is None or scope.running.runner.batch is None:
-                self.send_counts()  # otherwise they go with the batch's results
+                self.channel.send_soon(*self.counts_frame())  # otherwise they go with the batch's results
             return result
         return self.begin(callee, terms, request_id, inputs, streamed=False, blocks=True).next()
 
@@ -100,7 +105,7 @@ class ServerLink:
 
     def notify(self, topic: str, payload: object) -> None:
         """Never waits for the server."""
-        self.channel.send_soon(ASK, 0, [MARK.pack(0, 0), wire.dump([topic, payload])])
+        self.channel.send_soon(*_notice(topic, payload))
 
     def ask(self, topic: str, payload: object) -> Any:
         """Raises ServingError."""
@@ -108,8 +113,8 @@ class ServerLink:
         self.channel.send(ASK, 0, [MARK.pack(call.number, 0), wire.dump([topic, payload])])
         return wire.decode_reply(call.next_parts()[1])["value"]
 
-    def send_counts(self) -> None:
-        self.notify("direct_calls", self.direct.take_counts())
+    def counts_frame(self) -> Frame:
+        return _notice("direct_calls", self.direct.take_counts())
 
     def read_for_wakers(self) -> None:
         """An event loop cannot wait on the channel, so a thread does for it."""

@@ -84,10 +84,12 @@ class Channel:
             window = self.windows[instance, serial] = Window(serial in self._cancelled.get(instance, ()))
         return window
 
-    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer], before: Frame | None = None) -> None:
+        """`before` leaves in the same write, so that the server wakes only once."""
         with self._sending:
-            try:  # noqa: SIM105 - contextlib.suppress is too slow for this path
-                self._socket.sendall(self._codec.encode(kind, instance, parts))
+            try:
+                earlier = self._codec.encode(*before) if before else b""
+                self._socket.sendall(earlier + self._codec.encode(kind, instance, parts))
             except ConnectionError:
                 pass  # the server has gone, which `receive` reports
         if self._postponed:

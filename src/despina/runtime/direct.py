@@ -22,10 +22,10 @@ Callee = tuple[str, int]  # a model's name, and its version or -1
 
 def key_of(callee: Callee, terms: WorkHeader, inputs: list[Output]) -> tuple[Any, ...]:
     """Equal for calls that have equal headers."""
-    key = [callee, terms.outputs, terms.parameters, terms.timeout_us, terms.correlation_id, terms.flags]
+    key = [callee, terms]
     for name, datatype, array in inputs:
         key += (name, datatype, array.shape)
-    return tuple(key)
+    return (*key,)
 
 
 def header_of(callee: Callee, terms: WorkHeader, inputs: list[Output], shares_inputs: bool) -> RequestHeader:

@@ -85,9 +85,7 @@ class _Slot:
                 with self._lock:
                     results = self._runner.run(frame[2])
                 del frame  # so that its loans go back with the results
-                if link.direct.uncounted:
-                    link.send_counts()
-                channel.send(RESULTS, number, results)
+                channel.send(RESULTS, number, results, link.counts_frame() if link.direct.uncounted else None)
                 del results
                 channel.return_loans()
             else:

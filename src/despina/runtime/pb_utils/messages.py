@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from despina.core.errors import ServingError
 from despina.core.frames import FINAL
+from despina.core.memo import Memo
 from despina.core.requests import Scalar
 from despina.core.wire import WorkHeader
 from despina.runtime.backend import Answer, Batch, Sender, Work, to_array
@@ -23,6 +24,7 @@ RELEASE_RESCHEDULE = 2
 
 Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` returns it
 
+_headers: Memo[tuple[Any, ...], WorkHeader] = Memo()  # so that calls on equal terms share one
 _new = object.__new__
 _as_output = operator.attrgetter("_name", "_datatype", "_array")
 
@@ -70,9 +72,8 @@ class InferenceRequest:
     ) -> None:
         encoded = _dump(_checked(parameters)) if parameters else "{}"
         correlation_id = correlation_id if isinstance(correlation_id, str) else int(correlation_id)
-        self._header = WorkHeader(
-            (), frozenset(requested_output_names), 1, encoded, int(timeout), correlation_id, int(flags)
-        )
+        terms = (encoded, int(timeout), correlation_id, int(flags), *requested_output_names)
+        self._header = _headers.get(terms) or _make_header(terms)
         self._id = request_id.encode()
         self._inputs = _tensors("inputs", inputs)
         self._batch = self._sender = None
@@ -119,7 +120,7 @@ class InferenceRequest:
     def exec(self, decoupled: Literal[True]) -> "ResponseIterator": ...
     def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
         """Sends this request to the model that it names (BLS). A failure is in the response, and is not raised."""
-        server, inputs = context.require_server("exec()"), list(map(_as_output, self._inputs))
+        server, inputs = context.link or context.require_server("exec()"), [*map(_as_output, self._inputs)]
         if decoupled:
             return ResponseIterator(server.begin(self._callee(), self._header, self._id, inputs, streamed=True))
         return _response_of(server.call(self._callee(), self._header, self._id, inputs))
@@ -291,6 +292,12 @@ def received_request(work: Work, batch: Batch, position: int) -> InferenceReques
             tensor._array = tensor._array.copy()
         inputs.append(tensor)
     return request
+
+
+def _make_header(terms: tuple[Any, ...]) -> WorkHeader:
+    parameters, timeout, correlation_id, flags, *outputs = terms
+    header = WorkHeader((), frozenset(outputs), 1, parameters, timeout, correlation_id, flags)
+    return _headers.remember(terms, header, len(parameters) + 64 * len(terms))
 
 
 def give_sender(request: InferenceRequest, may_reschedule: bool) -> Sender:
