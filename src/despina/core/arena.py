@@ -37,6 +37,8 @@ class _Block:
     """What views of a block refer to. When the last one goes, so does this, and `release` is called."""
 
     address: int
+    start: int  # of the span that was handed out, within which all its views lie
+    size: int
     release: Callable[[], None]
 
     def __del__(self) -> None:
@@ -60,6 +62,8 @@ def locate(buffer: Buffer) -> tuple[int, int] | None:
     """The address of the block that `buffer` lies in and its start there, or None if it is not in the arena."""
     if isinstance(buffer, memoryview) and isinstance(buffer.obj, _Block):
         block: Any = buffer.obj
+        if len(buffer) == block.size:
+            return block.address, block.start
         return block.address, ctypes.addressof(ctypes.c_ubyte.from_buffer(buffer)) - ctypes.addressof(block)
     return None
 
@@ -72,16 +76,16 @@ class Arena:
         self._windows: dict[int, mmap.mmap] = {}
         weakref.finalize(self, os.close, fd).atexit = False
 
-    def view(self, address: int, release: Callable[[], None]) -> memoryview:
-        """The whole block at `address`. `release` is called, on any thread, once no view of it is left."""
+    def view(self, address: int, start: int, size: int, release: Callable[[], None]) -> memoryview:
+        """A span of the block at `address`. `release` is called, on any thread, once no view of it is left."""
         capacity = _capacity(address)
         offset = address % _WINDOW_BYTES
         window = self._windows.get(address - offset)
         if window is None:
             window = self._map(address - offset, max(capacity, _WINDOW_BYTES))
         block = _block_type(capacity).from_buffer(window, offset)
-        block.address, block.release = address, release
-        return memoryview(block).cast("B")
+        block.address, block.start, block.size, block.release = address, start, size, release
+        return memoryview(block).cast("B")[start : start + size]
 
     def discard(self, address: int, size: int) -> None:
         """Gives the pages of a range back to the system. Elsewhere than on Linux, they wait to be used again."""
@@ -172,7 +176,7 @@ class Heap:
                 address = self._extend(region, size)
         release = functools.partial(self._release, region, address)
         try:
-            return self.arena.view(address, release)[:size]
+            return self.arena.view(address, 0, size, release)
         except ServingError:
             release()
             raise

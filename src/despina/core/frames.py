@@ -17,7 +17,6 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from despina.core.arena import Heap, Lease, locate
 from despina.core.buffers import LARGE_BYTES, Buffer
@@ -79,7 +78,7 @@ class FrameCodec:
         self._heap = heap
         self._their_lease = their_lease
         self._on_return_due = on_return_due
-        self._lent: dict[int, tuple[int, Any]] = {}  # by loan number: the address, and a view
+        self._lent: dict[int, tuple[int, int, Buffer]] = {}  # by loan number: the address, the start, and a view
         self._starts: Memo[tuple[int, int, tuple[int, ...]], bytes] = Memo()
         self._loan_numbers = itertools.count()
         self.returns_due: collections.deque[int] = collections.deque()
@@ -154,20 +153,25 @@ class FrameCodec:
                 loans.append((index, number, *place, len(part)))
                 small[index] = part
         # Only now that nothing can fail is anything on loan.
-        for index, number, address, _, _ in loans:
-            self._lent[number], small[index] = (address, small[index]), b""
+        for index, number, address, start, _ in loans:
+            self._lent[number], small[index] = (address, start, small[index]), b""
         return small, b"".join([_LOAN.pack(*loan) for loan in loans])
 
     def _borrow(self, parts: list[Buffer], loans: bytes) -> list[Buffer]:
-        ours = dict(list(self._lent.values()))
+        # By span, since one block may have been lent in several pieces, and through several holds.
+        ours: dict[int, list[tuple[int, Buffer]]] = {}
+        for address, start, view in list(self._lent.values()):
+            ours.setdefault(address, []).append((start, view))
         for index, number, address, start, size in _LOAN.iter_unpack(loans):
-            if address in ours:
-                # A block that comes back is held through our own hold: theirs would end if they died.
-                block = memoryview(ours[address].obj).cast("B")
-                self._give_back(number, None)
+            for first, view in ours.get(address, ()):
+                if first <= start and start + size <= first + len(view):
+                    # What comes back is held through our own hold: theirs would end if they died.
+                    parts[index] = view[start - first : start - first + size]
+                    self._give_back(number, None)
+                    break
             else:
-                block = self._heap.arena.view(address, functools.partial(self._give_back, number, self._their_lease))
-            parts[index] = block[start : start + size]
+                release = functools.partial(self._give_back, number, self._their_lease)
+                parts[index] = self._heap.arena.view(address, start, size, release)
         return parts
 
     def _give_back(self, number: int, held_until_now: Lease | None) -> None:

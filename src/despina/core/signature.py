@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from despina.core import datatypes
 from despina.core.datatypes import DataType
-from despina.core.tensors import Shape
+from despina.core.memo import Memo
+from despina.core.tensors import Shape, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Signature:
     max_batch_size: int
     inputs: Mapping[str, Port]
     outputs: Mapping[str, Port]
+    # A request whose header is new, such as each step of a decoder, still has inputs that were all seen before.
+    checked_inputs: Memo[TensorSpec, TensorSpec] = field(default_factory=Memo, compare=False, repr=False)
 
     @staticmethod
     def from_config(config: Mapping[str, Any], version: int) -> "Signature":

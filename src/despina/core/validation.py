@@ -12,7 +12,11 @@ from despina.core.tensors import TensorSpec
 def check_request(header: RequestHeader, signature: Signature) -> tuple[list[TensorSpec], int]:
     """The inputs as the model is to see them, and the request's rows."""
     _check_names(header, signature)
-    for_model = [_checked_input(spec, signature.inputs[spec.name], signature) for spec in header.inputs]
+    checked = signature.checked_inputs
+    for_model = [
+        checked.get(spec) or checked.remember(spec, _checked_input(spec, signature.inputs[spec.name], signature), 0)
+        for spec in header.inputs
+    ]
     rows = _rows(header.inputs, signature)
     for name in header.class_counts:
         if signature.outputs[name].datatype is datatypes.BYTES:

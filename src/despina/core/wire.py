@@ -12,6 +12,7 @@ from despina.core.requests import RequestHeader, Scalar
 from despina.core.tensors import TensorSpec
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_new = tuple.__new__  # a third of the time of a named tuple's own constructor
 _decode = json.JSONDecoder().decode
 
 
@@ -99,4 +100,4 @@ def _plain(specs: Iterable[TensorSpec]) -> list[Any]:
 
 
 def _specs(plain: list[Any]) -> tuple[TensorSpec, ...]:
-    return tuple([TensorSpec(name, datatypes.BY_NAME[datatype], tuple(shape)) for name, datatype, shape in plain])
+    return tuple([_new(TensorSpec, (name, datatypes.BY_NAME[kind], (*shape,))) for name, kind, shape in plain])

@@ -1,5 +1,6 @@
 """All that follows from a request's header and its model's config, worked out once."""
 
+import math
 from dataclasses import dataclass
 
 from despina.core import wire
@@ -20,9 +21,10 @@ class Plan:
 def make_plan(header: RequestHeader, signature: Signature, policy: BatchPolicy) -> Plan:
     for_model, rows = check_request(header, signature)
     # A string, since a string remembers its hash. Requests with different optional inputs get different keys.
-    shape_key = repr(sorted((name, signature.inputs[name].ragged or shape[1:]) for name, _, shape in header.inputs))
+    shapes = ((name, signature.inputs[name].ragged or shape[1:]) for name, _, shape in header.inputs)
+    shape_key = repr(sorted(shapes)) if signature.max_batch_size else ""
     return Plan(
-        sizes=[spec.element_count * spec.datatype.size if spec.datatype.size else -1 for spec in header.inputs],
+        sizes=[math.prod(shape) * datatype.size if datatype.size else -1 for _, datatype, shape in header.inputs],
         terms=policy.terms(rows, shape_key, header.priority, header.timeout_us),
         work_header=wire.encode_work(header, for_model, header.outputs or signature.outputs, rows),
     )

@@ -57,7 +57,8 @@ class _Writable:
 
     def __init__(self, array: Array) -> None:
         self._array = array
-        self.__array_interface__ = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+        self.__array_interface__ = interface = array.__array_interface__
+        interface["data"] = (interface["data"][0], False)
 
 
 def to_capsule(array: Array, is_bfloat16: bool) -> object:
