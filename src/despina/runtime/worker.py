@@ -30,6 +30,7 @@ from despina.runtime.calls import ServerLink
 from despina.runtime.channel import Channel
 from despina.runtime.failures import report
 from despina.runtime.pb_utils import context
+from despina.runtime.pb_utils.model_config import using_decoupled_model_transaction_policy
 from despina.runtime.printing import capture_printed, flush_printed
 
 _WARM_BYTES = 64 * MIB
@@ -115,7 +116,7 @@ class _Slot:
         self._instance = self.backend.create_instance(self._config, InstanceSpec(**call["spec"]))
         self._runner = BatchRunner(self._instance, self._config, worker.heap, worker.channel, self._number)
         scope.running.runner = self._runner
-        self.member.decoupled = self._config.get("model_transaction_policy", {}).get("decoupled", False)
+        self.member.decoupled = using_decoupled_model_transaction_policy(self._config)
         self._passive = call["spec"]["passive"]
         gc.collect()
         gc.freeze()

@@ -1,7 +1,6 @@
 """gRPC calls on an HTTP/2 connection, without I/O: routing, the handlers' interface, and each call's life."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,6 +8,7 @@ from typing import Protocol
 from despina.core.buffers import LARGE_BYTES, Allocator, Buffer
 from despina.core.errors import quote
 from despina.core.limits import MAX_MESSAGE_BYTES, MIB
+from despina.core.log import logger
 from despina.transport import grpc_wire
 from despina.transport.compression import ENCODINGS
 from despina.transport.grpc_compressor import ResponseCompressor
@@ -28,7 +28,6 @@ _HTTP1_TEXT = b"This is the gRPC port, which speaks only HTTP/2. Send HTTP/1.1 r
 
 _ONE_FRAME_BYTES = DEFAULT_FRAME_BYTES - PREFIX_BYTES
 
-_log = logging.getLogger("despina")
 _pack_prefix = PREFIX.pack
 _unpack_prefix = PREFIX.unpack_from
 
@@ -330,7 +329,7 @@ class Call(Stream):
         self._session.sender.send(self, b"", (), 0, grpc_wire.trailers_only(status, message, http_status))
 
     def _handler_failed(self) -> None:
-        _log.exception("the handler of %s failed", self.metadata[":path"])
+        logger.exception("the handler of %s failed", self.metadata[":path"])
         self.fail(Status.INTERNAL, "the server failed to handle the call; its log has the reason")
 
     def _cancel(self, on_cancel: Callable[[], None] | None) -> None:
@@ -338,7 +337,7 @@ class Call(Stream):
             if on_cancel is not None:
                 on_cancel()
         except Exception:
-            _log.exception("cancelling a call of %s failed", self.metadata[":path"])
+            logger.exception("cancelling a call of %s failed", self.metadata[":path"])
 
     def _end(self) -> None:
         """Lets go of all that refers back to the call, so that it and its buffers are freed without the collector."""
