@@ -10,7 +10,7 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
-from despina.cli.serve_flags import parse
+from despina.flags.serve_flags import parse
 from tests.lifecycle.models import tagged
 from tests.support.server import request
 

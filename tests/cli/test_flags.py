@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from despina.cli.serve_flags import parse
-from despina.cli.triton_flags import NO_EFFECT, REFUSED
 from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.log import LogSettings
 from despina.engine.options import LocalCacheOptions, RedisOptions
+from despina.flags.serve_flags import parse
+from despina.flags.triton_flags import NO_EFFECT, REFUSED
 from despina.frontends.endpoints import Address
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()

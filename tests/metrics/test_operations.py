@@ -8,11 +8,11 @@ import time
 import psutil
 import pytest
 
-from despina.cli.serve_flags import parse
 from despina.engine.engine import Engine
 from despina.engine.loop_lag import LoopLag
 from despina.engine.metrics_options import MetricsOptions
 from despina.engine.options import EngineOptions
+from despina.flags.serve_flags import parse
 from despina.frontends.metrics.machine import Machine
 from despina.frontends.metrics.server import server_lines
 from tests.metrics.page import by, samples, value

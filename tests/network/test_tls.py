@@ -16,8 +16,8 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from despina.cli.serve_flags import parse
 from despina.core.limits import KIB, MIB
+from despina.flags.serve_flags import parse
 from tests.network.models import binary_body, closed_gate, connect, head, inputs, read_response, read_to_end
 from tests.support.server import wait_for
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from despina.cli.serve_flags import parse
 from despina.engine.tracing.options import OtelOptions, TraceOptions, TraceSettings
+from despina.flags.serve_flags import parse
 
 
 def parsed(*settings):

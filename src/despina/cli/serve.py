@@ -15,13 +15,14 @@ import uvloop
 
 import despina
 from despina.cli.model_table import model_table
-from despina.cli.serve_flags import ServeOptions, parse
 from despina.core import log
 from despina.core.errors import Code, ServingError, listing
 from despina.core.gpus import VISIBLE_DEVICES
 from despina.core.log import logger
 from despina.engine.engine import Engine
+from despina.flags.serve_flags import ServeOptions, parse
 from despina.frontends.endpoints import Endpoints
+from despina.runtime import scope
 from despina.workers.nvml import installed_gpus, visible_gpus
 
 _LEAST_FINALIZE_SECONDS = 1.0
@@ -31,10 +32,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # requests in flight alone would pass the
 def main(arguments: Sequence[str]) -> int:
     options = parse(arguments)
     try:
-        log.configure(options.engine.log)
+        log.configure(options.engine.log, scope.label_if_any)
     except OSError as error:
         print(f"despina: cannot write to --log-file {options.engine.log.file}: {error.strerror}", file=sys.stderr)
         return 1
+    log.take_other_loggers()
     _allow_more_connections()
     try:
         uvloop.run(_serve(options))

@@ -35,6 +35,7 @@ _PUNCH_HOLE_KEEP_SIZE = 0x03
 class Block:
     """What views of a block refer to. When the last one goes, so does this, and `release` is called."""
 
+    arena: "Arena"  # a process may hold several servers
     address: int
     release: Callable[[], None]
     divided = False  # among tensors of one size, so even a small one is worth passing on in place
@@ -63,6 +64,7 @@ class Arena:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._pid = os.getpid()
         self._windows: dict[int, mmap.mmap] = {}
         weakref.finalize(self, os.close, fd).atexit = False
 
@@ -74,12 +76,12 @@ class Arena:
         if window is None:
             window = self._map(address - offset, max(capacity, _WINDOW_BYTES))
         block: Block = _block_type(capacity).from_buffer(window, offset)
-        block.address, block.release = address, release
+        block.arena, block.address, block.release = self, address, release
         return block
 
     def discard(self, address: int, size: int) -> None:
         """Gives the pages of a range back to the system. Elsewhere than on Linux, they wait to be used again."""
-        if sys.platform == "linux":
+        if sys.platform == "linux" and os.getpid() == self._pid:  # a forked child shares them with its parent
             _libc().fallocate(self.fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(address), ctypes.c_int64(size))
 
     def _map(self, address: int, size: int) -> mmap.mmap:

@@ -156,7 +156,8 @@ class FrameCodec:
         for index, part in enumerate(parts):
             block: Any = part.obj if type(part) is memoryview else None
             size = len(part)
-            if not (isinstance(block, Block) and (size >= LARGE_BYTES or (block.divided and size))):
+            is_ours = isinstance(block, Block) and block.arena is self._heap.arena
+            if not (is_ours and (size >= LARGE_BYTES or (block.divided and size))):
                 if size < LARGE_BYTES:
                     continue
                 copy = self._heap.allocate(size)

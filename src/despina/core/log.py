@@ -145,16 +145,32 @@ def configure(settings: LogSettings, source: Callable[[], str] | None = None) ->
     if old >= 0:
         os.close(old)
     _formatter = _Formatter(settings, source)
-    logger.handlers = [_Handler()]
+    logger.handlers = [*(each for each in logger.handlers if not isinstance(each, _Handler)), _Handler()]
     logger.propagate = False
-    if source:
-        # A model's own `dictConfig` or `logging.disable` reaches every logger in the standard registry.
-        logger.manager.loggerDict.pop(logger.name, None)
-        logger.manager = logging.Manager(logging.root)
-        logger.manager.loggerDict[logger.name] = logger  # or a new level would not reach its cache
-    else:
-        logging.lastResort = _Handler(logging.WARNING)  # libraries such as asyncio would write bare lines
     update(settings)
+
+
+def unconfigure() -> None:
+    """Makes the log the program's own business again."""
+    global _fd, _formatter, verbosity
+    old, _fd, _formatter, verbosity = _fd, -1, None, 0
+    if old >= 0:
+        os.close(old)
+    logger.handlers = [handler for handler in logger.handlers if not isinstance(handler, _Handler)]
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)
+
+
+def hide_from_dict_config() -> None:
+    """A model's own `dictConfig` or `logging.disable` reaches every logger in the standard registry."""
+    logger.manager.loggerDict.pop(logger.name, None)
+    logger.manager = logging.Manager(logging.root)
+    logger.manager.loggerDict[logger.name] = logger  # or a new level would not reach its cache
+
+
+def take_other_loggers() -> None:
+    """Libraries such as asyncio would write bare lines."""
+    logging.lastResort = _Handler(logging.WARNING)
 
 
 def update(settings: LogSettings) -> None:

@@ -48,10 +48,11 @@ class Builder:
         config, drafts = self._options.config, [origin.draft for origin, _ in members]
         tenants: list[list[Tenant]] = [[] for _ in members]
         interpreter = await self._interpreter_for(drafts)
-        for placement in place(
-            [draft.config for draft in drafts], self._cpus, config.gpus, self._options.gpu_isolation
-        ):
-            supervisor = Supervisor(self._context, Launch(placement.cpus, placement.pinned_to, interpreter))
+        in_server = self._options.isolation == "thread" and interpreter is None
+        configs = [draft.config for draft in drafts]
+        for placement in place(configs, self._cpus, config.gpus, self._options.gpu_isolation):
+            launch = Launch(placement.cpus, None if in_server else placement.pinned_to, interpreter, in_server)
+            supervisor = Supervisor(self._context, launch)
             for position, specs in placement.instances.items():
                 draft, version = drafts[position], members[position][1]
                 source = ModelSource(
@@ -66,6 +67,7 @@ class Builder:
                     inspect=not tenants[position],
                     auto_complete=config.auto_complete,
                     in_group=len(members) > 1,
+                    in_server=in_server,
                     is_newest=version == max(draft.versions),
                     namespace=namespace,
                     implementation=implementation_of(draft.config),

@@ -45,6 +45,7 @@ class EngineOptions:
     namespacing: bool = False
     allow_model_upload: bool = False
     allow_client_shm: bool = False
+    isolation: str = "process"  # or "thread"
     gpu_isolation: bool = True
     max_queue_seconds: float = 0.0
     max_pending_bytes: int = 0  # 0 for a share of the memory

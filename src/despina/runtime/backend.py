@@ -40,6 +40,7 @@ class ModelSource:
     inspect: bool = False  # whether this worker is to tell what the file says about the config
     auto_complete: bool = True
     in_group: bool = False  # it shares its worker with other models
+    in_server: bool = False  # its worker is a few threads of the server's process
     is_newest: bool = True  # of its model's versions
     namespace: str = ""
     implementation: str = "python"  # or the MODULE:CLASS of a backend

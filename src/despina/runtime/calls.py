@@ -56,12 +56,12 @@ class ServerLink:
 
     def __init__(self, channel: Channel, heap: Heap) -> None:
         self.channel = channel
+        self.members: list[scope.Member] = []
         self.direct = DirectCalls()
         self.result_headers: Memo[bytes, ResultHeader] = Memo()
         self._heap = heap
         self._numbers = itertools.count(1)
         self._call_headers: Memo[tuple[Any, ...], bytes] = Memo()
-        self._wanted: threading.Semaphore | None = None
         self._untraced_batch: Batch | None = None  # so that a batch's later calls need not look again
 
     def call(self, callee: Callee, terms: WorkHeader, request_id: bytes, inputs: list[Output]) -> Answer | ServingError:
@@ -97,7 +97,7 @@ class ServerLink:
             call.answers.append((FINAL, [b"", wire.encode_error(error)]))
             return call
         stack = scope.running.stack
-        member = stack[-1][0] if stack else scope.member()
+        member = stack[-1][0] if stack else scope.member(self.members)
         flags = STREAMED if streamed else 0
         if not stack or (streamed and member.decoupled):
             flags |= MAY_NOT_WAIT
@@ -133,13 +133,6 @@ class ServerLink:
     def counts_frame(self) -> Frame:
         return _notice("direct_calls", self.direct.take_counts())
 
-    def read_for_wakers(self) -> None:
-        """An event loop cannot wait on the channel, so a thread does for it."""
-        if self._wanted is None:
-            self._wanted = threading.Semaphore(0)
-            threading.Thread(target=self._read_when_wanted, args=[self._wanted], daemon=True).start()
-        self._wanted.release()
-
     def _in_callers_trace(self, request_id: bytes) -> bytes:
         """A call is part of the only request of its caller's batch, or else of the only one that has the same id."""
         if runner := scope.running.runner:
@@ -155,13 +148,6 @@ class ServerLink:
         spans = [span for span, _, each in map(wire.split_id, ids) if len(ids) == 1 or each == request_id != b""]
         is_clear = len(spans) == 1 and spans[0] and request_id[:1] != TRACED
         return wire.traced_id(spans[0], b"", request_id) if is_clear else request_id
-
-    def _read_when_wanted(self, wanted: threading.Semaphore) -> None:
-        wakers = self.channel.wakers
-        while wanted.acquire():
-            self.channel.wait_until(lambda: not wakers)
-            while self.channel.ended and wakers:
-                wakers.popitem()[1]()
 
     def _buffers(self, inputs: Sequence[Output], shared_from: float) -> tuple[list[Buffer], bool]:
         """And whether any is still the model's own array, as one of `shared_from` bytes or more may be."""
@@ -243,7 +229,7 @@ class Call:
                 arrived.clear()
                 channel.wakers[self.number] = wake
                 if not self.answers:  # it may have come just before the waker was there
-                    self._link.read_for_wakers()
+                    channel.attend_wakers()
                     await arrived.wait()
         finally:
             channel.wakers.pop(self.number, None)

@@ -1,18 +1,11 @@
-"""A worker's end of its channel."""
+"""A worker's end of its channel, whatever carries the frames."""
 
 import collections
-import contextlib
-import socket
 import threading
 from collections.abc import Callable, Sequence
 
-from despina.core.arena import Heap
 from despina.core.buffers import Buffer
-from despina.core.frames import ANSWER, BATCH, CALL, CALL_CANCEL, CANCEL, LOG_SETTINGS, MARK, RETURNS, Frame, FrameCodec
-from despina.core.limits import KIB
-
-_READ_BYTES = 256 * KIB
-_FOR_MAILBOX = (BATCH, CALL)
+from despina.core.frames import ANSWER, CALL_CANCEL, CANCEL, MARK, Frame
 
 Answers = collections.deque[tuple[int, Sequence[Buffer]]]  # each with its flags
 
@@ -28,132 +21,56 @@ class Window:
 
 
 class Channel:
-    """Shared by the worker's instance threads.
+    """Shared by the worker's instance threads."""
 
-    No thread exists only to read, since handing each batch over would cost a thread switch. Whichever
-    thread is waiting reads the socket, and leaves frames that are not its own in their mailboxes.
-    """
-
-    def __init__(self, sock: socket.socket, heap: Heap) -> None:
-        self._socket = sock
-        self._codec = FrameCodec(heap)
-        self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._sending = threading.Lock()
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._reading = False
-        self._waiting = 0
         self.ended = False
-        self._mailboxes: dict[int, collections.deque[Frame]] = collections.defaultdict(collections.deque)
         self._cancelled: dict[int, set[int]] = {}  # since each instance's last batch came
-        self._postponed: collections.deque[Frame] = collections.deque()
         self.windows: dict[tuple[int, int], Window] = {}  # of open response senders
         self.answers: dict[int, Answers] = {}  # of open calls
         self.origins: dict[int, tuple[int, range]] = {}  # of open calls: the instance and the requests they are for
         self.wakers: dict[int, Callable[[], object]] = {}  # each is called once, when its call has an answer
-        self.on_log_settings: Callable[[Buffer], None] = lambda settings: None  # called by whichever thread reads
 
     def receive(self, instance: int) -> Frame | None:
         """The next frame for `instance`, or None once the server has closed the channel."""
-        with self._lock:
-            mailbox = self._mailboxes[instance]
-            while not mailbox:
-                if self.ended:
-                    return None
-                self._take_turn()
-            return mailbox.popleft()
+        raise NotImplementedError
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """For a condition that only a frame can make true. Also returns once the channel has ended."""
-        with self._lock:
-            while not (self.ended or condition()):
-                self._take_turn()
+        raise NotImplementedError
+
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer], before: Frame | None = None) -> None:
+        """`before` leaves together with it, so that the server wakes only once."""
+        raise NotImplementedError
+
+    def send_soon(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        """Never waits for a lock, so that a finalizer may call it in the middle of anything."""
+        raise NotImplementedError
+
+    def poll(self) -> None:
+        """Takes what has arrived."""
+
+    def return_loans(self) -> None:
+        """Tells the server of the blocks that are no longer used here."""
+
+    def attend_wakers(self) -> None:
+        """To be called when a waker has been added."""
+
+    def attend_senders(self) -> None:
+        """To be called when a window has been opened."""
 
     def is_cancelled(self, instance: int, serial: int) -> bool:
         """Whether the client of that request, in the batch that `instance` is running, has given up."""
         self.poll()
         return self.ended or serial in self._cancelled.get(instance, ())
 
-    def poll(self) -> None:
-        with self._lock:
-            if not self._reading and not self.ended:
-                self._read(socket.MSG_DONTWAIT)
-
     def open_window(self, instance: int, serial: int) -> Window:
         """For a request of the batch that `instance` is running."""
         with self._lock:
             window = self.windows[instance, serial] = Window(serial in self._cancelled.get(instance, ()))
         return window
-
-    def send(self, kind: int, instance: int, parts: Sequence[Buffer], before: Frame | None = None) -> None:
-        """`before` leaves in the same write, so that the server wakes only once."""
-        with self._sending:
-            try:
-                earlier = self._codec.encode(*before) if before else b""
-                self._socket.sendall(earlier + self._codec.encode(kind, instance, parts))
-            except ConnectionError:
-                pass  # the server has gone, which `receive` reports
-        if self._postponed:
-            self._send_postponed()
-
-    def send_soon(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
-        """Never waits for a lock, so that a finalizer may call it in the middle of anything."""
-        self._postponed.append((kind, instance, parts))
-        self._send_postponed()
-
-    def return_loans(self) -> None:
-        if self._codec.returns_due:
-            self.send(RETURNS, 0, ())
-
-    def _send_postponed(self) -> None:
-        while self._postponed and self._sending.acquire(blocking=False):
-            try:
-                with contextlib.suppress(OSError, IndexError):
-                    self._socket.sendall(self._codec.encode(*self._postponed.popleft()))
-            finally:
-                self._sending.release()
-
-    def _take_turn(self) -> None:
-        if self._reading:
-            self._waiting += 1
-            self._changed.wait()
-            self._waiting -= 1
-        else:
-            self._read(0)
-
-    def abandon(self) -> None:
-        """For a forked child of the worker, which must not keep the channel open after the worker's death."""
-        with contextlib.suppress(OSError):
-            self._socket.close()
-
-    def _read(self, flags: int) -> None:
-        """Reads once. The lock is held before and after, but not meanwhile."""
-        self._reading = True
-        self._lock.release()
-        frames: list[Frame] = []
-        try:
-            data = self._buffer[: self._socket.recv_into(self._buffer, 0, flags)].tobytes()
-            self.ended = not data
-            frames = self._codec.feed(data)
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self.ended = True
-        finally:
-            self._lock.acquire()
-            self._reading = False
-        for frame in frames:
-            kind, instance, parts = frame
-            if kind in _FOR_MAILBOX:
-                if self._cancelled and kind == BATCH:
-                    self._cancelled.pop(instance, None)
-                self._mailboxes[instance].append(frame)
-            elif kind == LOG_SETTINGS:
-                self.on_log_settings(parts[0])
-            elif kind != RETURNS:
-                self._note(kind, instance, parts)
-        if self._waiting:
-            self._changed.notify_all()
 
     def _note(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
         number, value = MARK.unpack(parts[0])

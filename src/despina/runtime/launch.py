@@ -30,6 +30,7 @@ def _leave_signals_to_the_server() -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, handler)
 
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # an embedding program may have blocked some
     handle(lambda *_: None)  # SIG_IGN would be inherited by programs that the model runs
     os.register_at_fork(after_in_child=lambda: handle(signal.SIG_DFL))
 
@@ -63,7 +64,7 @@ def _main() -> None:
     del sys.argv[1:]  # some models parse the command line
     _import_despina()
 
-    from despina.runtime.worker import run
+    from despina.runtime.own_process import run
 
     run(channel_fd, arena_fd, lease_base)
 

@@ -1,25 +1,33 @@
-"""Which of a worker's models the running code belongs to."""
+"""Which of a process's models the running code belongs to."""
 
 import contextlib
 import contextvars
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from despina.runtime.backend import ModelSource
 
+if TYPE_CHECKING:
+    from despina.runtime.calls import ServerLink
+
 
 class Member:
-    """A model version in this worker."""
+    """A model version in a worker."""
 
-    def __init__(self, source: ModelSource, number: int) -> None:
+    def __init__(self, source: ModelSource, number: int, link: "ServerLink") -> None:
         self.source = source
-        self.number = number  # of its first instance here
+        self.number = number  # of its first instance there
+        self.link = link
         self.label = f"{source.name}:{source.version}"
         self.decoupled = False
-        members.append(self)
+        self.package = ""  # of its modules, if they are kept apart from those of other models
+        self.on_leave = contextlib.ExitStack()  # undoes what it has done to a process that outlives it
+        for among in (members, link.members):
+            among.append(self)
+        self.on_leave.callback(members.remove, self)
 
 
 class _Running(threading.local):
@@ -39,16 +47,41 @@ members: list[Member] = []
 running = _Running()
 
 
-def member() -> Member:
+def member(among: Sequence[Member] = members) -> Member:
     if running.stack:
         return running.stack[-1][0]
-    frame: FrameType | None = sys._getframe(1) if len(members) > 1 else None
+    if len(among) == 1:
+        return among[0]
+    return _by_package(among) or _by_folder(among) or among[-1]
+
+
+def member_if_any() -> Member | None:
+    """For the server's process, where most code belongs to no model."""
+    return running.stack[-1][0] if running.stack else _by_package(members) if members else None
+
+
+def label_if_any() -> str:
+    found = member_if_any()
+    return found.label if found else ""
+
+
+def _by_package(among: Sequence[Member]) -> Member | None:
+    by_package = {each.package: each for each in list(among) if each.package}
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in _frames())
+    return next(filter(None, map(by_package.get, packages)), None)
+
+
+def _by_folder(among: Sequence[Member]) -> Member | None:
+    """For a module that a model has imported by `importlib`."""
+    files = (frame.f_code.co_filename for frame in _frames())
+    return next((each for file in files for each in among if file.startswith(f"{each.source.directory}/")), None)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        for candidate in members:
-            if frame.f_code.co_filename.startswith(f"{candidate.source.directory}/"):
-                return candidate
+        yield frame
         frame = frame.f_back
-    return members[-1]
 
 
 @contextlib.contextmanager

@@ -1,8 +1,6 @@
 """The worker's end of a response sender."""
 
-import gc
 import threading
-import time
 from collections.abc import Callable
 
 from despina.core.buffers import Buffer
@@ -10,22 +8,6 @@ from despina.core.errors import ServingError
 from despina.core.frames import DROPPED, FINAL, MARK, NO_RESPONSE, RESPONSE, RETIRED, WINDOW, credits_for
 from despina.runtime.backend import Answer
 from despina.runtime.channel import Channel
-
-_COLLECT_SECONDS = 2.0
-
-_collecting = threading.Lock()
-
-
-def _collect_while_open(channel: Channel) -> None:
-    """A sender that was dropped in a reference cycle waits for the collector, which an idle worker never runs."""
-    while True:
-        time.sleep(_COLLECT_SECONDS)
-        if channel.windows:
-            gc.collect()
-            continue
-        _collecting.release()
-        if not (channel.windows and _collecting.acquire(blocking=False)):
-            return
 
 
 class ChannelSender:
@@ -41,8 +23,7 @@ class ChannelSender:
         self._spent = 0
         self._lock = threading.Lock()
         self._last_word = DROPPED  # what the server is told if the model lets go of this
-        if _collecting.acquire(blocking=False):
-            threading.Thread(target=_collect_while_open, args=[channel], daemon=True).start()
+        channel.attend_senders()
 
     def send(self, outcome: Answer | ServingError | None, final: bool) -> None:
         with self._lock:

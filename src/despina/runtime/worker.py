@@ -9,24 +9,19 @@ The server sends calls, one at a time for each instance:
     close              finalize this instance, while the rest of its group goes on
 """
 
-import atexit
-import faulthandler
-import gc
 import os
-import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from despina.core import log, wire
-from despina.core.arena import Arena, Heap, Lease
+from despina.core.arena import Heap
 from despina.core.buffers import Buffer
 from despina.core.errors import quote
 from despina.core.frames import BATCH, LEAVING, REPLY, RESULTS
 from despina.core.gpus import Gpu
-from despina.core.limits import MIB
 from despina.runtime import scope
 from despina.runtime.backend import Backend, Config, Instance, InstanceSpec, ModelSource
 from despina.runtime.backends import open_backend
@@ -35,49 +30,71 @@ from despina.runtime.calls import ServerLink
 from despina.runtime.channel import Channel
 from despina.runtime.failures import report
 from despina.runtime.gpu import driver, pinning
-from despina.runtime.pb_utils import context
 from despina.runtime.pb_utils.model_config import using_decoupled_model_transaction_policy
-from despina.runtime.printing import capture_printed, flush_printed
-
-_WARM_BYTES = 64 * MIB
 
 
-class _Worker:
-    """What the instances of one process share."""
+class Worker:
+    """What the instances of one worker share. A subclass says what it may do to its process."""
 
     def __init__(self, channel: Channel, heap: Heap) -> None:
         self.channel = channel
         self.heap = heap
         self.link = ServerLink(channel, heap)
-        self.threads: list[threading.Thread] = []
-        self.first = _Slot(self, 0)
-        self._log_settings = log.LogSettings()
-        channel.on_log_settings = self._change_log
+        self._threads: list[threading.Thread] = []
+        self._first = _Slot(self, 0)
 
-    def _change_log(self, encoded: Buffer) -> None:
-        self._log_settings = log.LogSettings(**wire.load(encoded))
-        log.update(self._log_settings)
+    def run(self) -> None:
+        """Instance 0 has the calling thread."""
+        self._serve_or_end(self._first)
+        for thread in self._threads:
+            thread.join()
+        del self._first
+        self.end(0)
+
+    def end(self, status: int) -> None:
+        raise NotImplementedError
+
+    def before_first_model(self) -> None:
+        pass
+
+    def after_start(self) -> None:
+        pass
+
+    def after_close(self) -> None:
+        """Of one instance, while the others go on."""
 
     def open(self, call: dict[str, Any]) -> dict[str, Any]:
         model = call["model"]
         paths = {"directory": Path(model["directory"]), "file": Path(model["file"])}
         source = ModelSource(**{**model, **paths, "gpu": _gpu(model["gpu"])})
-        if not scope.members:
-            log.configure(self._log_settings, lambda: scope.member().label)
-            capture_printed()
-        member = scope.Member(source, call["numbers"][0])
+        if not self.link.members:
+            self.before_first_model()
+        member = scope.Member(source, call["numbers"][0], self.link)
         with scope.acting_for(member):
             if gpu := _gpu(call["pinned_to"]):
                 pinning.pin(gpu)
             backend = open_backend(source)
             findings = backend.inspect(source.auto_complete) if source.inspect else {}
         for number in call["numbers"]:
-            slot = _Slot(self, number) if number else self.first
+            slot = _Slot(self, number) if number else self._first
             slot.member, slot.backend = member, backend
             if number:
-                self.threads.append(threading.Thread(target=_or_exit, args=[slot.serve], daemon=True))
-                self.threads[-1].start()
+                thread = threading.Thread(target=self._serve_or_end, args=[slot], name=member.label, daemon=True)
+                thread.start()
+                self._threads.append(thread)
         return findings
+
+    def _serve_or_end(self, slot: "_Slot") -> None:
+        """A worker that has lost an instance ends, so that the server answers its requests and replaces it."""
+        try:
+            slot.serve()
+        except SystemExit as request:
+            if not isinstance(request.code, int | None):
+                log.logger.error("%s", request.code)
+            self.end(request.code if isinstance(request.code, int) else int(request.code is not None))
+        except BaseException as error:
+            report(error, "the worker failed")
+            self.end(1)
 
 
 class _Slot:
@@ -90,7 +107,7 @@ class _Slot:
     _passive: bool
     _runner: BatchRunner
 
-    def __init__(self, worker: _Worker, number: int) -> None:
+    def __init__(self, worker: Worker, number: int) -> None:
         self._worker = worker
         self._number = number
         self._instance: Instance | None = None
@@ -123,7 +140,7 @@ class _Slot:
         if fault := driver.lasting_fault():
             log.logger.error("this process cannot use its GPU any more (%s), so it ends", fault)
             self._worker.channel.send(RESULTS, self._number, results, (LEAVING, 0, ()))
-            _exit(1)
+            raise SystemExit(1)
 
     def _answer(self, call: dict[str, Any]) -> bytes:
         action, failure = {
@@ -149,8 +166,7 @@ class _Slot:
         scope.running.runner = self._runner
         self.member.decoupled = using_decoupled_model_transaction_policy(self._config)
         self._passive = call["spec"]["passive"]
-        gc.collect()
-        gc.freeze()
+        worker.after_start()
         log.logger.debug(
             "instance '%s' started in %.2f s, in process %d", self._name, time.monotonic() - began, os.getpid()
         )
@@ -170,8 +186,7 @@ class _Slot:
             if call:  # the process stays, so the model's memory has to be collected
                 del self._runner, self.backend, instance
                 scope.running.runner = None
-                gc.unfreeze()
-                gc.collect()
+                self._worker.after_close()
         return {}
 
     def _take_direct_calls(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -193,39 +208,3 @@ def _describe_batch(parts: Sequence[Buffer]) -> str:
 
 def _gpu(fields: dict[str, Any] | None) -> Gpu | None:
     return Gpu(**fields) if fields else None
-
-
-def run(channel_fd: int, arena_fd: int, lease_base: int) -> NoReturn:
-    faulthandler.enable()
-    for fd in (channel_fd, arena_fd):
-        os.set_inheritable(fd, False)
-    heap = Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)
-    sock = socket.socket(fileno=channel_fd)
-    worker = _Worker(Channel(sock, heap), heap)
-    context.link = worker.link
-    os.register_at_fork(after_in_child=worker.channel.abandon)
-    # Instance 0 has the main thread, where a model may set signal handlers.
-    _or_exit(worker.first.serve)
-    for thread in worker.threads:
-        thread.join()
-    _exit(0)
-
-
-def _or_exit(serve: Callable[[], None]) -> None:
-    """A worker that has lost an instance ends, so that the server answers its requests and replaces it."""
-    try:
-        serve()
-    except SystemExit as request:
-        if not isinstance(request.code, int | None):
-            log.logger.error("%s", request.code)
-        _exit(request.code if isinstance(request.code, int) else int(request.code is not None))
-    except BaseException as error:
-        report(error, "the worker failed")
-        _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    # Not sys.exit, which would wait for any thread that the model has left running.
-    atexit._run_exitfuncs()
-    flush_printed()
-    os._exit(status)

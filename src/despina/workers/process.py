@@ -33,6 +33,7 @@ class Launch:
     cpus: int
     pinned_to: Gpu | None = None
     interpreter: Interpreter | None = None  # by default, the server's
+    in_server: bool = False  # as threads, and not as a process
 
 
 class WorkerProcess:

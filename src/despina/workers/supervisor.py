@@ -13,6 +13,7 @@ from despina.core.errors import Code, ServingError
 from despina.core.log import LogSettings, logger
 from despina.runtime.backend import Config, InstanceSpec, ModelSource
 from despina.workers.process import Launch
+from despina.workers.process_worker import ProcessWorker
 from despina.workers.worker import Host, Instance, Worker
 
 T = TypeVar("T")
@@ -33,6 +34,13 @@ class WorkerContext:
     host: Host
     log: LogSettings
     _workers: weakref.WeakSet[Worker] = dataclasses.field(default_factory=weakref.WeakSet)
+
+    def start(self, label: str, launch: Launch) -> Worker:
+        if launch.in_server:
+            from despina.workers.thread_worker import ThreadWorker  # it brings the whole runtime with it
+
+            return ThreadWorker(self.heap, self.host, label)
+        return ProcessWorker(self.arena, self.heap, self.host, label, launch)
 
     def add(self, worker: Worker) -> None:
         self._workers.add(worker)
@@ -145,7 +153,7 @@ class Supervisor:
         context = self._context
         label = "+".join(tenant.label for tenant in self._tenants)
         try:
-            self._worker = worker = Worker(context.arena, context.heap, context.host, label, self.launch)
+            self._worker = worker = context.start(label, self.launch)
         except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
             raise ServingError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
         await worker.connect()

@@ -1,29 +1,22 @@
-"""The server's end of one worker: its process, and the channel to it."""
+"""The server's end of one worker, and of its instances."""
 
 import asyncio
 import collections
 import contextlib
-import dataclasses
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from despina.core import wire
-from despina.core.arena import Heap, OwnedArena
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError
-from despina.core.frames import CALL, LEAVING, LOG_SETTINGS, REPLY, RESPONSE, RESULTS, RETURNS, FrameCodec
-from despina.core.limits import KIB
+from despina.core.frames import CALL, LEAVING, REPLY, RESPONSE, RESULTS, RETURNS, Frame
 from despina.core.log import LogSettings, logger
 from despina.runtime.backend import InstanceSpec, ModelSource
-from despina.workers.process import Launch, WorkerProcess
 
 # Takes the parts of the worker's answer, or the reason why none will come.
 OnAnswer = Callable[[Sequence[Buffer] | ServingError], None]
 
 _ANSWERS = (RESULTS, REPLY)
-_POLL_BYTES = 64 * KIB
-_RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
 
 
 class Host(Protocol):
@@ -41,30 +34,39 @@ class Owner(Protocol):
     started: bool  # for the first time
 
 
-class Worker(asyncio.Protocol):
-    def __init__(self, arena: OwnedArena, heap: Heap, host: Host, label: str, launch: Launch) -> None:
+class Worker:
+    """A subclass runs it somewhere, carries its frames, and calls `_receive` and, once, `_exited`."""
+
+    def __init__(self, host: Host, label: str) -> None:
         self.instances: dict[int, Instance] = {}  # by number, once started
         self.owners: dict[int, Owner] = {}  # by number
         self._host = host
         self._loop = asyncio.get_running_loop()
         self._label = label
-        lease = arena.lease()
-        self._codec = FrameCodec(heap, lease, self._return_loans_soon)
-        self._return_planned = False
         self._expected: dict[int, collections.deque[OnAnswer]] = collections.defaultdict(collections.deque)
-        self._transport: asyncio.Transport | None = None
         self._stopping = False
         self._finalizing = False
         self._why_killed = ""
         self._receiving = False
         self._ended = asyncio.Event()
         self.ending: ServingError | None = None
-        logger.debug("starting a worker for model '%s', with %d CPU(s)", label, launch.cpus)
-        self._socket, theirs = socket.socketpair()
-        self._process: WorkerProcess | None = WorkerProcess(theirs, arena.fd, lease.base, launch, label, self._exited)
 
     async def connect(self) -> None:
-        await self._loop.create_unix_connection(lambda: self, sock=self._socket)
+        """Returns once frames can be sent."""
+
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        raise NotImplementedError
+
+    def set_log(self, settings: LogSettings) -> None:
+        """For a worker that writes the log by itself."""
+
+    def poll(self) -> None:
+        """Takes what the worker has sent now, rather than in the loop's next turn."""
+        raise NotImplementedError
+
+    @property
+    def pid(self) -> int | None:
+        raise NotImplementedError
 
     def ask(self, kind: int, instance: int, parts: Sequence[Buffer], on_answer: OnAnswer) -> None:
         """`on_answer` is called exactly once, and never before this returns."""
@@ -90,26 +92,6 @@ class Worker(asyncio.Protocol):
         (reply,) = await self.exchange(CALL, instance, [wire.dump({"call": call, **arguments})])
         return wire.decode_reply(reply)
 
-    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
-        if self._transport:
-            self._transport.write(self._codec.encode(kind, instance, parts))
-
-    def set_log(self, settings: LogSettings) -> None:
-        self.send(LOG_SETTINGS, 0, [wire.dump(dataclasses.asdict(settings))])
-
-    def poll(self) -> None:
-        """Takes what the worker has sent now, rather than in the loop's next turn."""
-        if self._transport and not self._receiving:
-            try:
-                data = self._socket.recv(_POLL_BYTES, socket.MSG_DONTWAIT)
-            except OSError:
-                return
-            self.data_received(data)
-
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
-
     def kill(self, why: str) -> None:
         """Its requests fail with "the worker of model ... `why`", and it is replaced like one that has crashed."""
         self._why_killed = why
@@ -124,9 +106,7 @@ class Worker(asyncio.Protocol):
         """Ends the channel, upon which the worker finalizes its instances and exits. Past `timeout`, kills it."""
         self._stopping = True
         try:
-            if self._transport and timeout > 0:
-                transport, self._transport = self._transport, None
-                transport.write_eof()
+            if timeout > 0 and self._end_channel():
                 self._finalizing = True
             if self._finalizing and timeout > 0:
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -135,16 +115,16 @@ class Worker(asyncio.Protocol):
             self._kill()
         await self._ended.wait()
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-        if self.ending:
-            transport.abort()
+    def _end_channel(self) -> bool:
+        """False if it had ended."""
+        raise NotImplementedError
 
-    def data_received(self, data: bytes) -> None:
-        if self.ending:
-            return
+    def _kill(self) -> None:
+        raise NotImplementedError
+
+    def _receive(self, frames: Iterable[Frame]) -> None:
         self._receiving = True
-        for kind, instance, parts in self._codec.feed(data):
+        for kind, instance, parts in frames:
             try:
                 if kind in _ANSWERS:
                     self._expected[instance].popleft()(parts)
@@ -160,26 +140,12 @@ class Worker(asyncio.Protocol):
                 logger.exception("cannot handle a message from the worker of model '%s'", self._label)
         self._receiving = False
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
-        if not self._stopping:
-            self._kill()  # it is dying already, or else of no more use
-
-    def _kill(self) -> None:
-        if self._process:
-            self._process.kill()
-
     def _exited(self, how: str) -> None:
         logger.debug("the worker of model '%s' %s", self._label, how)
         if self._stopping:
             self.ending = ServingError(Code.UNAVAILABLE, f"model '{self._label}' was stopped before it answered")
         else:
             self.ending = ServingError(Code.INTERNAL, f"the worker of model '{self._label}' {self._why_killed or how}")
-        self._process = None
-        if self._transport:
-            self._transport.abort()
-            self._transport = None
-        self._codec.close()
         self._ended.set()
         for answers in self._expected.values():
             while answers:
@@ -188,17 +154,6 @@ class Worker(asyncio.Protocol):
             instance.on_response(instance, self.ending)
         self.instances.clear()
         self._host.worker_ended(self)
-
-    def _return_loans_soon(self) -> None:
-        if not self._return_planned:
-            self._return_planned = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._loop.call_later, _RETURN_DELAY_SECONDS, self._return_loans)
-
-    def _return_loans(self) -> None:
-        self._return_planned = False
-        if self._codec.returns_due:
-            self.send(RETURNS, 0, ())
 
 
 class Instance:

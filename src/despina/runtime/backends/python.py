@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _CLASS_NAME = "TritonPythonModel"
 _STACKED = "execute_stacked"
+_LOOP_STOP_SECONDS = 1.0  # a task that the model has left may never yield
 _HOOKS = ("is_ready", "sequence_expired")
 
 
@@ -79,6 +80,7 @@ class PythonInstance:
         self._model_name = config["name"]
         self._decoupled = using_decoupled_model_transaction_policy(config)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread: threading.Thread | None = None
         self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # its caller's may be running a loop
         self._overlapping: set[Future[None]] = set()
         self.hooks: Mapping[str, Callable[..., object]] = _hooks(model)
@@ -119,8 +121,18 @@ class PythonInstance:
     def close(self) -> None:
         for future in list(self._overlapping):
             future.exception()  # waits; the server ends a worker that takes too long
-        if hasattr(self._model, "finalize"):
-            self._model.finalize()
+        try:
+            if hasattr(self._model, "finalize"):
+                self._model.finalize()
+        finally:
+            self._close_loop()
+
+    def _close_loop(self) -> None:
+        if self._loop and self._loop_thread:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop_thread.join(_LOOP_STOP_SECONDS)
+        if self._loop and not self._loop.is_running():
+            self._loop.close()
 
     def _unusual_outcome(self, response: object, batch: Batch, position: int) -> Outcome:
         sender = (batch.senders or {}).get(position)
@@ -175,7 +187,8 @@ class PythonInstance:
 
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
-            threading.Thread(target=self._loop.run_forever, daemon=True).start()
+            self._loop_thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._loop_thread.start()
         future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         self._overlapping.add(future)
         future.add_done_callback(self._overlapping.discard)

@@ -1,17 +1,21 @@
 """Imports a model.py, so that both `import helper` and `from . import helper` find the files beside it."""
 
 import builtins
+import contextlib
 import functools
 import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
 import itertools
+import site
 import sys
+import sysconfig
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from despina.runtime import scope
 from despina.runtime.backend import ModelSource
 
 _numbers = itertools.count(1)
@@ -27,8 +31,11 @@ def import_model(source: ModelSource) -> ModuleType:
         folders.insert(0, str(source.file.parent))
     sys.path += folders  # last, as in Triton: an installed package wins over a file of the same name
     loader = importlib.machinery.SourceFileLoader
-    if source.in_group:
-        space = _PrivateSpace(folders)
+    if source.in_group or source.in_server:
+        member = scope.member()
+        space = _PrivateSpace(folders, _library_path() if source.in_server else _installed_path)
+        member.package = space.package
+        member.on_leave.callback(space.close)
         name = ".".join([space.package, *parts[1:]])
         spec = importlib.util.spec_from_file_location(name, source.file, loader=space.loader(name, str(source.file)))
     else:
@@ -41,21 +48,37 @@ def import_model(source: ModelSource) -> ModuleType:
     return module
 
 
+def _library_path() -> list[str]:
+    """Without the program's own folders, whose `utils.py` must not take the place of a model's."""
+    roots = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    return [entry for entry in sys.path if str(entry).startswith(roots)]
+
+
 class _PrivateSpace(importlib.abc.MetaPathFinder):
     """Models that share a process may each have a `utils.py`.
 
     So a model's files become a package of their own, and its modules get an `__import__` that looks there.
     """
 
-    def __init__(self, folders: list[str]) -> None:
+    def __init__(self, folders: list[str], installed_path: list[str]) -> None:
         self.package = f"_despina_model_{next(_numbers)}"
         self._folders = folders
+        self._installed_path = installed_path
         self._builtins = {**vars(builtins), "__import__": self._import}
         self._is_own = functools.cache(self._look_up)
         spec = importlib.machinery.ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = folders
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
         sys.meta_path.insert(0, self)
+
+    def close(self) -> None:
+        sys.meta_path.remove(self)
+        for name in [name for name in list(sys.modules) if name.partition(".")[0] == self.package]:
+            del sys.modules[name]
+        for folder in self._folders:
+            sys.path_importer_cache.pop(folder, None)
+            with contextlib.suppress(ValueError):
+                sys.path.remove(folder)
 
     def loader(self, name: str, path: str) -> importlib.machinery.SourceFileLoader:
         return _Loader(name, path, self._builtins)
@@ -83,7 +106,7 @@ class _PrivateSpace(importlib.abc.MetaPathFinder):
         find = importlib.machinery.PathFinder.find_spec
         if name in sys.builtin_module_names or not find(name, self._folders):
             return False
-        installed = find(name, _installed_path)
+        installed = find(name, self._installed_path)
         return not (installed and installed.loader)  # a bare folder on the path is no package to yield to
 
 

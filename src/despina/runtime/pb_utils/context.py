@@ -11,18 +11,18 @@ from despina.runtime.pb_utils.errors import TritonModelException
 if TYPE_CHECKING:
     from despina.runtime.calls import ServerLink
 
-link: "ServerLink | None" = None
+link: "ServerLink | None" = None  # in a worker that has the process to itself
 
 
 def server() -> "ServerLink | None":
-    """None outside a worker."""
-    return link
+    """None outside a served model."""
+    return link or (member.link if (member := scope.member_if_any()) else None)
 
 
 def require_server(what: str) -> "ServerLink":
-    if link is None:
+    if (found := server()) is None:
         raise TritonModelException(f"{what} works only in a served model; in a unit test, patch it")
-    return link
+    return found
 
 
 def get_model_dir() -> str:

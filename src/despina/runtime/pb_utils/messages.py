@@ -13,7 +13,7 @@ from despina.core.memo import Memo
 from despina.core.requests import Scalar
 from despina.core.wire import TRACED, WorkHeader, split_id, traced_id
 from despina.runtime.backend import Answer, Batch, Sender, Work, to_array
-from despina.runtime.calls import Call, overlapped_ids
+from despina.runtime.calls import Call, ServerLink, overlapped_ids
 from despina.runtime.gpu.handover import HOST, moved
 from despina.runtime.pb_utils import context
 from despina.runtime.pb_utils.errors import TritonError, TritonModelException
@@ -57,10 +57,22 @@ _UNTRACED = InferenceTrace()
 class InferenceRequest:
     """What `execute` receives. A unit test makes its own: `InferenceRequest(inputs=[Tensor("X", array)])`."""
 
-    __slots__ = ("__weakref__", "_batch", "_header", "_id", "_inputs", "_position", "_preferred", "_sender", "_target")
+    __slots__ = (
+        "__weakref__",
+        "_batch",
+        "_header",
+        "_id",
+        "_inputs",
+        "_link",
+        "_position",
+        "_preferred",
+        "_sender",
+        "_target",
+    )
 
     _batch: Batch | None
     _id: bytes
+    _link: ServerLink | None
     _position: int
     _sender: "InferenceResponseSender | None"
 
@@ -90,6 +102,7 @@ class InferenceRequest:
             self._id = traced_id(trace._span, trace._context, self._id)
         self._inputs = _tensors("inputs", inputs)
         self._batch = self._sender = None
+        self._link = context.link or context.server()  # now, since a thread pool may be the one to call `exec`
         self._preferred = preferred_memory
         self._target = (model_name, model_version if type(model_version) is int else int(model_version))
 
@@ -134,7 +147,7 @@ class InferenceRequest:
     def exec(self, decoupled: Literal[True]) -> "ResponseIterator": ...
     def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
         """Sends this request to the model that it names (BLS). A failure is in the response, and is not raised."""
-        server, inputs = context.link or context.require_server("exec()"), [*map(_as_output, self._inputs)]
+        server, inputs = self._link or context.require_server("exec()"), [*map(_as_output, self._inputs)]
         if decoupled:
             return ResponseIterator(
                 server.begin(self._callee(), self._header, self._id, inputs, streamed=True), self._preferred
@@ -147,8 +160,8 @@ class InferenceRequest:
     def async_exec(self, decoupled: Literal[True]) -> "Coroutine[Any, Any, ResponseIterator]": ...
     def async_exec(self, decoupled: bool = False) -> "Coroutine[Any, Any, InferenceResponse | ResponseIterator]":
         """Like `exec`, for a coroutine. The request leaves at once, so several can be under way together."""
-        inputs = list(map(_as_output, self._inputs))
-        call = context.require_server("async_exec()").begin(self._callee(), self._header, self._id, inputs, decoupled)
+        server, inputs = self._link or context.require_server("async_exec()"), [*map(_as_output, self._inputs)]
+        call = server.begin(self._callee(), self._header, self._id, inputs, decoupled)
 
         async def answer() -> InferenceResponse | ResponseIterator:
             responses = ResponseIterator(call, self._preferred)
@@ -305,7 +318,7 @@ def received_request(work: Work, batch: Batch, position: int) -> InferenceReques
     request._header, request._id, buffers = work
     request._batch = batch
     request._position = position
-    request._sender = None
+    request._sender = request._link = None
     inputs: list[Tensor] = []
     request._inputs = inputs
     for spec in request._header.inputs:

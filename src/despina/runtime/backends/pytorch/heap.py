@@ -9,6 +9,7 @@ import os
 import platform
 
 from despina.core.limits import MIB
+from despina.runtime import scope
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _SETTINGS = {
@@ -20,7 +21,8 @@ _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOL
 
 
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _USERS_OWN):
+    is_ours_to_set = not (scope.member().source.in_server or any(name in os.environ for name in _USERS_OWN))
+    if is_ours_to_set and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         for setting, value in _SETTINGS.items():
             mallopt(setting, value)

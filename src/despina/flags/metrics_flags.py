@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from despina.cli.flag_kinds import boolean, group, integer
 from despina.core.errors import listing, quote, suggestion
 from despina.engine.metrics_options import MetricsOptions
+from despina.flags.kinds import boolean, group, integer
 
 _SWITCHES = ("counter_latencies", "summary_latencies", "histogram_latencies")
 _SETTINGS = (*_SWITCHES, "summary_quantiles")

@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from despina.cli.flag_kinds import boolean, choice, group, verbosity
 from despina.core.log import FORMATS, LogSettings
+from despina.flags.kinds import boolean, choice, group, verbosity
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from despina.cli.flag_kinds import choice, group, integer
 from despina.core.errors import listing, quote, suggestion
 from despina.engine.tracing.options import (
     TENSORS,
@@ -16,6 +15,7 @@ from despina.engine.tracing.options import (
     parse_levels,
     parse_number,
 )
+from despina.flags.kinds import choice, group, integer
 
 _OTEL = "opentelemetry"
 _BSP = ("bsp_max_queue_size", "bsp_schedule_delay", "bsp_max_export_batch_size")

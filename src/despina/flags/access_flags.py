@@ -5,10 +5,10 @@ import os
 import re
 from dataclasses import replace
 
-from despina.cli.flag_kinds import boolean, group
 from despina.core.errors import listing, quote, suggestion
 from despina.engine.access import PortAccess, Restriction
 from despina.engine.context import Api
+from despina.flags.kinds import boolean, group
 from despina.frontends.endpoints import EndpointOptions
 
 KEY_VARIABLE = "DESPINA_API_KEY"

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from despina.cli import access_flags, log_flags, metrics_flags, network_flags, trace_flags, triton_flags
-from despina.cli.cache_flags import cache_options
-from despina.cli.flag_kinds import boolean, choice, folder, group, integer, seconds
 from despina.core.errors import quote, suggestion
 from despina.core.limits import MIB
 from despina.engine.options import EngineOptions, LocalCacheOptions, RedisOptions
+from despina.flags import access_flags, log_flags, metrics_flags, network_flags, trace_flags, triton_flags
+from despina.flags.cache_flags import cache_options
+from despina.flags.kinds import boolean, choice, folder, group, integer, seconds
 from despina.frontends.endpoints import EndpointOptions
 from despina.repository.known_backends import ONNX, PYTHON
 from despina.repository.model import ConfigOptions
@@ -91,6 +91,7 @@ def _engine(
         namespacing=flags.model_namespacing,
         allow_model_upload=flags.allow_model_upload,
         allow_client_shm=flags.allow_client_shm,
+        isolation=flags.isolation,
         gpu_isolation=flags.gpu_isolation,
         max_queue_seconds=flags.max_queue_seconds,
         max_pending_bytes=flags.max_pending_bytes or 0,
@@ -151,6 +152,7 @@ def _make_parser() -> _Parser:
 
     add = group(parser, "server")
     add("id", str, "triton", "the name in the server's metadata", "NAME")
+    add("isolation", choice("process", "thread"), "process", "thread runs the models in this process", "KIND")
     add("exit-on-error", boolean, True, "exit if a model fails to load")
     add("strict-readiness", boolean, True, "be ready only while all models are")
     add("exit-timeout-secs", integer(0), 30, "how long requests may take to finish after SIGTERM")

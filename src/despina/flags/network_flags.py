@@ -4,8 +4,8 @@ import argparse
 import ssl
 from pathlib import Path
 
-from despina.cli.flag_kinds import boolean, choice, group, integer, seconds
 from despina.core.limits import DEFAULT_MAX_INPUT_BYTES, MAX_MESSAGE_BYTES
+from despina.flags.kinds import boolean, choice, group, integer, seconds
 from despina.frontends.endpoints import Address, EndpointOptions
 from despina.transport.rules import ConnectionRules, KeepAlive
 from despina.transport.tls import server_context

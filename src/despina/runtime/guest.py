@@ -1,0 +1,25 @@
+"""A worker in the server's process, which it leaves as it found it."""
+
+import os
+from collections.abc import Callable
+
+from despina.core.arena import Heap
+from despina.runtime.memory_channel import MemoryChannel
+from despina.runtime.worker import Worker
+
+
+class Guest(Worker):
+    def __init__(self, channel: MemoryChannel, heap: Heap, on_end: Callable[[int], None]) -> None:
+        """`on_end` gets the status from each thread that ends the worker."""
+        super().__init__(channel, heap)
+        self._end_channel = channel.end
+        self._on_end = on_end
+
+    def before_first_model(self) -> None:
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as NVML numbers them, unless CUDA has started
+
+    def end(self, status: int) -> None:
+        self._end_channel()
+        for member in self.link.members:
+            member.on_leave.close()
+        self._on_end(status)

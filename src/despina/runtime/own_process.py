@@ -1,0 +1,59 @@
+"""A worker that has a process to itself."""
+
+import atexit
+import faulthandler
+import gc
+import os
+import socket
+
+from despina.core import log, wire
+from despina.core.arena import Arena, Heap, Lease
+from despina.core.buffers import Buffer
+from despina.core.limits import MIB
+from despina.runtime import scope
+from despina.runtime.pb_utils import context
+from despina.runtime.printing import capture_printed, flush_printed
+from despina.runtime.socket_channel import SocketChannel
+from despina.runtime.worker import Worker
+
+_WARM_BYTES = 64 * MIB
+
+
+class _ProcessOwner(Worker):
+    def __init__(self, sock: socket.socket, heap: Heap) -> None:
+        channel = SocketChannel(sock, heap, self._change_log)
+        super().__init__(channel, heap)
+        self._log_settings = log.LogSettings()
+        context.link = self.link
+        os.register_at_fork(after_in_child=channel.abandon)
+
+    def before_first_model(self) -> None:
+        log.configure(self._log_settings, lambda: scope.member().label)
+        log.hide_from_dict_config()
+        capture_printed()
+
+    def after_start(self) -> None:
+        gc.collect()
+        gc.freeze()
+
+    def after_close(self) -> None:
+        gc.unfreeze()
+        gc.collect()
+
+    def end(self, status: int) -> None:
+        # Not sys.exit, which would wait for any thread that the model has left running.
+        atexit._run_exitfuncs()
+        flush_printed()
+        os._exit(status)
+
+    def _change_log(self, encoded: Buffer) -> None:
+        self._log_settings = log.LogSettings(**wire.load(encoded))
+        log.update(self._log_settings)
+
+
+def run(channel_fd: int, arena_fd: int, lease_base: int) -> None:
+    """On the main thread, so that instance 0 may set signal handlers. Never returns."""
+    faulthandler.enable()
+    for fd in (channel_fd, arena_fd):
+        os.set_inheritable(fd, False)
+    _ProcessOwner(socket.socket(fileno=channel_fd), Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)).run()

@@ -1,0 +1,97 @@
+"""A worker in a process of its own, behind a socket pair."""
+
+import asyncio
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from despina.core import wire
+from despina.core.arena import Heap, OwnedArena
+from despina.core.buffers import Buffer
+from despina.core.frames import LOG_SETTINGS, RETURNS, FrameCodec
+from despina.core.limits import KIB
+from despina.core.log import LogSettings, logger
+from despina.workers.process import Launch, WorkerProcess
+from despina.workers.worker import Host, Worker
+
+_POLL_BYTES = 64 * KIB
+_RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
+
+
+class ProcessWorker(Worker, asyncio.Protocol):
+    def __init__(self, arena: OwnedArena, heap: Heap, host: Host, label: str, launch: Launch) -> None:
+        super().__init__(host, label)
+        lease = arena.lease()
+        self._codec = FrameCodec(heap, lease, self._return_loans_soon)
+        self._return_planned = False
+        self._transport: asyncio.Transport | None = None
+        logger.debug("starting a worker for model '%s', with %d CPU(s)", label, launch.cpus)
+        self._socket, theirs = socket.socketpair()
+        self._process: WorkerProcess | None = WorkerProcess(theirs, arena.fd, lease.base, launch, label, self._exited)
+
+    async def connect(self) -> None:
+        await self._loop.create_unix_connection(lambda: self, sock=self._socket)
+
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        if self._transport:
+            self._transport.write(self._codec.encode(kind, instance, parts))
+
+    def set_log(self, settings: LogSettings) -> None:
+        self.send(LOG_SETTINGS, 0, [wire.dump(dataclasses.asdict(settings))])
+
+    def poll(self) -> None:
+        if self._transport and not self._receiving:
+            try:
+                data = self._socket.recv(_POLL_BYTES, socket.MSG_DONTWAIT)
+            except OSError:
+                return
+            self.data_received(data)
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        if self.ending:
+            transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if not self.ending:
+            self._receive(self._codec.feed(data))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        if not self._stopping:
+            self._kill()  # it is dying already, or else of no more use
+
+    def _kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    def _end_channel(self) -> bool:
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.write_eof()
+        return transport is not None
+
+    def _exited(self, how: str) -> None:
+        self._process = None
+        if self._transport:
+            self._transport.abort()
+            self._transport = None
+        self._codec.close()
+        super()._exited(how)
+
+    def _return_loans_soon(self) -> None:
+        if not self._return_planned:
+            self._return_planned = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._loop.call_later, _RETURN_DELAY_SECONDS, self._return_loans)
+
+    def _return_loans(self) -> None:
+        self._return_planned = False
+        if self._codec.returns_due:
+            self.send(RETURNS, 0, ())

@@ -1,0 +1,77 @@
+"""A worker that is a few threads of the server's own process."""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+
+from despina.core.arena import Heap
+from despina.core.buffers import Buffer
+from despina.core.frames import Frame
+from despina.runtime.guest import Guest
+from despina.runtime.memory_channel import MemoryChannel
+from despina.workers.worker import Host, Worker
+
+
+class ThreadWorker(Worker):
+    """A thread cannot be killed. It is given up instead: its requests fail, and nothing more is heard from it."""
+
+    def __init__(self, heap: Heap, host: Host, label: str) -> None:
+        super().__init__(host, label)
+        self._arrived: collections.deque[Frame] = collections.deque()
+        self._is_woken = False
+        self._channel = MemoryChannel(heap, self._post)
+        guest = Guest(self._channel, heap, lambda status: self._end_soon(f"exited with code {status}"))
+        threading.Thread(target=guest.run, name=label, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return os.getpid()
+
+    def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
+        if not self._channel.ended:
+            self._channel.deliver(kind, instance, parts)
+
+    def poll(self) -> None:
+        if self._arrived and not (self._receiving or self.ending):
+            self._receive(self._take_arrived())
+
+    def _post(self, frame: Frame) -> None:
+        """On any thread."""
+        if self.ending:
+            return
+        self._arrived.append(frame)
+        if not self._is_woken:
+            self._is_woken = True
+            try:
+                self._loop.call_soon_threadsafe(self._wake)
+            except RuntimeError:  # the loop has closed
+                self._arrived.clear()
+
+    def _wake(self) -> None:
+        self._is_woken = False
+        self.poll()
+
+    def _take_arrived(self) -> Iterator[Frame]:
+        """Only those that are there now, or a quick model could keep the loop to itself."""
+        for _ in range(len(self._arrived)):
+            yield self._arrived.popleft()
+
+    def _end_channel(self) -> bool:
+        was_open = not self._channel.ended
+        self._channel.end()
+        return was_open
+
+    def _kill(self) -> None:
+        self._channel.end()
+        self._end_soon("was given up")
+
+    def _end_soon(self, how: str) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._end, how)
+
+    def _end(self, how: str) -> None:
+        if not self.ending:
+            self.poll()
+            self._exited(how)
