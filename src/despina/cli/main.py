@@ -1,19 +1,23 @@
 """The `despina` command."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 
 import despina
 from despina.core.errors import quote
 
+_COMMANDS = ("serve", "sdk")
 _USAGE = """\
-usage: despina serve --model-repository DIR [flags]
+usage: despina COMMAND [arguments]
 
 An inference server for Triton model repositories.
 
 commands:
-  serve      serve models over HTTP and gRPC; see `despina serve --help`
+  serve      serve models over HTTP and gRPC: despina serve --model-repository DIR
+  sdk        build the library that embeds the server in C, C++ and Java programs
 
+`despina COMMAND --help` describes each.
 Flags without a command mean `serve`, so a link named tritonserver runs existing launch scripts."""
 
 
@@ -25,9 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if given == ["--version"]:
         print(f"despina {despina.__version__}")
         return 0
-    if given and (given[0] == "serve" or given[0].startswith("-")):
-        from despina.cli import serve  # each command pays only for its own imports
-
-        return serve.main(given[given[0] == "serve" :])
+    if given and given[0].startswith("-"):
+        given.insert(0, "serve")
+    if given and given[0] in _COMMANDS:
+        # Each command pays only for its own imports.
+        return int(importlib.import_module(f"despina.cli.{given[0]}").main(given[1:]))
     print(f"despina: there is no command {quote(given[0])}\n\n{_USAGE}" if given else _USAGE, file=sys.stderr)
     return 2

@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import gc
-import os
 import resource
 import signal
 import sys
 import time
 from collections.abc import Awaitable, Sequence
-from dataclasses import replace
 
 import uvloop
 
@@ -17,13 +15,11 @@ import despina
 from despina.cli.model_table import model_table
 from despina.core import log
 from despina.core.errors import Code, ServingError, listing
-from despina.core.gpus import VISIBLE_DEVICES
 from despina.core.log import logger
 from despina.engine.engine import Engine
 from despina.flags.serve_flags import ServeOptions, parse
 from despina.frontends.endpoints import Endpoints
 from despina.runtime import scope
-from despina.workers.nvml import installed_gpus, visible_gpus
 
 _LEAST_FINALIZE_SECONDS = 1.0
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # requests in flight alone would pass the usual 700
@@ -50,13 +46,12 @@ def main(arguments: Sequence[str]) -> int:
 
 async def _serve(options: ServeOptions) -> None:
     signals = _Signals()
-    gpus = visible_gpus(installed_gpus(), os.environ.get(VISIBLE_DEVICES))
-    engine = Engine(replace(options.engine, config=replace(options.engine.config, gpus=gpus)))
+    engine = Engine(options.engine.with_visible_gpus())
     endpoints = Endpoints(engine, options.endpoints)
     deadline = time.monotonic() + options.engine.exit_timeout_seconds
     try:
         logger.info("Despina %s", despina.__version__)
-        for gpu in gpus:
+        for gpu in engine.options.config.gpus:
             logger.info("GPU %s: %s", gpu, gpu.uuid)
         for warning in options.warnings:
             logger.warning("%s", warning)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from despina.core.errors import Code, ServingError
@@ -14,6 +15,23 @@ INLINE_BYTES = 64 * KIB
 _LOOK_EVERY_SECONDS = 0.02
 
 _running: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+
+
+class Threads(ThreadPoolExecutor):
+    """Python closes every pool when the main thread ends. An embedded server has yet to stop then, or to go on."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        try:
+            return super().submit(function, *arguments, **keywords)
+        except RuntimeError as error:
+            if "interpreter shutdown" not in str(error):
+                raise
+        done: Future[Any] = Future()
+        try:
+            done.set_result(function(*arguments, **keywords))
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
 
 def spawn(work: Coroutine[Any, Any, None], on_error: Callable[[ServingError], None]) -> None:

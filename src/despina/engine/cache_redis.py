@@ -6,7 +6,6 @@ The client blocks, in threads of its own: a name look-up, a handshake or a large
 import asyncio
 import struct
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 from despina.core import wire
 from despina.core.errors import Code, ServingError
@@ -14,6 +13,7 @@ from despina.core.limits import MIB
 from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.core.requests import ResponseHeader
+from despina.engine.background import Threads
 from despina.engine.cache_local import Entry, entry_size
 from despina.engine.options import RedisOptions
 
@@ -57,7 +57,7 @@ class RedisStore:
         self._refusal, self._wrong_login = redis.ResponseError, redis.AuthenticationError
         self._label = f"Redis at {options.host}:{options.port}"
         self._lookup_seconds = (options.wait_timeout + options.socket_timeout) / 1000
-        self._threads = ThreadPoolExecutor(options.pool_size, "redis")
+        self._threads = Threads(options.pool_size, "redis")
         self._unwritten: dict[bytes, Entry] = {}
         self._unwritten_bytes = 0
         self._headers: Memo[bytes, ResponseHeader] = Memo()

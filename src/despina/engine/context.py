@@ -31,6 +31,7 @@ class Context:
     is_late: bool = False  # its connection was opened after the server began to stop
     deadline_ns: int = 0  # by the monotonic clock; 0 for none
     max_queue_ns: int = 0  # of the ensemble that it is a step of
+    may_upload: bool = False  # a model's files, whatever the flags say
     is_patient: bool = False  # no limit on its wait applies
     trace_parent: str = ""  # the W3C headers
     trace_state: str = ""

@@ -3,14 +3,15 @@
 import asyncio
 import base64
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.errors import Code, ServingError, invalid, listing, quote
 from despina.engine.catalog import Catalog, Entry
 from despina.engine.loader import Loader
 from despina.engine.options import EngineOptions
 from despina.engine.polling import Poller
-from despina.repository.layout import find_models
+from despina.repository.layout import check_new_repository, find_renamed_models, root_of
 from despina.repository.overrides import Override
 from despina.workers.worker import Worker
 
@@ -24,6 +25,7 @@ class ModelControl:
         self._poller = Poller(catalog, loader, self.scan)
         self._polling: asyncio.Task[None] | None = None
         self._scanning = asyncio.Lock()
+        self._repositories: dict[Path, Mapping[str, str]] = {root_of(path): {} for path in options.repositories}
 
     async def start(self) -> None:
         """Raises ServingError if a repository is unusable. A model's own failure goes into its entry."""
@@ -49,7 +51,26 @@ class ModelControl:
 
     async def scan(self) -> None:
         async with self._scanning:
-            self._catalog.list_directories(await asyncio.to_thread(find_models, self._options.repositories))
+            self._catalog.list_directories(await asyncio.to_thread(find_renamed_models, dict(self._repositories)))
+
+    async def poll(self) -> None:
+        if self._options.control_mode != "poll":
+            raise ServingError(Code.UNAVAILABLE, "polling is disabled; start the server with --model-control-mode=poll")
+        await self._poller.poll()
+        await self.jobs.settle()
+
+    async def add_repository(self, path: Path, names: Mapping[str, str]) -> None:
+        root = root_of(path)
+        await asyncio.to_thread(check_new_repository, root, names)
+        if root in self._repositories:
+            raise ServingError(Code.ALREADY_EXISTS, f"the model repository {root} has already been registered")
+        self._repositories[root] = dict(names)
+        await self.scan()
+
+    async def remove_repository(self, path: Path) -> None:
+        if self._repositories.pop(root_of(path), None) is None:
+            raise invalid(f"{path} is not a registered repository; those are {listing(map(str, self._repositories))}")
+        await self.scan()
 
     async def load(
         self,

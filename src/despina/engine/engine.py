@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
@@ -13,6 +14,7 @@ from despina.core.budget import Budget
 from despina.core.errors import Code, ServingError, invalid, shutting_down
 from despina.core.limits import MIB
 from despina.core.memo import Memo
+from despina.core.metric_registry import Family
 from despina.core.requests import RequestHeader
 from despina.engine.background import until
 from despina.engine.builder import Builder
@@ -57,12 +59,13 @@ class Engine:
 
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
-        arena = OwnedArena()
+        self.arena = arena = OwnedArena()
         heap = Heap(arena, arena.lease(), _WARM_BYTES)
         self.allocate = heap.allocate  # an input that is read into this reaches its worker without a copy
         self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
         self._with_forwarded: Memo[tuple[RequestHeader, object], RequestHeader] = Memo()
-        self.catalog = Catalog(options.namespacing, on_change=self._plans.clear)
+        self.generation = 0  # grows whenever a name may come to mean another model
+        self.catalog = Catalog(options.namespacing, on_change=self._forget_routes)
         self.budget: Budget = make_budget(options, self.catalog)
         self.services = ModelServices(self.catalog, self.infer, self._is_model_ready)
         workers = WorkerContext(arena, heap, self.services, options.log)
@@ -73,6 +76,7 @@ class Engine:
         self.services.on_worker_ended.append(builder.rate_limits.worker_ended)
         self.cache = builder.cache
         self.custom_metrics = host_custom_metrics(self.services)
+        self.program_metrics: Callable[[], dict[str, Family]] = dict  # those of a program that embeds the server
         self.shared_memory = SharedMemory(options.allow_client_shm, heap.allocate, self.budget, self.infer)
         self.log_control = LogControl(workers)
         self.tracer = Tracer(options.trace, self.catalog)
@@ -133,6 +137,10 @@ class Engine:
             self.tracer.submit(model, request)
         else:
             model.entrance.submit(request)
+
+    def has_route(self, header: RequestHeader) -> bool:
+        """Whether requests with this header have passed their checks. May be called from any thread."""
+        return header in self._plans
 
     def find(self, context: Context, name: str, version: str) -> Model:
         """For a front end that needs to know the model in order to read a request for it."""
@@ -203,7 +211,7 @@ class Engine:
     async def load(self, context: Context, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
         """`config` is JSON, and `files` are by "file:VERSION/NAME"."""
         self._require_control(context)
-        if files and not self.options.allow_model_upload:
+        if files and not (self.options.allow_model_upload or context.may_upload):
             problem = "uploading a model's files runs its code on the server, and is turned off"
             raise ServingError(Code.FORBIDDEN, f"{problem}; start the server with --allow-model-upload=true")
         await self._control.load(name, config, files)
@@ -211,6 +219,25 @@ class Engine:
     async def unload(self, context: Context, name: str, dependents: bool = False) -> None:
         self._require_control(context)
         await self._control.unload(name, dependents)
+
+    async def poll(self, context: Context) -> None:
+        """Looks at the repositories now, and returns when what has changed there is served."""
+        context.require(Api.MODEL_REPOSITORY)
+        await self._control.poll()
+
+    async def add_repository(self, context: Context, path: Path, names: Mapping[str, str] = {}) -> None:
+        """`names` are for the models of some of its folders. An empty one hides the model."""
+        self._require_control(context)
+        await self._control.add_repository(path, names)
+
+    async def remove_repository(self, context: Context, path: Path) -> None:
+        """Its models that are loaded stay so."""
+        self._require_control(context)
+        await self._control.remove_repository(path)
+
+    def _forget_routes(self) -> None:
+        self._plans.clear()
+        self.generation += 1
 
     def _require_control(self, context: Context) -> None:
         context.require(Api.MODEL_REPOSITORY)

@@ -1,14 +1,17 @@
 """How an engine is set up."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from despina.core.gpus import VISIBLE_DEVICES
 from despina.core.log import LogSettings
 from despina.engine.metrics_options import MetricsOptions
 from despina.engine.tracing.options import TraceOptions
 from despina.repository.model import ConfigOptions
 from despina.scheduling.rate_limiter import Pool
+from despina.workers.nvml import installed_gpus, visible_gpus
 
 
 @dataclass(frozen=True)
@@ -61,3 +64,7 @@ class EngineOptions:
     metrics: MetricsOptions = field(default_factory=MetricsOptions)
     trace: TraceOptions = field(default_factory=TraceOptions)
     log: LogSettings = field(default_factory=LogSettings)
+
+    def with_visible_gpus(self) -> "EngineOptions":
+        gpus = visible_gpus(installed_gpus(), os.environ.get(VISIBLE_DEVICES))
+        return replace(self, config=replace(self.config, gpus=gpus))

@@ -4,7 +4,7 @@ import enum
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from despina.repository.agents import AgentRun, Material
 from despina.repository.config_json import to_json
@@ -43,7 +43,7 @@ class Origin:
             others = {path: state for path, state in files.items() if path[0] not in (CONFIG_FILE, "configs")}
             folder = agents_for(Material(directory, to_json(config), others)).load()
             has_own_config = folder != directory.path and os.path.exists(folder / CONFIG_FILE)
-            directory = ModelDirectory(directory.name, folder)
+            directory = replace(directory, path=folder)
             if has_own_config and not override:
                 config, report = read_written_config(directory, options)
         return Origin(draft_model(directory, options, config, report), files, override, now)

@@ -21,6 +21,7 @@ class Poller:
         self._loader = loader
         self._scan = scan
         self._handled: dict[Entry, Look] = {}  # so a load that failed is tried again only when its files change
+        self._polling = asyncio.Lock()
         self._said: dict[Entry | None, str] = {}
 
     async def note_start(self) -> None:
@@ -38,6 +39,10 @@ class Poller:
 
     async def poll(self) -> None:
         """Starts the loads and unloads that are due. Raises ServingError if a repository cannot be read."""
+        async with self._polling:
+            await self._poll()
+
+    async def _poll(self) -> None:
         await self._scan()
         first = await self._look([entry for entry in self._catalog if not entry.is_loading])
         changed = [entry for entry, look in first.items() if look != self._handled.get(entry, {})]

@@ -3,11 +3,11 @@
 import asyncio
 import functools
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from despina.core.errors import invalid
+from despina.engine.background import Threads
 from despina.engine.catalog import Entry
 from despina.engine.options import EngineOptions
 from despina.engine.origin import Origin
@@ -46,8 +46,8 @@ class Readings:
         self._readings: list[_Reading] = []  # those with agents or an environment
         self._lock = threading.Lock()  # for that list
         # Not the loop's own pool, where slow agents would hold up requests.
-        self._readers = ThreadPoolExecutor(thread_name_prefix="read")
-        self._messenger = ThreadPoolExecutor(1, "agents")  # one, so that events arrive in their order
+        self._readers = Threads(thread_name_prefix="read")
+        self._messenger = Threads(1, "agents")  # one, so that events arrive in their order
         self._is_closed = False
 
     async def read(self, entry: Entry, directory: ModelDirectory, override: Override | None, group: str) -> Origin:

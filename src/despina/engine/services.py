@@ -38,7 +38,7 @@ class ModelServices:
         is_ready: Callable[[str, str, str], Awaitable[bool]],
     ) -> None:
         self._catalog = catalog
-        self._infer = infer
+        self.infer = infer  # a model's unit test puts its own in front
         self._is_ready = is_ready
         self.topics: dict[str, Topic] = {"is_model_ready": self._is_model_ready, "direct_calls": self._count_direct}
         self.on_worker_ended: list[Callable[[Worker], None]] = []
@@ -81,7 +81,7 @@ class ModelServices:
         if self._jobs and self._is_loading(header):
             spawn(self._call_once_loaded(call, instance), call.fail)
         else:
-            self._infer(call)
+            self.infer(call)
         if not self._sweep_planned:
             self._sweep_planned = True
             asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
@@ -98,7 +98,7 @@ class ModelServices:
     async def _call_once_loaded(self, call: ModelCall, instance: int) -> None:
         await self._control.wait_until_loaded(call.worker, instance, call.header.model_name)
         if call.is_open:
-            self._infer(call)
+            self.infer(call)
 
     def _describe(self, header: ResponseHeader) -> bytes:
         encoded = self._descriptions.get(header)

@@ -4,7 +4,6 @@ import asyncio
 import collections
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -14,7 +13,7 @@ from despina.core.errors import ServingError, invalid, quote
 from despina.core.limits import KIB, MIB
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader, Span
-from despina.engine.background import spawn
+from despina.engine.background import Threads, spawn
 from despina.engine.request import Flow, Request, cancelled, ignore, undeliverable
 from despina.engine.shared_region import Region
 
@@ -58,7 +57,7 @@ class Transfers:
         self.allocate, self.infer, self.let_go = allocate, infer, let_go
         self.responses: Memo[tuple[ResponseHeader, Layout], ResponseHeader] = Memo()
         self._budget = budget
-        self._threads = ThreadPoolExecutor(_THREADS, "shared-memory")  # its own, so that no copy waits for a load
+        self._threads = Threads(_THREADS, "shared-memory")  # its own, so that no copy waits for a load
         self._tickets: collections.OrderedDict[Transfer, Ticket] = collections.OrderedDict()
         self._held_back: set[Transfer] = set()
         # For each sequence, the steps that have not reached the engine. Only the first has started.

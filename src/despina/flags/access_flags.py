@@ -10,8 +10,7 @@ from despina.engine.access import PortAccess, Restriction
 from despina.engine.context import Api
 from despina.flags.kinds import boolean, group
 from despina.frontends.endpoints import EndpointOptions
-
-KEY_VARIABLE = "DESPINA_API_KEY"
+from despina.workers.process import KEY_VARIABLE
 
 _GRPC_PREFIX = "triton-grpc-protocol-"
 _RESTRICTION = re.compile(r"([^:]+):([A-Za-z0-9_.-]+)=(.+)", re.DOTALL)
@@ -37,8 +36,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def apply(flags: argparse.Namespace, endpoints: EndpointOptions, warnings: list[str]) -> EndpointOptions:
     """Raises ValueError."""
-    from_environment = os.environ.pop(KEY_VARIABLE, None)  # so that workers, which may print theirs, do not get it
-    key = from_environment if flags.api_key is None else flags.api_key
+    key = os.environ.get(KEY_VARIABLE) if flags.api_key is None else flags.api_key
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         source = KEY_VARIABLE if flags.api_key is None else "--api-key"
         raise ValueError(f"{source} must be printable ASCII without spaces, and not empty; leave it out for no key")

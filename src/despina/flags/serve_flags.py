@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,11 +34,20 @@ class ServeOptions:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"despina: {message}\nSee `despina serve --help`.\n")
+        raise ValueError(message)
 
 
 def parse(arguments: Sequence[str]) -> ServeOptions:
     """Exits with a message if the flags are wrong."""
+    try:
+        return read(arguments)
+    except ValueError as error:
+        print(f"despina: {error}\nSee `despina serve --help`.", file=sys.stderr)
+        sys.exit(2)
+
+
+def read(arguments: Sequence[str]) -> ServeOptions:
+    """Raises ValueError if the flags are wrong."""
     parser = _make_parser()
     flags, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -54,11 +64,8 @@ def parse(arguments: Sequence[str]) -> ServeOptions:
     if "*" in flags.load_model and len(flags.load_model) > 1:
         parser.error("--load-model='*' loads all models, so it must be the only --load-model")
     warnings = [*triton_flags.warnings(flags), *_warnings(flags)]
-    try:
-        engine = _engine(flags, cache_options(flags.cache_config, flags.response_cache_byte_size, warnings), warnings)
-        endpoints = access_flags.apply(flags, network_flags.options(flags, warnings), warnings)
-    except ValueError as error:
-        parser.error(str(error))
+    engine = _engine(flags, cache_options(flags.cache_config, flags.response_cache_byte_size, warnings), warnings)
+    endpoints = access_flags.apply(flags, network_flags.options(flags, warnings), warnings)
     return ServeOptions(engine, endpoints, flags.exit_on_error, tuple(warnings))
 
 

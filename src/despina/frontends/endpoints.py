@@ -58,6 +58,10 @@ class Endpoints:
     def addresses(self) -> dict[str, str]:
         return {listener.label: listener.address for listener in self._ports}
 
+    @property
+    def ports(self) -> dict[str, int]:
+        return {listener.label: listener.port for listener in self._ports}
+
     async def start(self) -> None:
         for listener, service in self._ports.items():
             await listener.start(service(False))
@@ -69,6 +73,10 @@ class Endpoints:
         """
         await asyncio.gather(*(listener.drain(service(True)) for listener, service in self._ports.items()))
         await self._engine.until_idle()
+        await self.finish()
+
+    async def finish(self) -> None:
+        """Takes no new connection, and returns when those that are open have their answers."""
         await asyncio.gather(*(listener.drain() for listener in self._ports))
 
     def close(self) -> None:

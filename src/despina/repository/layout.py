@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.core.errors import Code, ServingError, invalid
+from despina.core.errors import Code, ServingError, invalid, listing
 
 CONFIG_FILE = "config.pbtxt"
 
@@ -20,17 +20,35 @@ _URL = re.compile(r"(s3|gs|as|https?):/")
 class ModelDirectory:
     name: str
     path: Path  # absolute
+    renamed: bool = False  # so the name in its config does not count
 
 
-def find_models(repositories: Sequence[Path]) -> list[ModelDirectory]:
+def find_models(repositories: Iterable[Path]) -> list[ModelDirectory]:
     """The models of all repositories, by name. A name that is in two of them is listed twice."""
-    for repository in repositories:
-        if _URL.match(str(repository)):
-            fix = "copy it to a folder, and pass that"
-            raise ServingError(Code.UNSUPPORTED, f"remote model repositories are not supported in this version; {fix}")
-    roots = dict.fromkeys(path.resolve() if ".." in path.parts else path.absolute() for path in repositories)
+    roots = dict.fromkeys(map(root_of, repositories))
     models = [ModelDirectory(folder.name, folder) for root in roots for folder in _model_folders(root)]
     return sorted(models, key=lambda model: model.name)
+
+
+def find_renamed_models(repositories: Mapping[Path, Mapping[str, str]]) -> list[ModelDirectory]:
+    """Each repository's root comes with the names for some of its folders. An empty one hides the model."""
+    found = (
+        (repositories[each.path.parent].get(each.name, each.name), each.path) for each in find_models(repositories)
+    )
+    return [ModelDirectory(name, path, renamed=name != path.name) for name, path in found if name]
+
+
+def check_new_repository(root: Path, names: Mapping[str, str]) -> None:
+    folders = [folder.name for folder in _model_folders(root)]
+    if unknown := [folder for folder in names if folder not in folders]:
+        raise invalid(f"{root} has no folder {listing(unknown)} to give a name to; it has {listing(folders)}")
+
+
+def root_of(repository: Path) -> Path:
+    if _URL.match(str(repository)):
+        fix = "copy it to a folder, and pass that"
+        raise ServingError(Code.UNSUPPORTED, f"remote model repositories are not supported in this version; {fix}")
+    return repository.resolve() if ".." in repository.parts else repository.absolute()
 
 
 def entries(folder: Path) -> list[Path]:

@@ -167,6 +167,8 @@ def draft_model(directory: ModelDirectory, options: ConfigOptions, config: Any, 
     """The second half."""
     environment = None if is_ensemble(config) else find_environment(config, directory.path, report)
     check_parameters(config, report)
+    if directory.renamed:
+        config.name = ""
     _resolve_name(config, directory.name, report)
     if not config.HasField("version_policy"):
         config.version_policy.latest.num_versions = 1

@@ -15,6 +15,8 @@ from pathlib import Path
 import despina.runtime
 from despina.core.gpus import VISIBLE_DEVICES, Gpu
 
+KEY_VARIABLE = "DESPINA_API_KEY"
+
 _LAUNCHER = Path(despina.runtime.__file__).with_name("launch.py")
 
 
@@ -91,7 +93,9 @@ def _environment(launch: Launch) -> dict[str, str]:
     threads = {"OMP_NUM_THREADS": str(launch.cpus)} if launch.cpus < (os.cpu_count() or 1) else {}
     # So that CUDA numbers the GPUs as NVML does. Its own order puts the fastest first.
     gpus = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | ({VISIBLE_DEVICES: launch.pinned_to.uuid} if launch.pinned_to else {})
-    return {**threads, **(launch.interpreter.variables if launch.interpreter else os.environ), **gpus}
+    variables = {**threads, **(launch.interpreter.variables if launch.interpreter else os.environ), **gpus}
+    variables.pop(KEY_VARIABLE, None)  # a model may print its environment
+    return variables
 
 
 def kill_group(pid: int) -> None:

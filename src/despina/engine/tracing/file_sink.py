@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +9,7 @@ from despina.core.limits import KIB, MIB
 from despina.core.log import Occasional, logger
 from despina.core.requests import Buffers
 from despina.core.tensors import TensorSpec
+from despina.engine.background import Threads
 from despina.engine.context import Context
 from despina.engine.tracing.file_format import Record, TensorRecord, span_records
 from despina.engine.tracing.files import TraceFiles
@@ -33,7 +33,7 @@ class FileSink:
     def __init__(self, path: str) -> None:
         self._path = path
         self._files = TraceFiles(path)
-        self._writer: ThreadPoolExecutor | None = None
+        self._writer: Threads | None = None
         self._held: dict[Trace, _Held] = {}
         self._taken = 0  # bytes, counted by the loop
         self._written = 0  # and by the writer
@@ -102,5 +102,5 @@ class FileSink:
             finally:
                 self._written += size
 
-        self._writer = self._writer or ThreadPoolExecutor(1, "trace-writer")
+        self._writer = self._writer or Threads(1, "trace-writer")
         self._writer.submit(run)

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from despina.core.metric_registry import HISTOGRAM, KINDS, MetricRegistry
+from despina.core.metric_registry import HISTOGRAM, KINDS, Family
 from despina.engine.cache_local import LocalStore
 from despina.engine.engine import Engine
 from despina.engine.loop_lag import LoopLag
@@ -35,8 +35,8 @@ def server_lines(engine: Engine, lag: LoopLag) -> Iterator[str]:
             yield gauge(f"nv_cache_{name}", description, measure(local))
 
 
-def custom_lines(registry: MetricRegistry) -> Iterator[str]:
-    for name, family in registry.families.items():
+def custom_lines(families: Mapping[str, Family]) -> Iterator[str]:
+    for name, family in families.items():
         if family.series:
             yield heading(name, KINDS[family.kind], family.description)
         for pairs, series in family.series.items():

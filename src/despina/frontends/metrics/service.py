@@ -1,7 +1,7 @@
 """The metrics port, and the order of its page."""
 
+import itertools
 import weakref
-from collections.abc import Iterator
 
 from despina.core.buffers import Buffer
 from despina.core.errors import quote
@@ -19,20 +19,29 @@ from despina.transport.http1_parsing import Head, HttpError
 _instruments: weakref.WeakKeyDictionary[Engine, tuple[LoopLag, Machine]] = weakref.WeakKeyDictionary()
 
 
-def metrics_service(engine: Engine) -> HttpService:
+def _measure(engine: Engine) -> tuple[LoopLag, Machine]:
     if engine not in _instruments:
         _instruments[engine] = LoopLag(), Machine(engine.options.metrics, gpus=engine.options.config.gpus)
-    lag, machine = _instruments[engine]
+    return _instruments[engine]
 
-    def lines() -> Iterator[str]:
-        yield from model_lines(engine.catalog, engine.options)
-        yield from server_lines(engine, lag)
-        yield from machine.lines()
-        yield from custom_lines(engine.custom_metrics)
+
+def metrics_page(engine: Engine) -> str:
+    lag, machine = _measure(engine)
+    lag.keep_measuring()
+    sections = (
+        model_lines(engine.catalog, engine.options),
+        server_lines(engine, lag),
+        machine.lines(),
+        custom_lines(engine.program_metrics() | engine.custom_metrics.families),
+    )
+    return "".join(itertools.chain(*sections))
+
+
+def metrics_service(engine: Engine) -> HttpService:
+    _measure(engine)
 
     async def scrape(body: Buffer) -> Response:
-        lag.keep_measuring()
-        return response_start(200, "text/plain; charset=utf-8"), "".join(lines()).encode(errors="replace")
+        return response_start(200, "text/plain; charset=utf-8"), metrics_page(engine).encode(errors="replace")
 
     def find(head: Head) -> Route:
         if head.path.rstrip("/") != "/metrics":

@@ -21,6 +21,10 @@ class _Span:
         self.__array_interface__ = {"version": 3, "data": (pointer or 256, False), "shape": shape, "typestr": dtype.str}
 
 
+def array_at(pointer: int, shape: Shape, dtype: np.dtype[Any], owner: object) -> Array:
+    return np.asarray(_Span(pointer, shape, dtype, owner))
+
+
 class _Allocation:
     def __init__(self, device: int, size: int) -> None:
         self._device, self.pointer = device, 0
@@ -49,7 +53,7 @@ class GpuArray:
     @staticmethod
     def at(pointer: int, shape: Shape, dtype: np.dtype[Any], device: int, owner: object) -> "GpuArray":
         """Over memory that lasts for as long as `owner` does."""
-        return GpuArray(np.asarray(_Span(pointer, shape, dtype, owner)), device)
+        return GpuArray(array_at(pointer, shape, dtype, owner), device)
 
     @staticmethod
     def empty(shape: Shape, dtype: np.dtype[Any], device: int) -> "GpuArray":

@@ -53,9 +53,13 @@ class _Writable:
         interface["data"] = (interface["data"][0], False)
 
 
+def writable(array: Array) -> Array:
+    return np.asarray(_Writable(array))
+
+
 def to_capsule(array: Array, is_bfloat16: bool) -> object:
     # A view that only the capsule holds, so that the model can do nothing to it meanwhile.
-    array = array.view() if array.flags.writeable else np.asarray(_Writable(array))
+    array = array.view() if array.flags.writeable else writable(array)
     capsule = array.__dlpack__()
     contents = _contents(capsule)
     if is_bfloat16:
@@ -70,7 +74,7 @@ def from_producer(producer: Any) -> tuple[Array | GpuArray, bool]:
     if isinstance(producer, np.ndarray):
         if type(producer.base).__name__ != "PyCapsule":  # else it came by DLPack itself, perhaps from here
             return producer, False
-        producer = np.asarray(_Writable(producer))
+        producer = writable(producer)
     capsule = _capsule_of(producer) if hasattr(producer, "__dlpack__") else producer
     contents = _contents(capsule)
     kind, device = contents.device_type, contents.device_id
@@ -83,7 +87,7 @@ def from_producer(producer: Any) -> tuple[Array | GpuArray, bool]:
         contents.type_code = UNSIGNED
     contents.device_type, contents.device_id = CPU_DEVICE  # NumPy only takes note of the address
     exporter: Any = _Exporter(capsule)
-    array = np.asarray(_Writable(np.from_dlpack(exporter)))
+    array = writable(np.from_dlpack(exporter))
     return GpuArray.from_layout(array, device) if kind == CUDA else array, is_bfloat16
 
 

@@ -1,0 +1,29 @@
+"""What Python's API and C's both ask of a server, where that is more than one call of the engine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from despina.api.host import Host
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.engine.context import PLAIN
+from despina.frontends.load_parameters import load_arguments
+from despina.frontends.metrics import metrics_page
+
+# Whoever embeds the server runs code in its process anyway.
+_PROGRAM = replace(PLAIN, may_upload=True)
+
+
+def load(host: Host, name: str, parameters: Mapping[str, object]) -> None:
+    host.run(host.engine.load, _PROGRAM, name, *load_arguments(parameters, _file))
+
+
+def metrics(host: Host) -> str:
+    if host.options.endpoints.metrics is None:
+        raise ServingError(Code.UNSUPPORTED, "metrics are turned off in this server's options")
+    return host.run(metrics_page, host.engine)
+
+
+def _file(key: str, content: object) -> bytes:
+    if not isinstance(content, (bytes, bytearray, memoryview)):
+        raise invalid(f"the parameter {quote(key)} must be the file's bytes, got {type(content).__name__}")
+    return bytes(content)

@@ -1,0 +1,69 @@
+"""The threads on which a C program's callbacks run, so that they may take their time and call the server."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+from despina.api.host import Host
+from despina.core.errors import ServingError
+
+_PATIENCE_SECONDS = 0.02
+_MOST_THREADS = 256
+
+
+class Couriers:
+    """One thread does while callbacks are brief. Another joins whenever one has been kept waiting."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._errands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._taken = 0
+        self._is_watching = False
+        self._add_thread()
+
+    def send(self, errand: Callable[[], None]) -> None:
+        """Never waits for a lock that its own thread may hold, so a finalizer may call it."""
+        self._errands.put(errand)
+        if not self._is_watching:
+            self._is_watching = True
+            with contextlib.suppress(ServingError):  # the server has stopped
+                self._host.post(self._watch, 0)
+
+    def close(self) -> None:
+        """Once the server has stopped. Waits for the callbacks that are due, unless one of them is the caller."""
+        for _ in self._threads:
+            self._errands.put(None)
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join()
+
+    def add_thread_if_needed(self) -> None:
+        """For when the server has stopped, and so watches no more."""
+        if not self._errands.empty():
+            self._add_thread()
+
+    def _watch(self, due: int) -> None:
+        """`due` is how many errands had been sent at the last look."""
+        if self._taken < due:
+            self._add_thread()
+        self._is_watching = False
+        if waiting := self._errands.qsize():
+            self._is_watching = True
+            self._host.call_later(_PATIENCE_SECONDS, self._watch, self._taken + waiting)
+        elif not due:  # so that a run of quick calls need not each ask for a look
+            self._is_watching = True
+            self._host.call_later(_PATIENCE_SECONDS, self._watch, -1)
+
+    def _add_thread(self) -> None:
+        if len(self._threads) < _MOST_THREADS:
+            thread = threading.Thread(target=self._run, name="despina callbacks", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _run(self) -> None:
+        while errand := self._errands.get():
+            self._taken += 1
+            errand()
+            del errand

@@ -1,0 +1,255 @@
+"""An engine on a thread of its own, which any other thread may use."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import inspect
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import uvloop
+
+from despina.api import metrics
+from despina.core import log
+from despina.core.errors import Code, ServingError, invalid, shutting_down
+from despina.engine.background import Threads
+from despina.engine.context import PLAIN, Context
+from despina.engine.engine import Engine
+from despina.engine.model import Model
+from despina.engine.request import Request
+from despina.flags.serve_flags import ServeOptions, read
+from despina.frontends.endpoints import Endpoints
+from despina.runtime import scope
+
+T = TypeVar("T")
+
+_LEAST_FINALIZE_SECONDS = 1.0
+# As in Triton's library, it is the program that says when to poll.
+_DEFAULT_FLAGS = ("--repository-poll-secs=0",)
+
+_running: "set[Host]" = set()
+_logging: "list[Host]" = []  # those that have asked for a log, of which a process has one: the last one's
+
+log.logger.addHandler(logging.NullHandler())
+
+
+def read_flags(flags: Sequence[str]) -> ServeOptions:
+    try:
+        return read([*_DEFAULT_FLAGS, *flags])
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+class Host:
+    """Returns once the first models have loaded. Whatever is wrong is raised as a ServingError."""
+
+    engine: Engine
+
+    def __init__(self, flags: Sequence[str]) -> None:
+        self.flags = tuple(flags)
+        self.options = read_flags(flags)
+        self.endpoints: dict[Endpoints, object] = {}  # each with what it keeps alive
+        self.open_requests: set[Request] = set()
+        self.context = PLAIN
+        self._gate = threading.RLock()  # a finalizer may call in while it is held
+        self._refusal: ServingError | None = None  # once the loop takes nothing more
+        self._found: dict[tuple[str, str], tuple[int, Model]] = {}  # each with the engine's generation
+        self._stop_wanted, self._hurry = asyncio.Event(), asyncio.Event()
+        self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stopped = threading.Event()
+        self._take_log()
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._run_thread, name="despina", daemon=True)
+        _running.add(self)
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self.begin_stop(hurry=not self._started.done())
+            self._stopped.wait()
+            raise
+
+    @property
+    def is_serving(self) -> bool:
+        return self._refusal is None and self.context is PLAIN
+
+    def post(self, callback: Callable[..., object], *arguments: object) -> None:
+        """Has the loop call it. Raises ServingError if that has stopped."""
+        if self._refusal is None:  # looked at first, since a forked child may have the gate locked for good
+            with self._gate:
+                if self._refusal is None:
+                    self._loop.call_soon_threadsafe(callback, *arguments)
+                    return
+        raise self._refusal.detached()
+
+    def call_later(self, seconds: float, callback: Callable[..., object], *arguments: object) -> None:
+        """On the loop."""
+        self._loop.call_later(seconds, callback, *arguments)
+
+    @overload
+    def run(self, function: Callable[..., Awaitable[T]], *arguments: object) -> T: ...
+    @overload
+    def run(self, function: Callable[..., T], *arguments: object) -> T: ...
+    def run(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Calls or awaits it on the loop, and waits for that."""
+        done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        async def call() -> Any:
+            result = function(*arguments)
+            return await result if inspect.isawaitable(result) else result
+
+        def report(task: asyncio.Task[Any]) -> None:
+            error = shutting_down() if task.cancelled() else task.exception()
+            done.set_exception(error) if error else done.set_result(task.result())
+
+        self.post(lambda: self._loop.create_task(call()).add_done_callback(report))
+        return done.result()
+
+    def find(self, name: str, version: str) -> Model:
+        """Mostly without a trip to the loop. Only what never changes in a model may be read."""
+        generation, model = self._found.get((name, version), (-1, None))
+        if model is None or generation != self.engine.generation or self._refusal:
+            generation, model = self.engine.generation, self.run(self.engine.find, PLAIN, name, version)
+            self._found[name, version] = generation, model
+        return model
+
+    def begin_stop(self, hurry: bool = False) -> None:
+        with contextlib.suppress(ServingError):
+            self.post(self._stop_wanted.set)
+        if hurry:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._hurry.set)
+
+    def stop(self) -> None:
+        """Lets requests finish, and returns when the workers have ended. Ctrl-C cuts it short."""
+        self.begin_stop()
+        try:
+            self._stopped.wait()
+        except BaseException:
+            self.begin_stop(hurry=True)
+            raise
+
+    def _run_thread(self) -> None:
+        # Python ignores SIGPIPE, but a C program may not.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        threads = Threads(thread_name_prefix="despina")
+        self._loop.set_default_executor(threads)
+        try:
+            self._loop.run_until_complete(self._live())
+        except BaseException as error:
+            if self._started.done():
+                log.logger.exception("the server did not stop cleanly")
+            else:
+                self._started.set_exception(error)
+        finally:
+            self._close_gate()
+            self._loop.run_until_complete(self._end_leftovers())
+            threads.shutdown(wait=False, cancel_futures=True)
+            self._loop.close()
+            self._give_log_back()
+            _running.discard(self)
+            self._stopped.set()
+
+    async def _live(self) -> None:
+        self.engine = engine = Engine(self.options.engine.with_visible_gpus())
+        engine.program_metrics = metrics.snapshot
+        deadline = 0.0
+        try:
+            for warning in self.options.warnings:
+                log.logger.warning("%s", warning)
+            if await self._unless_hurried(engine.start()):
+                self._check_models()
+                self._started.set_result(None)
+                await self._stop_wanted.wait()
+                deadline = time.monotonic() + engine.options.exit_timeout_seconds
+                await self._unless_hurried(self._drain(), engine.options.exit_timeout_seconds)
+        finally:
+            self._close_gate()
+            await asyncio.sleep(0)  # for what was posted just before
+            if not await self._unless_hurried(engine.stop(max(deadline - time.monotonic(), _LEAST_FINALIZE_SECONDS))):
+                await engine.stop(timeout=0)
+
+    def _check_models(self) -> None:
+        reasons = [f"{entry.name}: {why}" for entry in self.engine.catalog for why in entry.failures.values()]
+        if reasons and self.options.exit_on_error:
+            problem = "failed to load all models; mend these, or serve the others with --exit-on-error=false"
+            raise ServingError(Code.INTERNAL, "\n".join([problem, *reasons]))
+
+    async def _drain(self) -> None:
+        self.context = Context(is_late=True)  # only open sequences go on
+        self.engine.begin_draining()
+        await asyncio.gather(self.engine.until_idle(), *(each.drain() for each in self.endpoints))
+
+    async def _unless_hurried(self, step: Awaitable[object], seconds: float | None = None) -> bool:
+        """Whether the step ran to its end."""
+        task, hurry = asyncio.ensure_future(step), asyncio.ensure_future(self._hurry.wait())
+        await asyncio.wait([task, hurry], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        hurry.cancel()
+        if task.cancel():
+            await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        return not task.cancelled()
+
+    def _close_gate(self) -> None:
+        with self._gate:
+            self._refusal = ServingError(Code.UNAVAILABLE, "the server has stopped; start it again, or another")
+
+    async def _end_leftovers(self) -> None:
+        await asyncio.sleep(0)
+        for request in list(self.open_requests):
+            request.fail(shutting_down())
+        for endpoints in self.endpoints:
+            endpoints.close()
+        self.endpoints.clear()
+        self._found.clear()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.sleep(0)
+
+    def _take_log(self) -> None:
+        settings = self.options.engine.log
+        if settings.verbose or settings.info or settings.warning or settings.error or settings.file:
+            try:
+                log.configure(settings, scope.label_if_any)
+            except OSError as error:
+                raise invalid(f"cannot write to --log-file {settings.file}: {error.strerror}") from None
+            _logging.append(self)
+
+    def _give_log_back(self) -> None:
+        if self in _logging:
+            _logging.remove(self)
+            log.unconfigure()
+            if _logging:
+                with contextlib.suppress(ServingError):
+                    _logging.pop()._take_log()
+
+    def _disown(self) -> None:
+        problem = "this server belongs to the process that started it, and this is a forked child"
+        self._refusal = ServingError(Code.UNAVAILABLE, f"{problem}; start one here, or attach a listener and call that")
+        self._stopped = threading.Event()
+        self._stopped.set()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for host in (hosts := list(_running)):
+        host.begin_stop()
+    for host in hosts:
+        host.stop()
+
+
+def _disown_all() -> None:
+    while _running:
+        _running.pop()._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

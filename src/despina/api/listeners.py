@@ -1,0 +1,137 @@
+"""Ports for a server inside a program, with the names and options of Triton's `tritonfrontend`."""
+
+import asyncio
+import contextlib
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from despina.api.errors import InvalidArgumentError, translated
+from despina.api.host import Host, read_flags
+from despina.api.server import Server
+from despina.core.errors import ServingError
+from despina.core.log import logger
+from despina.frontends.endpoints import EndpointOptions, Endpoints
+
+L = TypeVar("L", bound="_Listener")
+
+_PROTOCOLS = ("http", "grpc", "metrics")
+
+
+def _flag(name: str) -> Any:
+    """A field that is the flag of this name. Left as None, it is what the server's own `flags` say."""
+    return field(default=None, metadata={"flag": name})
+
+
+class _Listener:
+    """Listens from `start` until `stop`, or until its server stops. Also a context manager."""
+
+    _protocol: ClassVar[str]
+    Options: ClassVar[type[Any]]
+
+    def __init__(self, server: Server, options: Any = None, **fields: Any) -> None:
+        """`fields` are those of its Options."""
+        self.options = dataclasses.replace(options or self.Options(), **fields)
+        self.address = ""  # HOST:PORT, once started
+        self.port = 0
+        self._server = server
+        self._open: tuple[Host, Endpoints] | None = None
+
+    def start(self: L) -> L:
+        host = self._server._running_host()
+        if self._open and self._open[0] is host:
+            raise InvalidArgumentError(f"this listener is already started, on {self.address}")
+        with translated():
+            settings = read_flags([*host.flags, *self._flags()])
+            for warning in settings.warnings:
+                if warning not in host.options.warnings:
+                    logger.warning("%s", warning)
+            endpoints = host.run(self._listen, host, settings.endpoints)
+        (self.address,), (self.port,) = endpoints.addresses.values(), endpoints.ports.values()
+        self._open = host, endpoints
+        return self
+
+    def stop(self) -> None:
+        """Requests in progress have the server's `exit_timeout` to finish."""
+        opened, self._open = self._open, None
+        if opened:
+            with contextlib.suppress(ServingError):  # the server has stopped, and has closed it
+                opened[0].run(self._close, *opened)
+
+    def __enter__(self: L) -> L:
+        return self if self._open else self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _flags(self) -> list[str]:
+        flags = [f"--allow-{name}={name == self._protocol}" for name in _PROTOCOLS]
+        for each in dataclasses.fields(self.options):
+            if (value := getattr(self.options, each.name)) is not None and "flag" in each.metadata:
+                flags.append(f"--{each.metadata['flag']}={value}")
+        return flags
+
+    async def _listen(self, host: Host, options: EndpointOptions) -> Endpoints:
+        endpoints = Endpoints(host.engine, options)
+        try:
+            await endpoints.start()
+        except BaseException:
+            endpoints.close()
+            raise
+        host.endpoints[endpoints] = self._server  # which clients may use, though the program keeps no reference
+        return endpoints
+
+    async def _close(self, host: Host, endpoints: Endpoints) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(endpoints.finish(), host.engine.options.exit_timeout_seconds)
+        endpoints.close()
+        host.endpoints.pop(endpoints, None)
+
+
+class KServeHttp(_Listener):
+    _protocol = "http"
+
+    @dataclass
+    class Options:
+        address: str | None = _flag("http-address")
+        port: int | None = _flag("http-port")
+        reuse_port: bool | None = _flag("reuse-http-port")
+        thread_count: int | None = _flag("http-thread-count")
+        header_forward_pattern: str | None = _flag("http-header-forward-pattern")
+
+
+class KServeGrpc(_Listener):
+    _protocol = "grpc"
+
+    @dataclass
+    class Options:
+        address: str | None = _flag("grpc-address")
+        port: int | None = _flag("grpc-port")
+        reuse_port: bool | None = _flag("reuse-grpc-port")
+        use_ssl: bool | None = _flag("grpc-use-ssl")
+        server_cert: str | None = _flag("grpc-server-cert")
+        server_key: str | None = _flag("grpc-server-key")
+        root_cert: str | None = _flag("grpc-root-cert")
+        use_mutual_auth: bool | None = _flag("grpc-use-ssl-mutual")
+        keepalive_time_ms: int | None = _flag("grpc-keepalive-time")
+        keepalive_timeout_ms: int | None = _flag("grpc-keepalive-timeout")
+        keepalive_permit_without_calls: bool | None = _flag("grpc-keepalive-permit-without-calls")
+        http2_max_pings_without_data: int | None = _flag("grpc-http2-max-pings-without-data")
+        http2_min_recv_ping_interval_without_data_ms: int | None = _flag(
+            "grpc-http2-min-recv-ping-interval-without-data"
+        )
+        http2_max_ping_strikes: int | None = _flag("grpc-http2-max-ping-strikes")
+        max_connection_age_ms: int | None = _flag("grpc-max-connection-age")
+        max_connection_age_grace_ms: int | None = _flag("grpc-max-connection-age-grace")
+        infer_allocation_pool_size: int | None = _flag("grpc-infer-allocation-pool-size")
+        forward_header_pattern: str | None = _flag("grpc-header-forward-pattern")
+
+
+class Metrics(_Listener):
+    _protocol = "metrics"
+
+    @dataclass
+    class Options:
+        address: str | None = _flag("metrics-address")
+        port: int | None = _flag("metrics-port")
+        thread_count: int | None = None  # without effect

@@ -1,0 +1,107 @@
+"""A program's request, and how its values become tensors."""
+
+import asyncio
+import queue
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from despina.api.host import Host
+from despina.api.submission import Input, buffer_of, header_for
+from despina.api.tensor import Device, Tensor, contents, packed, value_of
+from despina.core import datatypes
+from despina.core.buffers import Buffer
+from despina.core.datatypes import DataType
+from despina.core.errors import invalid, quote
+from despina.core.requests import RequestHeader, Scalar
+from despina.core.tensors import NUMPY_TYPES, Array, float32_to_bfloat16
+from despina.runtime.gpu.arrays import GpuArray
+
+if TYPE_CHECKING:
+    from despina.api.model import Model
+
+_UNTYPED = (list, tuple, str, bytes, bool, int, float)
+_KINDS_TAKEN = {"b": "b", "i": "biuf", "u": "biuf", "f": "biuf"}  # by the kind of the model's dtype
+
+
+@dataclass(slots=True)
+class InferenceRequest:
+    """An input is an array, a Tensor, anything with DLPack, or nested lists, which take the model's datatype."""
+
+    model: "Model"
+    request_id: str | None = None
+    flags: int = 0
+    correlation_id: int | str | None = None
+    priority: int = 0
+    timeout: int = 0  # microseconds in the queue
+    inputs: dict[str, Any] = field(default_factory=dict)
+    parameters: dict[str, Scalar] = field(default_factory=dict)
+    output_memory_type: Device | None = None
+    response_queue: "queue.SimpleQueue[Any] | queue.Queue[Any] | asyncio.Queue[Any] | None" = None
+    outputs: Sequence[str] = ()  # the names of those that are wanted; empty for all
+
+
+def encode(host: Host, model: tuple[str, str], request: InferenceRequest) -> tuple[RequestHeader, bytes, list[Buffer]]:
+    """Its header, its id and its buffers. Raises ServingError or TritonError."""
+    if type(request.inputs) is not dict and not isinstance(request.inputs, Mapping):
+        raise invalid(f"inputs must be a dict of arrays by their names, got {type(request.inputs).__name__}")
+    inputs: list[Input] = []
+    buffers: list[Buffer] = []
+    shares_inputs = False
+    for name, value in request.inputs.items():
+        if type(value) is Tensor:
+            (datatype, array), shape = contents(value), tuple(map(int, value.shape))
+        else:
+            if type(value) in _UNTYPED:
+                datatype, array = _typed(name, value, host.find(*model).signature.inputs.get(name))
+            else:
+                datatype, array = value_of(name, value)
+            shape = array.shape
+        if datatype is datatypes.BYTES and type(value) is not Tensor:
+            buffers.append(packed(f"input {quote(name)}", array))
+        else:
+            buffer, is_shared = buffer_of(host, array.to_host() if type(array) is GpuArray else array)
+            buffers.append(buffer)
+            shares_inputs |= is_shared
+        inputs.append((name, datatype.name, shape))
+    terms = request.flags, request.correlation_id or 0, request.priority, request.timeout
+    outputs = (request.outputs,) if type(request.outputs) is str else tuple(request.outputs)
+    try:
+        header = header_for(model, tuple(inputs), outputs, terms, request.parameters or {}, shares_inputs)
+        return header, request.request_id.encode() if request.request_id else b"", buffers
+    except (TypeError, AttributeError, UnicodeEncodeError) as error:
+        expected = "request_id is a string, parameters a dict, and flags, priority and timeout are whole numbers"
+        raise invalid(f"the request has a value of the wrong kind ({error}); {expected}") from None
+
+
+def _typed(name: str, value: Any, port: Any) -> tuple[DataType, Array]:
+    """Python's own values have no width, so they take the model's. A lone one is the tensor's only element."""
+    subject = f"input {quote(name)}"
+    wanted: DataType | None = port and port.datatype
+    try:
+        array = np.array(value, object if wanted is datatypes.BYTES else None)
+    except ValueError:
+        raise invalid(f"{subject} is ragged: its lists at one depth must be equally long") from None
+    if port and not array.ndim:
+        array = array.reshape([1] * len(port.client_shape))
+    if wanted is None or wanted is datatypes.BYTES:  # the engine says what is wrong with the name
+        return datatypes.BYTES, array if wanted else array.astype(str)
+    dtype = np.dtype(np.float32) if wanted is datatypes.BF16 else NUMPY_TYPES[wanted]
+    if array.dtype.kind in _KINDS_TAKEN[dtype.kind] or not array.size:
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype) if dtype.kind == "f" else _whole_numbers(value, array, dtype)
+        if converted is not None and (np.isfinite(converted) == np.isfinite(array)).all():
+            return wanted, float32_to_bfloat16(converted) if wanted is datatypes.BF16 else converted
+    raise invalid(f"{subject} is {wanted} in the model, which cannot hold all of {quote(value)}")
+
+
+def _whole_numbers(value: Any, array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """None if any would change. NumPy takes a list with both 1 and 2**63 for floats, so those are read again."""
+    exact = np.array(value, object).reshape(array.shape) if array.dtype.kind == "f" else array
+    try:
+        converted = exact.astype(dtype)
+    except (OverflowError, ValueError):
+        return None
+    return converted if converted.tolist() == exact.tolist() else None

@@ -1,0 +1,185 @@
+"""A server inside a Python program."""
+
+import asyncio
+import dataclasses
+import functools
+import math
+import operator
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from despina.api import control
+from despina.api.enums import MetricFormat
+from despina.api.errors import InvalidArgumentError, UnavailableError, public, translated
+from despina.api.host import Host
+from despina.api.model import Model
+from despina.api.options import OPTION_NAMES, OPTION_OF_FLAG, Options, PathLike, as_flags
+from despina.core.errors import ServingError, quote, suggestion
+from despina.core.tensors import Array
+from despina.engine.context import PLAIN
+
+_FLAG = re.compile(r"(?:argument )?--([a-z-]+)(?:/--[a-z-]+)?(?: DIR)?")
+
+
+class ModelDictionary(dict[tuple[str, int], Model]):
+    """By name and version. A name alone gives the newest version."""
+
+    def __missing__(self, key: object) -> Model:
+        for (name, _), model in self.items():
+            if name == key:
+                return Model(model._server, name)
+        raise KeyError(f"Unknown Model: {key}")
+
+
+class Server:
+    """Serves a model repository inside this program, to any of its threads.
+
+    `with Server(model_repository=...) as server` starts and stops it. It also stops when nothing refers to it any
+    more, and when the program exits.
+    """
+
+    def __init__(self, options: Options | None = None, **fields: Any) -> None:
+        """`fields` are those of Options, and win over `options`."""
+        for name in fields.keys() - OPTION_NAMES:
+            hint = suggestion(name, OPTION_NAMES) or "; any flag of `despina serve` can be given in `flags`"
+            raise TypeError(f"there is no option {quote(name)}{hint}")
+        if not isinstance(options, Options | None):
+            raise TypeError(f"options must be an Options, got {quote(options)}; write Server(model_repository=...)")
+        self.options = dataclasses.replace(options, **fields) if options and fields else options or Options(**fields)
+        self._host: Host | None = None
+        self._changing = threading.Lock()
+
+    def start(
+        self, wait_until_ready: bool = False, polling_interval: float = 0.1, timeout: float | None = None
+    ) -> "Server":
+        """Returns once the first models have loaded."""
+        with self._changing:
+            if self._host:
+                raise InvalidArgumentError("Server already started")
+            try:
+                self._host = host = Host(as_flags(self.options))
+            except ServingError as error:
+                raise public(ServingError(error.code, self._in_own_terms(error.message))) from None
+            self._finalizer = weakref.finalize(self, host.begin_stop)
+            self._finalizer.atexit = False
+        if wait_until_ready and not _wait_for(self.ready, polling_interval, timeout):
+            raise UnavailableError(f"Timeout before ready: not all models were ready within {timeout} s")
+        return self
+
+    def stop(self) -> None:
+        """Lets requests finish for up to `exit_timeout`, and returns when the models are unloaded."""
+        with self._changing:
+            if self._host:
+                self._host.stop()
+                self._finalizer.detach()
+                self._host = None
+
+    def __enter__(self) -> "Server":
+        return self if self._host else self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> "Server":
+        return await asyncio.to_thread(self.__enter__)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.stop)
+
+    def live(self) -> bool:
+        return self._running_host().is_serving
+
+    def ready(self) -> bool:
+        return bool(self._ask("is_ready"))
+
+    def metadata(self) -> dict[str, Any]:
+        return dict(self._ask("metadata"))
+
+    def metrics(self, metric_format: MetricFormat = MetricFormat.PROMETHEUS) -> str:
+        with translated():
+            return control.metrics(self._running_host())
+
+    def model(self, model_name: str, model_version: int = -1) -> Model:
+        return Model(self, model_name, model_version)
+
+    def models(self, exclude_not_ready: bool = False) -> ModelDictionary:
+        models = (Model(self, **row) for row in self._ask("index", exclude_not_ready))
+        return ModelDictionary({(model.name, model.version): model for model in models})
+
+    def load(self, model_name: str, parameters: Mapping[str, str | bytes] | None = None) -> Model:
+        """Returns once it serves. `parameters` may have "config", as JSON, and files as "file:VERSION/NAME"."""
+        model = self.model(model_name)
+        with translated():
+            control.load(self._running_host(), model.name, parameters or {})
+        return model
+
+    def unload(
+        self,
+        model: str | Model,
+        unload_dependents: bool = False,
+        wait_until_unloaded: bool = False,
+        polling_interval: float = 0.1,
+        timeout: float | None = None,
+    ) -> None:
+        name = (model if isinstance(model, Model) else self.model(model)).name
+        self._ask("unload", name, unload_dependents)
+
+        def is_unloaded() -> bool:
+            return not any(row["name"] == name and row.get("state") == "UNLOADING" for row in self._ask("index"))
+
+        if wait_until_unloaded:
+            _wait_for(is_unloaded, polling_interval, timeout)
+
+    def poll_model_repository(self) -> None:
+        """In poll mode: returns when what has changed in the repositories is served."""
+        self._ask("poll")
+
+    def register_model_repository(
+        self, repository_path: PathLike, name_mapping: Mapping[str, str] | None = None
+    ) -> None:
+        """In explicit mode. `name_mapping` gives the models of some of its folders other names."""
+        self._ask("add_repository", Path(os.fspath(repository_path)), name_mapping or {})
+
+    def unregister_model_repository(self, repository_path: PathLike) -> None:
+        self._ask("remove_repository", Path(os.fspath(repository_path)))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        """Like `numpy.empty`, in memory that this server's worker processes can read without a copy."""
+        dims = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        if np.dtype(dtype).hasobject or min(dims, default=0) < 0:
+            raise InvalidArgumentError(f"empty takes sizes and a numeric dtype, got {list(dims)} and {dtype}")
+        with translated():
+            block = self._running_host().engine.allocate(math.prod(dims) * np.dtype(dtype).itemsize)
+        return np.frombuffer(block, dtype).reshape(dims)
+
+    def _running_host(self) -> Host:
+        if (host := self._host) is None:
+            raise InvalidArgumentError("Server not started, or stopped; call start(), or use it in a `with` block")
+        return host
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        host = self._running_host()
+        with translated():
+            return host.run(functools.partial(getattr(host.engine, method), PLAIN, *arguments))
+
+    def _in_own_terms(self, message: str) -> str:
+        def rename(match: re.Match[str]) -> str:
+            was_a_flag = any(str(flag).startswith(f"--{match[1]}") for flag in self.options.flags)
+            return match[0] if was_a_flag else OPTION_OF_FLAG.get(match[1], match[0])
+
+        return _FLAG.sub(rename, message)
+
+
+def _wait_for(condition: Callable[[], bool], interval: float, timeout: float | None) -> bool:
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(interval)
+    return holds

@@ -1,0 +1,144 @@
+"""Serves one model for its unit test, with functions in place of the models that it calls."""
+
+import contextlib
+import inspect
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from despina.api.errors import InvalidArgumentError, code_of
+from despina.api.host import Host
+from despina.api.model import Model
+from despina.api.server import Server
+from despina.api.tensor import packed, value_of
+from despina.core import datatypes
+from despina.core.errors import Code, ServingError, quote
+from despina.core.requests import Buffers, ResponseHeader
+from despina.core.tensors import TensorSpec
+from despina.engine.background import spawn
+from despina.engine.context import PLAIN
+from despina.engine.request import Request, cancelled, ignore
+from despina.repository.layout import CONFIG_FILE, is_version, versions_in
+from despina.runtime.backend import to_array
+
+Callees = Mapping[str, Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def serving(path: str | os.PathLike[str], callees: Callees, options: Mapping[str, Any]) -> Iterator[Model]:
+    """At its end, raises the first failed assertion of a stand-in, which the model may have swallowed."""
+    folder = _model_folder(Path(path).absolute())
+    with tempfile.TemporaryDirectory() as empty:
+        defaults = {"isolation": "thread", "exit_timeout": 5}
+        with Server(**{**defaults, **options}, model_repository=empty, model_control_mode="explicit") as server:
+            host = server._running_host()
+            stand_ins = host.run(_StandIns, host, callees)
+            # Hidden, or a worker group would bring the real ones along.
+            hidden = {name: "" for name in callees if name != folder.name and (folder.parent / name).is_dir()}
+            server.register_model_repository(folder.parent, hidden)
+            yield server.load(folder.name)
+    if stand_ins.failed_assertions:
+        raise stand_ins.failed_assertions[0]
+
+
+def _model_folder(path: Path) -> Path:
+    """Also from the model's file, or its version's folder."""
+    if not path.exists():
+        raise InvalidArgumentError(f"{path} does not exist; give the model's folder, which has {CONFIG_FILE}")
+    folder = path.parent if path.is_file() else path
+    folder = folder.parent if is_version(folder.name) and not versions_in(folder) else folder
+    if not versions_in(folder):
+        raise InvalidArgumentError(f"{folder} is not a model's folder: it has no version, such as 1/model.py")
+    return Path(os.path.normpath(folder))
+
+
+class _StandIns:
+    """Takes the calls that models make. A callee without a stand-in is loaded when it is first called."""
+
+    def __init__(self, host: Host, callees: Callees) -> None:
+        self._host, self._callees = host, callees
+        self.failed_assertions: list[BaseException] = []
+        services = host.engine.services
+        services.infer = self._infer
+        for topic, name_at in (("is_model_ready", 0), ("load_model", 1), ("unload_model", 1)):
+            services.topics[topic] = self._unless_stood_in(services.topics[topic], name_at)
+
+    def _unless_stood_in(self, topic: Callable[[Any, Any], Any], name_at: int) -> Callable[[Any, Any], Any]:
+        return lambda worker, payload: payload[name_at] in self._callees or topic(worker, payload)
+
+    def _infer(self, request: Request) -> None:
+        name, engine = request.header.model_name, self._host.engine
+        if name in self._callees:
+            _StoodInCall(self._host, request, self._callees[name], self.failed_assertions.append).start()
+        elif (entry := engine.catalog.entry(name)) and not entry.versions:
+            spawn(self._load_and_infer(request), request.fail)
+        else:
+            engine.infer(request)
+
+    async def _load_and_infer(self, request: Request) -> None:
+        await self._host.engine.load(PLAIN, request.header.model_name)
+        self._host.engine.infer(request)
+
+
+class _StoodInCall(threading.Thread):
+    def __init__(
+        self, host: Host, request: Request, function: Callable[..., Any], on_assertion: Callable[[BaseException], None]
+    ) -> None:
+        super().__init__(name=f"stand-in for {request.header.model_name}", daemon=True)
+        self._host, self._request, self._function, self._on_assertion = host, request, function, on_assertion
+        self._subject = f"the stand-in for model {quote(request.header.model_name)}"
+        self._is_over = False
+        request.withdraw = lambda request: self._end(request.fail, cancelled())
+
+    def run(self) -> None:
+        request = self._request
+        try:
+            inputs = zip(request.header.inputs, request.buffers, strict=True)
+            result = self._function(**{spec.name: np.array(to_array(spec, buffer)) for spec, buffer in inputs})
+            if not inspect.isgenerator(result):
+                self._post(self._end, request.succeed, *self._response(result))
+            elif not request.flow:
+                raise ServingError(Code.UNSUPPORTED, f"{self._subject} yields; call it with exec(decoupled=True)")
+            else:
+                for outputs in result:
+                    if self._is_over:
+                        return
+                    self._host.run(request.send, *self._response(outputs))
+                self._post(self._end, request.finish)
+        except ServingError as error:
+            self._post(self._end, request.fail, error.detached())
+        except BaseException as error:
+            if isinstance(error, AssertionError) or not isinstance(error, Exception):  # pytest.fail is no Exception
+                self._on_assertion(error)
+            failure = ServingError(code_of(error), f"{self._subject} raised {type(error).__name__}: {error}")
+            self._post(self._end, request.fail, failure)
+
+    def _response(self, outputs: Any) -> tuple[ResponseHeader, Buffers]:
+        if not isinstance(outputs, Mapping):
+            problem = f"{self._subject} gave {quote(outputs)}; it must give a dict of arrays, by the outputs' names"
+            raise ServingError(Code.INTERNAL, problem)
+        header, specs, buffers = self._request.header, [], []
+        for name in header.outputs or outputs:
+            if name not in outputs:
+                raise ServingError(
+                    Code.INVALID_ARG, f"{self._subject} gave no output {quote(name)}, which was asked for"
+                )
+            value = outputs[name]
+            datatype, array = value_of(name, value if hasattr(value, "__dlpack__") else np.asarray(value))
+            specs.append(TensorSpec(name, datatype, array.shape))
+            buffers.append(packed(f"output {quote(name)}", array) if datatype is datatypes.BYTES else array.tobytes())
+        return ResponseHeader(header.model_name, header.model_version or "1", tuple(specs), {}), buffers
+
+    def _post(self, *call: Any) -> None:
+        with contextlib.suppress(ServingError):  # the test is over
+            self._host.post(*call)
+
+    def _end(self, ending: Callable[..., None], *arguments: object) -> None:
+        if not self._is_over:
+            self._is_over, self._request.withdraw = True, ignore
+            ending(*arguments)

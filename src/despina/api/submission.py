@@ -1,0 +1,193 @@
+"""A program's request, on its way into the engine's thread and its responses on their way out."""
+
+import contextlib
+import math
+import queue
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from despina.api.host import Host
+from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.frames import credits_for
+from despina.core.limits import KIB
+from despina.core.log import logger
+from despina.core.memo import Memo
+from despina.core.requests import SEQUENCE_END, SEQUENCE_START, Buffers, RequestHeader, ResponseHeader, request_header
+from despina.core.tensors import Array, input_spec
+from despina.engine.request import Flow, Request, ignore
+from despina.runtime.in_arena import arena_view
+from despina.runtime.pb_utils.dlpack import writable
+
+Response = tuple[ResponseHeader, Buffers]
+Outcome = Response | ServingError | None  # None is only the end of a stream
+Input = tuple[str, str, tuple[int, ...]]  # its name, its datatype's name, and its shape
+Terms = tuple[int, int | str, int, int]  # flags, correlation id, priority, timeout
+
+NO_TERMS: Terms = (0, 0, 0, 0)
+
+# A stream's model is slowed once its reader is this far behind: in responses, or in 4 KiB of them. It is far, since
+# a program may read its streams in another order than the model works on them.
+_MOST_UNREAD = 64 * KIB
+
+_headers: Memo[tuple[Any, ...], RequestHeader] = Memo()
+
+
+def header_for(
+    model: tuple[str, str],
+    inputs: tuple[Input, ...],
+    outputs: tuple[str, ...],
+    terms: Terms,
+    parameters: Mapping[str, object],
+    shares_inputs: bool,
+) -> RequestHeader:
+    """The same object for the same request, which is what the engine remembers its work by. Raises ServingError."""
+    key = model, inputs, outputs, terms, repr(parameters) if parameters else "", shares_inputs  # True equals 1
+    if known := _headers.get(key):
+        return known
+    for name in (model[0], *(name for name, _, _ in inputs), *outputs, *parameters):
+        if not isinstance(name, str):
+            raise invalid(f"the names of models, tensors and parameters are strings, got {quote(name)}")
+    flags, correlation_id, priority, timeout = terms
+    if not isinstance(flags, int) or flags & ~(SEQUENCE_START | SEQUENCE_END):
+        raise invalid(f"a request's flags are SEQUENCE_START (1) and SEQUENCE_END (2), got {quote(flags)}")
+    given = {"sequence_id": correlation_id, "priority": priority, "timeout": timeout}
+    merged = {**parameters, **{name: value for name, value in given.items() if value}}
+    header = request_header(
+        *model,
+        [input_spec(*each) for each in inputs],
+        [(name, {}) for name in outputs],
+        {name: value.item() if isinstance(value, np.generic) else value for name, value in merged.items()},
+    )
+    header.flags |= int(flags)
+    header.shares_inputs = shares_inputs
+    return _headers.remember(key, header, len(repr(key)))
+
+
+def buffer_of(host: Host, array: Array) -> tuple[Buffer, bool]:
+    """A numeric array's bytes, and whether they are still the caller's. Any copy is made here, and not on the loop."""
+    if array.nbytes < LARGE_BYTES:
+        return array.tobytes(), False
+    view: Any = arena_view(array)
+    if view is not None and view.obj.arena is host.engine.arena:
+        return view, True
+    if host.options.engine.isolation == "thread" and array.flags.c_contiguous:
+        return writable(array).reshape(-1).view(np.uint8).data, True
+    block = host.engine.allocate(array.nbytes)
+    np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
+    return block, False
+
+
+def check_size(name: str, element_size: int, shape: Sequence[int], size: int) -> None:
+    if element_size and (expected := math.prod(shape) * element_size) != size:
+        raise invalid(
+            f"input byte size mismatch for {quote(name)} {list(shape)}: expected {expected} bytes, got {size}"
+        )
+
+
+class Submission(Request):
+    """A subclass gets each outcome in `deliver`, on the loop, and tells `was_read` when the program has taken it."""
+
+    __slots__ = ("_early_error", "_read", "_sent", "ended", "flow", "host")
+
+    def __init__(self, host: Host, header: RequestHeader, request_id: bytes, buffers: Buffers, streams: bool) -> None:
+        self.host, self.header, self.id, self.buffers = host, header, request_id, buffers
+        self.flow = Flow() if streams else None
+        self.withdraw = ignore
+        self.ended = False
+        self._sent = self._read = 0  # each is written by one thread
+        self._early_error: list[ServingError] | None = None
+
+    def deliver(self, outcome: Outcome, final: bool) -> None:
+        raise NotImplementedError
+
+    def submit(self) -> None:
+        """Raises ServingError only if the server has stopped."""
+        self.host.post(self._enter)
+
+    def submit_checked(self) -> None:
+        """As in Triton, what is wrong with the request itself is raised here, and then nothing is delivered."""
+        if self.host.engine.has_route(self.header) and self.host.is_serving:
+            self.host.post(self._enter)
+            return
+        verdict: queue.SimpleQueue[ServingError | None] = queue.SimpleQueue()
+        self.host.post(self._enter_checked, verdict)
+        if error := verdict.get():
+            raise error.detached()
+
+    def was_read(self, outcome: Outcome) -> None:
+        """For one that was not final. On the reader's thread."""
+        self._read += _weight(outcome)
+        if self.flow and self.flow.held and self._sent - self._read <= _MOST_UNREAD // 2:
+            self._post_if_serving(self.flow.release)
+
+    def never_slow_down(self) -> None:
+        """On any thread."""
+        self._read = 2**62
+        if self.flow and not self.ended:
+            self._post_if_serving(self.flow.release)
+
+    def cancel_soon(self) -> None:
+        """On any thread. It still ends as usual, most likely with an error."""
+        if not self.ended:
+            self._post_if_serving(self.cancel)
+
+    def send(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self._pass_on((header, buffers))
+
+    def send_error(self, error: ServingError) -> None:
+        self._pass_on(error)
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self._end((header, buffers))
+
+    def finish(self) -> None:
+        self._end(None)
+
+    def fail(self, error: ServingError) -> None:
+        self._end(error)
+
+    def _enter(self) -> None:
+        host = self.host
+        self.context = host.context
+        host.open_requests.add(self)
+        try:
+            host.engine.infer(self)
+        except Exception as error:
+            logger.exception("cannot handle a request")
+            self.fail(ServingError(Code.INTERNAL, f"internal error: {error!r}"))
+
+    def _enter_checked(self, verdict: "queue.SimpleQueue[ServingError | None]") -> None:
+        errors: list[ServingError] = []
+        self._early_error = errors
+        self._enter()
+        self._early_error = None
+        verdict.put(errors[0] if errors else None)
+
+    def _pass_on(self, outcome: Outcome) -> None:
+        self._sent += _weight(outcome)
+        self.deliver(outcome, False)
+        if self.flow and self._sent - self._read > _MOST_UNREAD:
+            self.flow.hold()
+            if self._sent - self._read <= _MOST_UNREAD // 2:  # the reader has caught up between the two
+                self.flow.release()
+
+    def _end(self, outcome: Outcome) -> None:
+        if self.ended:
+            return
+        self.ended, self.withdraw, self.buffers = True, ignore, ()
+        self.host.open_requests.discard(self)
+        if self._early_error is not None and isinstance(outcome, ServingError):
+            self._early_error.append(outcome)
+        else:
+            self.deliver(outcome, True)
+
+    def _post_if_serving(self, callback: Any) -> None:
+        with contextlib.suppress(ServingError):
+            self.host.post(callback)
+
+
+def _weight(outcome: Outcome) -> int:
+    return 1 + 16 * (credits_for(outcome[1]) - 1) if type(outcome) is tuple else 1

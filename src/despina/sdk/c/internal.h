@@ -1,0 +1,175 @@
+/* What the library's files share. The library holds the API's objects; despina/api/native.py does the work. */
+
+#ifndef DESPINA_INTERNAL_H
+#define DESPINA_INTERNAL_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdatomic.h>
+
+#include "despina.h"
+
+#define BRIDGE_VERSION 1 /* as in native.py */
+
+typedef TRITONSERVER_Error Error;
+typedef TRITONSERVER_InferenceRequest Request;
+typedef TRITONSERVER_InferenceResponse Response;
+typedef TRITONSERVER_Parameter Parameter;
+typedef TRITONSERVER_ResponseAllocator Allocator;
+typedef TRITONSERVER_Server Server;
+typedef TRITONSERVER_ServerOptions Options;
+
+/* ---- values.c ---- */
+
+#define REQUIRE(pointer) \
+  if (!(pointer)) return invalid("%s: %s is NULL", __func__, #pointer)
+
+#define invalid(...) failure(TRITONSERVER_ERROR_INVALID_ARG, __VA_ARGS__)
+
+Error* failure(TRITONSERVER_Error_Code code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+/* These make only small allocations, and end the process if even those fail, as `new` does in C++. */
+void* zeroed(size_t count, size_t size);
+void* resized(void* items, size_t count, size_t size);
+char* copy_of(const void* bytes, size_t size); /* with a NUL after it */
+char* formatted(const char* format, va_list arguments);
+void replace_text(char** text, const char* replacement);
+
+/* Adds a zeroed item to an array and its count, and gives its address. */
+#define APPEND(items, count) \
+  ((items) = resized(items, (count) + 1, sizeof *(items)), memset(&(items)[(count)++], 0, sizeof *(items)))
+
+struct TRITONSERVER_Parameter {
+  char* name;
+  TRITONSERVER_ParameterType type;
+  uint64_t size; /* of bytes, which are borrowed */
+  union {
+    char* text;
+    int64_t integer;
+    bool truth;
+    double real;
+    const void* bytes;
+  } value;
+};
+
+struct TRITONSERVER_Message {
+  char* text;
+  size_t size;
+};
+
+struct TRITONSERVER_Metrics {
+  TRITONSERVER_Message page;
+};
+
+/* With the GIL. NULL if an exception is set. */
+PyObject* parameters_as_dict(const Parameter* const* parameters, size_t count);
+
+/* ---- interpreter.c ---- */
+
+/* The first call starts the interpreter, which then lasts as long as the process. */
+Error* start_python(void);
+PyGILState_STATE enter_python(void);
+/* With the GIL. */
+PyObject* bridge(void);
+Error* take_exception(void);
+
+/* ---- options.c ---- */
+
+struct TRITONSERVER_ServerOptions {
+  char** flags;
+  size_t flag_count;
+};
+
+/* ---- server.c ---- */
+
+struct TRITONSERVER_Server {
+  PyObject* python;
+  atomic_size_t holders; /* the program, and each request and response: they may outlast TRITONSERVER_ServerDelete */
+};
+
+Server* hold_server(Server* server);
+void drop_server(Server* server);
+
+/* What a method has returned: a truth, or text for the caller to free. */
+typedef struct {
+  bool truth;
+  TRITONSERVER_Message text;
+} Answer;
+
+/* Calls a method of native.Server. `format` is Py_BuildValue's, for a tuple. `answer` may be NULL. */
+Error* ask(Server* server, Answer* answer, const char* method, const char* format, ...);
+
+/* ---- request.c ---- */
+
+struct TRITONSERVER_ResponseAllocator {
+  TRITONSERVER_ResponseAllocatorAllocFn_t allocate;
+  TRITONSERVER_ResponseAllocatorReleaseFn_t release;
+  TRITONSERVER_ResponseAllocatorStartFn_t start;
+};
+
+/* Where responses go. */
+typedef struct {
+  Allocator* allocator;
+  Allocator functions; /* a copy, so that they outlast TRITONSERVER_ResponseAllocatorDelete */
+  void* allocator_userp;
+  TRITONSERVER_InferenceResponseCompleteFn_t complete;
+  void* userp;
+} Destination;
+
+typedef struct {
+  const char* base;
+  size_t size;
+  int64_t gpu; /* -1 for main memory */
+} Chunk;
+
+typedef struct {
+  char* name;
+  TRITONSERVER_DataType datatype;
+  int64_t* shape;
+  size_t rank;
+  Chunk* chunks;
+  size_t chunk_count;
+} Input;
+
+struct TRITONSERVER_InferenceRequest {
+  Server* server;
+  char* model;
+  int64_t version;
+  char* id;
+  uint32_t flags;
+  uint64_t correlation_id;
+  char* correlation_text; /* in its place, unless NULL */
+  uint64_t priority;
+  uint64_t timeout_us;
+  Input* inputs;
+  size_t input_count;
+  char** outputs;
+  size_t output_count;
+  Parameter** parameters;
+  size_t parameter_count;
+  Destination destination;
+  TRITONSERVER_InferenceRequestReleaseFn_t release;
+  void* release_userp;
+  atomic_bool was_sent, is_in_flight, is_cancelled;
+  PyObject* call; /* while in flight; guarded by the GIL */
+};
+
+/* ---- inference.c and response.c ---- */
+
+/* One sending of a request, until its last response: the request may have been released and deleted before that. */
+typedef struct {
+  Destination destination;
+  Server* server;
+  char* model;
+  int64_t version;
+  char* id;
+} Recipient;
+
+Recipient* copy_recipient(const Recipient* original);
+void free_recipient(Recipient* recipient);
+
+/* What native.py calls. */
+PyObject* hand_over_response(PyObject* self, PyObject* arguments);
+PyObject* hand_back_request(PyObject* self, PyObject* pointer);
+
+#endif
