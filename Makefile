@@ -5,6 +5,8 @@ VENV ?= .venv
 HTTP_PORT ?= 8000
 GRPC_PORT ?= 8001
 METRICS_PORT ?= 8002
+# The tests spend much of their time waiting for servers. 0 runs them in pytest's own process.
+TEST_PROCESSES ?= 3
 # Passed on by test and bench: make test ARGS='-k batch'
 ARGS ?=
 
@@ -35,7 +37,7 @@ serve: $(STAMP)-base
 		--metrics-address 127.0.0.1 --metrics-port $(METRICS_PORT)
 
 test: $(STAMP)-group-test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 test-gpu: $(STAMP)-group-test
 	$(BIN)/python -m pytest -m gpu tests/hardware $(ARGS)

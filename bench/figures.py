@@ -12,6 +12,7 @@ class Figure(Enum):
     THROUGHPUT = "requests_per_s"
     CPU = "cpu_us_per_request"
     LATENCY = "median_latency_us"
+    ADDED = "us_added_to_bare"
     TIME_PER_PROMPT = "ms_per_prompt"
     TIME_TO_READY = "ms_to_ready"
     MEMORY = "pss_mib"

@@ -14,7 +14,7 @@ import psutil
 from bench import overload_report
 from bench.figures import Figure, Ratio, Sample
 from bench.rounds import Results
-from bench.rows import FrameworkRow, InstancesRow, Row, T5Row
+from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, Row, T5Row
 from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
@@ -23,6 +23,7 @@ _FORMATS = {
     Figure.THROUGHPUT: "{:,.0f}/s",
     Figure.CPU: "{:,.0f} µs CPU",
     Figure.LATENCY: "{:,.0f} µs latency",
+    Figure.ADDED: "{:,.0f} µs added",
     Figure.TIME_PER_PROMPT: "{:,.0f} ms",
     Figure.TIME_TO_READY: "{:,.0f} ms",
     Figure.MEMORY: "{:,.0f} MiB",
@@ -32,6 +33,8 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     FrameworkRow: "Bare is the framework alone, on the same batches and one thread. The two sides take turns of two "
     "batches; the ratio is the median over those pairs.",
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
+    EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of bare "
+    "ONNX Runtime in the same round.",
 }
 
 

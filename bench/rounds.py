@@ -6,14 +6,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bench import frameworks, t5
+from bench import embedded, frameworks, t5
 from bench.figures import Figure, Sample
 from bench.models import ModelFolder
 from bench.overload import OverloadResults
 from bench.pairs import generating, time_pairs
 from bench.process import RunningServer, serving
-from bench.rows import COMMON_MODELS, MEMORY_IDLE, MEMORY_LOADED, READY, FrameworkRow, InstancesRow, LoadRow, Row, T5Row
-from bench.servers import BARE, BASELINE, SUBJECT, Server
+from bench.rows import (
+    COMMON_MODELS,
+    MEMORY_IDLE,
+    MEMORY_LOADED,
+    READY,
+    EmbeddedRow,
+    FrameworkRow,
+    InstancesRow,
+    LoadRow,
+    Row,
+    T5Row,
+)
+from bench.servers import BARE, BASELINE, REFERENCE, SUBJECT, Server
 
 SETTLE_S = 0.5
 MIB = 1 << 20
@@ -43,6 +54,11 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
     # Memory before speed, which loads the frameworks here: pages shared with this process would count as half.
     for row in sorted(framework_rows, key=lambda row: isinstance(row, FrameworkRow)):
         _run_framework(by_name[SUBJECT], row, rounds, results)
+    if embedded_rows := [row for row in rows if isinstance(row, EmbeddedRow)]:
+        ways = {way for row in embedded_rows for way in (row.way, row.reference)}
+        added = embedded.measure(by_name[SUBJECT], ways, rounds, seconds)
+        for each in embedded_rows:
+            results.samples[each] = {SUBJECT: added[each.way], REFERENCE: added[each.reference]}
     return results
 
 

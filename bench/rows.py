@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from bench.embedded import Way
 from bench.errors import BenchError
 from bench.figures import Figure
 from bench.framework_work import WORKS, Work
@@ -11,7 +12,7 @@ from bench.loads import Load, Replay, TritonClient
 from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, Model
 from bench.overload_rows import OVERLOAD_ROWS, OverloadRow
 from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE
-from bench.servers import BARE, BASELINE, ONE_INSTANCE, Server
+from bench.servers import BARE, BASELINE, ONE_INSTANCE, REFERENCE, Server
 
 COMMON_MODELS = (TINY, IMAGE)
 """The repository that every server loads, on which time to ready and memory are compared."""
@@ -59,6 +60,19 @@ class InstancesRow(Row):
     work: Work
     instances: int
     baseline: ClassVar[str] = ONE_INSTANCE
+
+
+@dataclass(frozen=True)
+class EmbeddedRow(Row):
+    way: Way
+    reference: Way
+    baseline: ClassVar[str] = REFERENCE
+
+
+def _embedded(name: str, way: Way, reference: Way, target: float | None) -> EmbeddedRow:
+    return EmbeddedRow(
+        f"embedded-{name}", f"{way.value}, against {reference.value}", Figure.ADDED, target, way, reference
+    )
 
 
 def _tiny(name: str, label: str, target: float, load: Load) -> LoadRow:
@@ -126,6 +140,10 @@ ROWS: tuple[Row | OverloadRow, ...] = (
     _t5("apart", "repository unchanged", 1.08, "t5"),
     _t5("group", "in one `worker_group`", 1.03, "t5", grouped=True),
     _t5("dlpack", "torch tensors by DLPack, a log line a tensor", 1.15, "t5_dlpack"),
+    _embedded("predict", Way.PREDICT, Way.TRITONCLIENT, 1 / 2),
+    _embedded("infer", Way.INFER, Way.TRITONCLIENT, 1 / 2),
+    _embedded("h2load", Way.PREDICT, Way.H2LOAD, None),
+    _embedded("c", Way.C, Way.PREDICT, 1.5),
     *map(_framework, WORKS),
     *map(_instances, WORKS),
     *OVERLOAD_ROWS,

@@ -158,11 +158,10 @@ class Server:
         buffers: list[Buffer] = []
         shares_inputs = False
         for (input_name, code, shape), given in zip(inputs, data, strict=True):
-            is_copied = isinstance(given, bytes)
             size = len(given) if isinstance(given, bytes) else sum(size for _, size, _ in given)
             if min(shape, default=0) >= 0:
                 check_size(input_name, _BY_CODE[code].size, shape, size)
-            buffer, is_shared = (given, False) if is_copied else self._gather(given, size, loan)
+            buffer, is_shared = (given, False) if isinstance(given, bytes) else self._gather(given, size, loan)
             buffers.append(buffer)
             shares_inputs |= is_shared
         header = None if parameters else _headers.get((described, shares_inputs))
@@ -175,7 +174,7 @@ class Server:
         call.begin(self._couriers, request, recipient, loan if shares_inputs else None)
         return call
 
-    def _gather(self, chunks: Any, size: int, loan: "_Loan") -> tuple[Buffer, bool]:
+    def _gather(self, chunks: Sequence[Chunk], size: int, loan: "_Loan") -> tuple[Buffer, bool]:
         arrays = [
             array_at(address, (length,), _BYTE, loan)
             if gpu < 0

@@ -24,7 +24,7 @@ class Threads(ThreadPoolExecutor):
         try:
             return super().submit(function, *arguments, **keywords)
         except RuntimeError as error:
-            if "interpreter shutdown" not in str(error):
+            if "shutdown" not in str(error):
                 raise
         done: Future[Any] = Future()
         try:
