@@ -17,9 +17,9 @@ static void check(TRITONSERVER_Error* error) {
   if (error) fprintf(stderr, "%s\n", TRITONSERVER_ErrorMessage(error)), exit(1);
 }
 
-static TRITONSERVER_Error* allocate(
-    TRITONSERVER_ResponseAllocator* allocator, const char* name, size_t size, TRITONSERVER_MemoryType wanted,
-    int64_t wanted_id, void* userp, void** buffer, void** buffer_userp, TRITONSERVER_MemoryType* type, int64_t* id) {
+static TRITONSERVER_Error* allocate(TRITONSERVER_ResponseAllocator* allocator, const char* name, size_t size,
+                                    TRITONSERVER_MemoryType wanted, int64_t wanted_id, void* userp, void** buffer,
+                                    void** buffer_userp, TRITONSERVER_MemoryType* type, int64_t* id) {
   *buffer = output, *type = TRITONSERVER_MEMORY_CPU, *id = 0;
   return size == sizeof output ? NULL : TRITONSERVER_ErrorNew(TRITONSERVER_ERROR_INTERNAL, "a wrong size");
 }

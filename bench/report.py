@@ -33,8 +33,8 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     FrameworkRow: "Bare is the framework alone, on the same batches and one thread. The two sides take turns of two "
     "batches; the ratio is the median over those pairs.",
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
-    EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of bare "
-    "ONNX Runtime in the same round.",
+    EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
+    "bare ONNX Runtime in the same round.",
 }
 
 

@@ -11,7 +11,8 @@ import java.util.stream.Stream;
 /** Calls a model, and reads a stream, with the server inside this program. Run it in the root of a clone. */
 public class Main {
   public static void main(String[] arguments) {
-    try (Server server = Server.start(Path.of("examples/quickstart"), "--model-repository=examples/token_stream/models")) {
+    try (Server server =
+             Server.start(Path.of("examples/quickstart"), "--model-repository=examples/token_stream/models")) {
       Request request = Request.to("normalize").input("VECTOR", Tensor.of(new float[] {3, 4}, 1, 2));
       System.out.println(Arrays.toString(server.infer(request).output("UNIT_VECTOR").toFloats()));
 

@@ -15,9 +15,9 @@ static void check(TRITONSERVER_Error* error) {
   exit(1);
 }
 
-static TRITONSERVER_Error* allocate(
-    TRITONSERVER_ResponseAllocator* allocator, const char* name, size_t size, TRITONSERVER_MemoryType wanted,
-    int64_t wanted_id, void* userp, void** buffer, void** buffer_userp, TRITONSERVER_MemoryType* type, int64_t* id) {
+static TRITONSERVER_Error* allocate(TRITONSERVER_ResponseAllocator* allocator, const char* name, size_t size,
+                                    TRITONSERVER_MemoryType wanted, int64_t wanted_id, void* userp, void** buffer,
+                                    void** buffer_userp, TRITONSERVER_MemoryType* type, int64_t* id) {
   *buffer = malloc(size);
   *buffer_userp = NULL;
   *type = TRITONSERVER_MEMORY_CPU;
@@ -25,9 +25,8 @@ static TRITONSERVER_Error* allocate(
   return *buffer || !size ? NULL : TRITONSERVER_ErrorNew(TRITONSERVER_ERROR_UNAVAILABLE, "out of memory");
 }
 
-static TRITONSERVER_Error* deallocate(
-    TRITONSERVER_ResponseAllocator* allocator, void* buffer, void* buffer_userp, size_t size,
-    TRITONSERVER_MemoryType type, int64_t id) {
+static TRITONSERVER_Error* deallocate(TRITONSERVER_ResponseAllocator* allocator, void* buffer, void* buffer_userp,
+                                      size_t size, TRITONSERVER_MemoryType type, int64_t id) {
   free(buffer);
   return NULL;
 }
@@ -62,7 +61,8 @@ int main(int argc, char** argv) {
   check(TRITONSERVER_ResponseAllocatorNew(&allocator, allocate, deallocate, NULL));
   check(TRITONSERVER_InferenceRequestNew(&request, server, "normalize", -1));
   check(TRITONSERVER_InferenceRequestAddInput(request, "VECTOR", TRITONSERVER_TYPE_FP32, (int64_t[]){1, 2}, 2));
-  check(TRITONSERVER_InferenceRequestAppendInputData(request, "VECTOR", vector, sizeof vector, TRITONSERVER_MEMORY_CPU, 0));
+  check(TRITONSERVER_InferenceRequestAppendInputData(request, "VECTOR", vector, sizeof vector, TRITONSERVER_MEMORY_CPU,
+                                                     0));
   check(TRITONSERVER_InferenceRequestSetReleaseCallback(request, on_release, NULL));
   check(TRITONSERVER_InferenceRequestSetResponseCallback(request, allocator, NULL, on_response, &response));
   check(TRITONSERVER_ServerInferAsync(server, request, NULL));
@@ -79,8 +79,8 @@ int main(int argc, char** argv) {
   int64_t memory_id;
   void* userp;
   check(TRITONSERVER_InferenceResponseError(response));
-  check(TRITONSERVER_InferenceResponseOutput(
-      response, 0, &name, &datatype, &shape, &rank, &data, &size, &memory_type, &memory_id, &userp));
+  check(TRITONSERVER_InferenceResponseOutput(response, 0, &name, &datatype, &shape, &rank, &data, &size, &memory_type,
+                                             &memory_id, &userp));
   printf("%s:", name);
   for (size_t i = 0; i < size / sizeof(float); i++) printf(" %g", ((const float*)data)[i]);
   puts("");

@@ -26,9 +26,9 @@ Owned<T> New(Make make, TRITONSERVER_Error* (*destroy)(T*), Arguments... argumen
   return {made, destroy};
 }
 
-TRITONSERVER_Error* Allocate(
-    TRITONSERVER_ResponseAllocator*, const char*, size_t size, TRITONSERVER_MemoryType, int64_t, void*, void** buffer,
-    void** buffer_userp, TRITONSERVER_MemoryType* type, int64_t* id) {
+TRITONSERVER_Error* Allocate(TRITONSERVER_ResponseAllocator*, const char*, size_t size, TRITONSERVER_MemoryType,
+                             int64_t, void*, void** buffer, void** buffer_userp, TRITONSERVER_MemoryType* type,
+                             int64_t* id) {
   auto* bytes = new std::string(size, '\0');
   *buffer = bytes->data();
   *buffer_userp = bytes;
@@ -37,7 +37,8 @@ TRITONSERVER_Error* Allocate(
   return nullptr;
 }
 
-TRITONSERVER_Error* Release(TRITONSERVER_ResponseAllocator*, void*, void* bytes, size_t, TRITONSERVER_MemoryType, int64_t) {
+TRITONSERVER_Error* Release(TRITONSERVER_ResponseAllocator*, void*, void* bytes, size_t, TRITONSERVER_MemoryType,
+                            int64_t) {
   delete static_cast<std::string*>(bytes);
   return nullptr;
 }
@@ -59,8 +60,8 @@ void Print(Owned<TRITONSERVER_InferenceResponse> response) {
   int64_t memory_id;
   void* bytes;
   Check(TRITONSERVER_InferenceResponseError(response.get()));
-  Check(TRITONSERVER_InferenceResponseOutput(
-      response.get(), 0, &name, &datatype, &shape, &rank, &data, &size, &memory_type, &memory_id, &bytes));
+  Check(TRITONSERVER_InferenceResponseOutput(response.get(), 0, &name, &datatype, &shape, &rank, &data, &size,
+                                             &memory_type, &memory_id, &bytes));
   std::cout << static_cast<std::string*>(bytes)->substr(sizeof(uint32_t)) << std::endl;
 }
 
@@ -98,8 +99,8 @@ void Run(const char* repository) {
       New(TRITONSERVER_ResponseAllocatorNew, TRITONSERVER_ResponseAllocatorDelete, Allocate, Release, nullptr);
   auto request = New(TRITONSERVER_InferenceRequestNew, TRITONSERVER_InferenceRequestDelete, server.get(), "words", -1);
   Check(TRITONSERVER_InferenceRequestAddInput(request.get(), "text_input", TRITONSERVER_TYPE_BYTES, shape, 1));
-  Check(TRITONSERVER_InferenceRequestAppendInputData(
-      request.get(), "text_input", prompt.data(), prompt.size(), TRITONSERVER_MEMORY_CPU, 0));
+  Check(TRITONSERVER_InferenceRequestAppendInputData(request.get(), "text_input", prompt.data(), prompt.size(),
+                                                     TRITONSERVER_MEMORY_CPU, 0));
   Check(TRITONSERVER_InferenceRequestSetReleaseCallback(request.get(), OnRelease, &stream));
   Check(TRITONSERVER_InferenceRequestSetResponseCallback(request.get(), allocator.get(), nullptr, OnResponse, &stream));
   Check(TRITONSERVER_ServerInferAsync(server.get(), request.get(), nullptr));

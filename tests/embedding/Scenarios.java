@@ -67,17 +67,26 @@ public class Scenarios {
   }
 
   static void values() {
-    Response response = server.infer(floats("twice", 1, 2).id("\u00e9").version(1).priority(0)
-        .parameter("s", "\u00e9\ud83d\ude00").parameter("i", -5).parameter("d", 0.5).parameter("b", true));
+    Response response = server.infer(floats("twice", 1, 2)
+            .id("\u00e9")
+            .version(1)
+            .priority(0)
+            .parameter("s", "\u00e9\ud83d\ude00")
+            .parameter("i", -5)
+            .parameter("d", 0.5)
+            .parameter("b", true));
     same(response.output("Y").toFloats(), new float[] {2, 4});
     same(List.of(response.model(), response.version(), response.id()), List.of("twice", 1L, "\u00e9"));
     same(response.parameters(), Map.of("s", "\u00e9\ud83d\ude00", "i", -5L, "d", 0.5, "b", true));
     same(server.infer(floats("twice")).output("Y").shape(), new long[] {0});
 
     ByteBuffer memory = ByteBuffer.allocateDirect(4).put(new byte[] {9, 1, 2, 9}).position(1).limit(3);
-    response = server.infer(Request.to("echo").outputs("STRING_OUT", "UINT8_OUT", "FP64_OUT")
-        .input("STRING", Tensor.ofStrings(List.of("\u00e9", ""))).input("UINT8", Tensor.wrap(DataType.UINT8, memory, 2))
-        .input("FP64", Tensor.of(new double[] {0.1})).input("INT32", Tensor.of(new int[] {1})));
+    response = server.infer(Request.to("echo")
+            .outputs("STRING_OUT", "UINT8_OUT", "FP64_OUT")
+            .input("STRING", Tensor.ofStrings(List.of("\u00e9", "")))
+            .input("UINT8", Tensor.wrap(DataType.UINT8, memory, 2))
+            .input("FP64", Tensor.of(new double[] {0.1}))
+            .input("INT32", Tensor.of(new int[] {1})));
     same(response.output("STRING_OUT").toStrings(), List.of("\u00e9", ""));
     same(response.output("UINT8_OUT").buffer(), ByteBuffer.wrap(new byte[] {1, 2}));
     same(response.output("FP64_OUT").toDoubles(), new double[] {0.1});
@@ -92,20 +101,26 @@ public class Scenarios {
     same(server.isReady() && server.isReady("twice") && !server.isReady("absent"), true);
     same(server.statistics("tally").contains("\"inference_count\":3"), true);
     same(server.metrics().contains("nv_inference_count{model=\"tally\",version=\"1\"} 3"), true);
-    same(Stream.of(server.metadata("echo"), server.config("echo"), server.models()).allMatch(json -> json.contains("echo")), true);
+    same(Stream.of(server.metadata("echo"), server.config("echo"), server.models())
+             .allMatch(json -> json.contains("echo")),
+        true);
   }
 
   static void mistakes() {
     fails(Code.NOT_FOUND, "did you mean 'twice'", () -> server.infer(floats("twic", 1)));
     fails(Code.INVALID_ARGUMENT, "NUL", () -> server.infer(floats("twice\0", 1)));
-    fails(Code.INVALID_ARGUMENT, "unexpected inference input 'Z'", () -> server.stream(floats("twice", 1).input("Z", Tensor.of(new int[1]))));
-    fails(Code.INVALID_ARGUMENT, "expected FP32, got INT64", () -> server.infer(Request.to("twice").input("X", Tensor.of(new long[1]))));
-    fails(Code.INVALID_ARGUMENT, "got [1, 1]", () -> server.infer(Request.to("twice").input("X", Tensor.of(new float[1], 1, 1))));
+    fails(Code.INVALID_ARGUMENT, "unexpected inference input 'Z'",
+        () -> server.stream(floats("twice", 1).input("Z", Tensor.of(new int[1]))));
+    fails(Code.INVALID_ARGUMENT, "expected FP32, got INT64",
+        () -> server.infer(Request.to("twice").input("X", Tensor.of(new long[1]))));
+    fails(Code.INVALID_ARGUMENT, "got [1, 1]",
+        () -> server.infer(Request.to("twice").input("X", Tensor.of(new float[1], 1, 1))));
     fails(Code.INTERNAL, "ValueError: no", () -> server.infer(floats("twice", 1).parameter("raise", "no")));
     fails(Code.NOT_FOUND, "does not exist", () -> Server.start(Path.of("/no/such/folder")));
     same(server.inferAsync(floats("absent")).isCompletedExceptionally(), true);
     thrown(IllegalArgumentException.class, "do not fill", () -> Tensor.of(new float[3], 2, 2));
-    thrown(IllegalArgumentException.class, "direct buffer", () -> Tensor.wrap(DataType.UINT8, ByteBuffer.allocate(1), 1));
+    thrown(
+        IllegalArgumentException.class, "direct buffer", () -> Tensor.wrap(DataType.UINT8, ByteBuffer.allocate(1), 1));
     thrown(IllegalArgumentException.class, "2 GiB", () -> Tensor.allocate(DataType.FP32, 1L << 32, 1L << 32));
     thrown(IllegalStateException.class, "holds INT32", () -> Tensor.of(new int[1]).toFloats());
     server.unload("echo");
@@ -115,7 +130,10 @@ public class Scenarios {
   }
 
   static void futures() {
-    same(server.inferAsync(floats("twice", 1)).thenApply(first -> answer(Request.to("twice").input("X", first.output("Y")))).join(), 4f);
+    same(server.inferAsync(floats("twice", 1))
+             .thenApply(first -> answer(Request.to("twice").input("X", first.output("Y"))))
+             .join(),
+        4f);
     Request endless = floats("twice", 1).parameter("until", "");
     server.inferAsync(endless).cancel(false);
     server.inferAsync(endless).orTimeout(20, TimeUnit.MILLISECONDS);
@@ -149,7 +167,7 @@ public class Scenarios {
     List<CompletableFuture<Void>> callers = new ArrayList<>();
     for (int i = 0; i < 4; i++) {
       callers.add(CompletableFuture.runAsync(() -> fails(Code.UNAVAILABLE, "", () -> {
-        for (; ; busy.countDown()) {
+        for (;; busy.countDown()) {
           same(answer(floats("largest", 1, 3)), 3f);
         }
       }), task -> new Thread(task).start()));
@@ -172,12 +190,14 @@ public class Scenarios {
 
   static long[] memoryAfter(int calls) throws Exception {
     for (int done = 0; done < calls; done += 20) {
-      List<CompletableFuture<Response>> pending = IntStream.range(0, 20).mapToObj(n -> server.inferAsync(floats("largest", -1, n))).toList();
+      List<CompletableFuture<Response>> pending =
+          IntStream.range(0, 20).mapToObj(n -> server.inferAsync(floats("largest", -1, n))).toList();
       IntStream.range(0, 20).forEach(n -> same(pending.get(n).join().output("Y").toFloats()[0], (float) n));
     }
     System.gc();
     System.gc();
     String resident = Files.readString(Path.of("/proc/self/status")).replaceAll("(?s).*VmRSS:\\s*(\\d+).*", "$1");
-    return new long[] {Long.parseLong(resident), (Runtime.getRuntime().totalMemory() - Runtime.getRuntime().freeMemory()) / 1024};
+    return new long[] {
+        Long.parseLong(resident), (Runtime.getRuntime().totalMemory() - Runtime.getRuntime().freeMemory()) / 1024};
   }
 }

@@ -51,8 +51,9 @@ static Error* start(T(ResponseAllocator) * from, void* exchange) {
   return NULL;
 }
 
-static Error* allocate(T(ResponseAllocator) * from, const char* name, size_t size, T(MemoryType) wanted, int64_t wanted_id,
-                       void* exchange, void** buffer, void** userp, T(MemoryType) * type, int64_t* id) {
+static Error* allocate(T(ResponseAllocator) * from, const char* name, size_t size, T(MemoryType) wanted,
+                       int64_t wanted_id, void* exchange, void** buffer, void** userp, T(MemoryType) * type,
+                       int64_t* id) {
   if (((Exchange*)exchange)->refuses_memory) return T(ErrorNew)(T(ERROR_UNAVAILABLE), "no room");
   *userp = *buffer = size ? malloc(size) : NULL;
   *type = T(MEMORY_CPU);
@@ -61,7 +62,8 @@ static Error* allocate(T(ResponseAllocator) * from, const char* name, size_t siz
   return NULL;
 }
 
-static Error* deallocate(T(ResponseAllocator) * from, void* buffer, void* userp, size_t size, T(MemoryType) type, int64_t id) {
+static Error* deallocate(T(ResponseAllocator) * from, void* buffer, void* userp, size_t size, T(MemoryType) type,
+                         int64_t id) {
   EXPECT(buffer == userp);
   open_buffers -= buffer != NULL;
   free(buffer);
@@ -84,8 +86,8 @@ static void on_release(Request* request, const uint32_t flags, void* exchange) {
 }
 
 /* Of one input with one dimension. */
-static inline Request* new_request(
-    Server* server, const char* model, const char* input, T(DataType) type, int64_t count, const void* data, size_t size) {
+static inline Request* new_request(Server* server, const char* model, const char* input, T(DataType) type,
+                                   int64_t count, const void* data, size_t size) {
   Request* request;
   OK(T(InferenceRequestNew)(&request, server, model, -1));
   OK(T(InferenceRequestAddInput)(request, input, type, &count, 1));
@@ -130,8 +132,8 @@ typedef struct {
 } Output;
 
 static inline Error* read_output(Response* response, uint32_t index, Output* o) {
-  return T(InferenceResponseOutput)(
-      response, index, &o->name, &o->type, &o->shape, &o->rank, &o->data, &o->size, &o->memory, &o->memory_id, &o->userp);
+  return T(InferenceResponseOutput)(response, index, &o->name, &o->type, &o->shape, &o->rank, &o->data, &o->size,
+                                    &o->memory, &o->memory_id, &o->userp);
 }
 
 /* The last element of the first output. */

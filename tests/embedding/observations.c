@@ -23,7 +23,7 @@ static void describe(Response* response) {
     printf("> version %ld: %s %s, rank %lu, %ld long, %zu bytes in %s, ours: %d, begins %08x\n", version, o.name,
            T(DataTypeString)(o.type), o.rank, o.shape[0], o.size, T(MemoryTypeString)(o.memory), o.data == o.userp,
            o.size ? *(const uint32_t*)o.data : 0);
-    for (size_t class = 1; class < 3; class++) {
+    for (size_t class = 1; class < 3; class ++) {
       OK(T(InferenceResponseOutputClassificationLabel)(response, i, class, &label));
       printf("> label %zu: %s\n", class, label ? label : "none");
     }

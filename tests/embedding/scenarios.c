@@ -130,7 +130,8 @@ static void administration(void) {
     OK(T(InferenceResponseParameter)(exchange.responses[0], i, &text, &type, &values[i]));
     EXPECT(type == i && text[0] == "sibd"[i]);
   }
-  EXPECT(!strcmp(values[0], "\xc3\xa9") && *(int64_t*)values[1] == -5 && *(bool*)values[2] && *(double*)values[3] == 0.5);
+  EXPECT(!strcmp(values[0], "\xc3\xa9") && *(int64_t*)values[1] == -5 && *(bool*)values[2] &&
+         *(double*)values[3] == 0.5);
   forget(&exchange);
   OK(T(InferenceRequestDelete)(request));
 
@@ -153,7 +154,7 @@ static void administration(void) {
   OK(T(ServerRegisterModelRepository)(server, arguments[2], &renamed, 1));
   OK(T(ServerLoadModel)(server, "double"));
   const char source[] = "class TritonPythonModel:\n    def execute(self, requests): ...";
-  const T(Parameter)* given[] = {
+  const T(Parameter) * given[] = {
       T(ParameterNew)("config", T(PARAMETER_STRING), "{\"backend\": \"python\"}"),
       T(ParameterBytesNew)("file:7/model.py", source, strlen(source)),
   };
@@ -241,7 +242,8 @@ static void threads(void) {
   call_from_threads(second, 1, 20);
   OK(T(ServerDelete)(second));
   sigaction(SIGINT, NULL, &interrupt), sigaction(SIGPIPE, NULL, &broken_pipe);
-  EXPECT(interrupt.sa_handler == SIG_DFL && broken_pipe.sa_handler == SIG_DFL && !strcmp(setlocale(LC_CTYPE, NULL), "C"));
+  EXPECT(interrupt.sa_handler == SIG_DFL && broken_pipe.sa_handler == SIG_DFL &&
+         !strcmp(setlocale(LC_CTYPE, NULL), "C"));
 }
 
 /* Prints by how much of its size a large input makes the process grow. It is freed as soon as that is allowed. */

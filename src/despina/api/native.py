@@ -1,11 +1,12 @@
 """The Python end of libdespina, which calls only this module. Pointers are integers, and text is UTF-8.
 
-The paths for a GPU's memory have not run on one: they are tested against a stand-in.
+The paths for a GPU's memory have not run on one.
 """
 
 import collections
 import functools
 import json
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -17,13 +18,14 @@ import numpy as np
 from despina.api import control
 from despina.api.couriers import Couriers
 from despina.api.host import Host
-from despina.api.submission import Outcome, Submission, Terms, buffer_of, check_size, header_for
+from despina.api.submission import Outcome, Submission, Terms, buffer_of, header_for
 from despina.core import datatypes
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
 from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, ResponseHeader
+from despina.core.tensors import Shape
 from despina.engine.context import PLAIN
 from despina.runtime.gpu import driver
 from despina.runtime.gpu.arrays import GpuArray, array_at
@@ -32,21 +34,24 @@ from despina.runtime.gpu.arrays import GpuArray, array_at
 BRIDGE_VERSION = 1
 
 Chunk = tuple[int, int, int]  # of an input: its address, its size, and its GPU or -1
-Shape = tuple[int, ...]
+Input = tuple[str, int, Shape]  # its name, its datatype's code, its shape
+Described = tuple[str, int, tuple[Input, ...], tuple[str, ...], Terms]  # model, version, inputs, outputs
 
 _BYTE = np.dtype(np.uint8)
 _BY_CODE = {each.code: each for each in datatypes.ALL}
 _CACHE_JSON = "--cache-json="  # Triton's API gives a cache's settings as one object
 
 # The library's own: one makes a response and hands it to the program, the other hands back the request.
-_respond: Callable[[int, bool, object, object], None]
+_respond: Callable[[int, bool, int, object, object], None]
 _release: Callable[[int], None]
 
 _headers: Memo[tuple[Any, ...], RequestHeader] = Memo()
 _descriptions: Memo[ResponseHeader, tuple[Any, ...]] = Memo()
 
 
-def connect(version: int, respond: Callable[[int, bool, object, object], None], release: Callable[[int], None]) -> None:
+def connect(
+    version: int, respond: Callable[[int, bool, int, object, object], None], release: Callable[[int], None]
+) -> None:
     global _respond, _release
     if version != BRIDGE_VERSION:
         raise ServingError(Code.UNSUPPORTED, "libdespina was built from another release; run `despina sdk` again")
@@ -148,33 +153,30 @@ class Server:
         request: int,
         recipient: int,
         request_id: str,
-        described: tuple[str, int, tuple[tuple[str, int, Shape], ...], tuple[str, ...], Terms],
+        described: Described,
         parameters: dict[str, object],
         data: Sequence[bytes | Sequence[Chunk]],
     ) -> "_Call":
         """The library has copied the small inputs."""
-        name, version, inputs, outputs, terms = described
-        loan = _Loan()
-        buffers: list[Buffer] = []
-        shares_inputs = False
-        for (input_name, code, shape), given in zip(inputs, data, strict=True):
-            size = len(given) if isinstance(given, bytes) else sum(size for _, size, _ in given)
-            if min(shape, default=0) >= 0:
-                check_size(input_name, _BY_CODE[code].size, shape, size)
-            buffer, is_shared = (given, False) if isinstance(given, bytes) else self._gather(given, size, loan)
-            buffers.append(buffer)
-            shares_inputs |= is_shared
-        header = None if parameters else _headers.get((described, shares_inputs))
+        loan = None
+        buffers: list[Any] = [*data]
+        for position, given in enumerate(data):
+            if not isinstance(given, bytes):
+                loan = loan or _Loan()
+                buffers[position] = self._gather(described[2][position], given, loan)
+        is_lent = loan is not None and loan.is_taken
+        key = described, is_lent, *map(len, buffers)
+        header = None if parameters else _headers.get(key)
         if header is None:
-            named = tuple((each, _BY_CODE[code].name, shape) for each, code, shape in inputs)
-            header = header_for((name, _text(version)), named, outputs, terms, parameters, shares_inputs)
+            header = _checked_header(described, parameters, buffers, is_lent)
             if not parameters:
-                _headers.remember((described, shares_inputs), header, len(repr(described)))
-        call = _Call(self._host, header, request_id.encode(), buffers, streams=True)
-        call.begin(self._couriers, request, recipient, loan if shares_inputs else None)
+                _headers.remember(key, header, len(repr(key)))
+        call = _Call(self._host, header, request_id.encode(), buffers, True)
+        call.begin(self._couriers, request, recipient, loan if is_lent else None)
         return call
 
-    def _gather(self, chunks: Sequence[Chunk], size: int, loan: "_Loan") -> tuple[Buffer, bool]:
+    def _gather(self, described: Input, chunks: Sequence[Chunk], loan: "_Loan") -> Buffer:
+        _check_size(described, size := sum(length for _, length, _ in chunks))  # before any is read
         arrays = [
             array_at(address, (length,), _BYTE, loan)
             if gpu < 0
@@ -182,15 +184,18 @@ class Server:
             for address, length, gpu in chunks
         ]
         if len(arrays) == 1:
-            return buffer_of(self._host, arrays[0])
+            buffer, is_shared = buffer_of(self._host, arrays[0])
+            loan.is_taken |= is_shared
+            return buffer
         block = self._engine.allocate(size)
         np.concatenate(arrays, out=np.frombuffer(block, _BYTE))
-        return block, False
+        return block
 
 
 class _Loan:
     """Every view of a program's input refers to this. The program has its memory back when this goes."""
 
+    is_taken = False  # rather than copied
     on_return: Callable[[], None] | None = None
 
     def __del__(self) -> None:
@@ -234,13 +239,15 @@ class _Call(Submission):
                 self._busy.release()
 
     def _hand_over(self, outcome: Outcome, final: bool) -> None:
-        if final:
-            self._let_go()  # first, so that a program which waits only for the response may use its request again
+        # The request goes back first, so that a program which waits only for the response may use it again.
+        self._holds -= final
+        released = self._request if final and not self._holds else 0
         if type(outcome) is tuple:
             header, buffers = outcome
-            _respond(self._recipient, final, _descriptions.get(header) or _description_of(header), buffers)
+            _respond(self._recipient, final, released, _descriptions.get(header) or _description_of(header), buffers)
         else:
-            _respond(self._recipient, final, None, describe(outcome) if isinstance(outcome, ServingError) else None)
+            error = describe(outcome) if isinstance(outcome, ServingError) else None
+            _respond(self._recipient, final, released, None, error)
         if not final:
             self.was_read(outcome)
 
@@ -248,6 +255,23 @@ class _Call(Submission):
         self._holds -= 1
         if not self._holds:
             _release(self._request)
+
+
+def _checked_header(
+    described: Described, parameters: dict[str, object], buffers: Sequence[Buffer], shares_inputs: bool
+) -> RequestHeader:
+    name, version, inputs, outputs, terms = described
+    for each, buffer in zip(inputs, buffers, strict=True):
+        _check_size(each, len(buffer))
+    named = tuple((each, _BY_CODE[code].name, shape) for each, code, shape in inputs)
+    return header_for((name, _text(version)), named, outputs, terms, parameters, shares_inputs)
+
+
+def _check_size(described: Input, size: int) -> None:
+    name, code, shape = described
+    expected = math.prod(shape) * _BY_CODE[code].size
+    if _BY_CODE[code].size and min(shape, default=0) >= 0 and size != expected:
+        raise invalid(f"input byte size mismatch for {quote(name)} {list(shape)}: expected {expected}, got {size}")
 
 
 def _description_of(header: ResponseHeader) -> tuple[Any, ...]:

@@ -1,9 +1,8 @@
 """A program's request, on its way into the engine's thread and its responses on their way out."""
 
 import contextlib
-import math
 import queue
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -78,13 +77,6 @@ def buffer_of(host: Host, array: Array) -> tuple[Buffer, bool]:
     block = host.engine.allocate(array.nbytes)
     np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
     return block, False
-
-
-def check_size(name: str, element_size: int, shape: Sequence[int], size: int) -> None:
-    if element_size and (expected := math.prod(shape) * element_size) != size:
-        raise invalid(
-            f"input byte size mismatch for {quote(name)} {list(shape)}: expected {expected} bytes, got {size}"
-        )
 
 
 class Submission(Request):

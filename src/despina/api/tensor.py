@@ -167,7 +167,8 @@ def contents(tensor: Tensor) -> tuple[datatypes.DataType, Any]:
     owner = memory.owner
     if memory.memory_type == MemoryType.GPU:
         return datatype, GpuArray.at(memory.data_ptr, shape, dtype, memory.memory_type_id, owner)
-    if type(owner) is np.ndarray and owner.nbytes == memory.size and _address(owner) == memory.data_ptr:
+    is_dense = type(owner) is np.ndarray and owner.flags.c_contiguous
+    if is_dense and owner.nbytes == memory.size and owner.ctypes.data == memory.data_ptr:
         return datatype, np.ndarray(shape, dtype, owner)  # so that it can still be seen to lie in the arena
     return datatype, array_at(memory.data_ptr, shape, dtype, owner)
 
@@ -210,9 +211,5 @@ def _over(data_type: DataType, shape: Sequence[int], array: Any) -> Tensor:
         memory = MemoryBuffer(array.pointer, MemoryType.GPU, array.device, array.nbytes, array)
     else:
         array = array if array.flags.writeable else dlpack.writable(array)
-        memory = MemoryBuffer(_address(array), MemoryType.CPU, 0, array.nbytes, array)
+        memory = MemoryBuffer(array.ctypes.data, MemoryType.CPU, 0, array.nbytes, array)
     return Tensor(data_type, list(shape), memory)
-
-
-def _address(array: Array) -> int:
-    return array.ctypes.data

@@ -40,7 +40,8 @@ static PyObject* input_data(const void* item) {
   size_t size = 0;
   for (size_t i = 0; i < input->chunk_count; i++) {
     size += input->chunks[i].size;
-    if (size >= LARGE_BYTES || input->chunks[i].gpu >= 0) return TUPLE_OF(input->chunks, input->chunk_count, convert_chunk);
+    if (size >= LARGE_BYTES || input->chunks[i].gpu >= 0)
+      return TUPLE_OF(input->chunks, input->chunk_count, convert_chunk);
   }
   PyObject* bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
   for (size_t i = 0, at = 0; bytes && i < input->chunk_count; at += input->chunks[i++].size) {
@@ -100,7 +101,8 @@ Error* TRITONSERVER_ServerInferAsync(Server* server, Request* request, TRITONSER
   }
   request->is_cancelled = false;
   request->was_sent = true;
-  Recipient* recipient = copy_recipient(&(Recipient){request->destination, server, request->model, request->version, request->id});
+  Recipient* recipient =
+      copy_recipient(&(Recipient){request->destination, server, request->model, request->version, request->id});
 
   PyGILState_STATE gil = enter_python();
   PyObject* call = PyObject_CallMethod(server->python, "prepare", "NNsO&O&O&", PyLong_FromVoidPtr(request),
@@ -135,17 +137,19 @@ Error* TRITONSERVER_InferenceRequestCancel(Request* request) {
   return error;
 }
 
+void release_request(Request* request) {
+  TRITONSERVER_InferenceRequestReleaseFn_t release = request->release;
+  void* userp = request->release_userp;
+  request->is_in_flight = false;
+  if (release) release(request, TRITONSERVER_REQUEST_RELEASE_ALL, userp);
+}
+
 PyObject* hand_back_request(PyObject* self, PyObject* pointer) {
   (void)self;
   Request* request = PyLong_AsVoidPtr(pointer);
-  TRITONSERVER_InferenceRequestReleaseFn_t release = request->release;
-  void* userp = request->release_userp;
   Py_CLEAR(request->call);
-  request->is_in_flight = false;
-  if (release) {
-    PyThreadState* state = PyEval_SaveThread();
-    release(request, TRITONSERVER_REQUEST_RELEASE_ALL, userp);
-    PyEval_RestoreThread(state);
-  }
+  PyThreadState* state = PyEval_SaveThread();
+  release_request(request);
+  PyEval_RestoreThread(state);
   Py_RETURN_NONE;
 }

@@ -5,6 +5,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "despina.h"
@@ -84,11 +85,17 @@ struct TRITONSERVER_ServerOptions {
 
 struct TRITONSERVER_Server {
   PyObject* python;
+  pthread_mutex_t lock; /* for the next two: the model that was last seen to serve, which saves asking Python */
+  char* seen_model;
+  int64_t seen_version;
   atomic_size_t holders; /* the program, and each request and response: they may outlast TRITONSERVER_ServerDelete */
 };
 
 Server* hold_server(Server* server);
 void drop_server(Server* server);
+
+/* Fails unless the model serves. One that has just gone may pass, and then its requests fail. */
+Error* check_model(Server* server, const char* name, int64_t version);
 
 /* What a method has returned: a truth, or text for the caller to free. */
 typedef struct {
@@ -167,6 +174,8 @@ typedef struct {
 
 Recipient* copy_recipient(const Recipient* original);
 void free_recipient(Recipient* recipient);
+/* Without the GIL, once its `call` has been cleared. */
+void release_request(Request* request);
 
 /* What native.py calls. */
 PyObject* hand_over_response(PyObject* self, PyObject* arguments);

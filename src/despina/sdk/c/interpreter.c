@@ -3,7 +3,6 @@
 #include "internal.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -88,8 +87,8 @@ static PyStatus initialize(void) {
 
 static Error* start_interpreter(void) {
   if (access(DESPINA_PYTHON, X_OK)) {
-    return failure(TRITONSERVER_ERROR_UNAVAILABLE, "libdespina was built for %s, which is gone; run `despina sdk` again",
-                   DESPINA_PYTHON);
+    return failure(TRITONSERVER_ERROR_UNAVAILABLE,
+                   "libdespina was built for %s, which is gone; run `despina sdk` again", DESPINA_PYTHON);
   }
   expose_python();
   /* Importing `signal` takes SIGINT, whatever the config says. */

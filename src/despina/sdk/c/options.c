@@ -13,7 +13,8 @@ __attribute__((format(printf, 2, 3))) static Error* add(Options* options, const 
   return NULL;
 }
 
-static Error* add_choice(Options* options, const char* flag, unsigned choice, const char* const* names, unsigned count) {
+static Error* add_choice(Options* options, const char* flag, unsigned choice, const char* const* names,
+                         unsigned count) {
   return choice < count ? add(options, "--%s=%s", flag, names[choice]) : invalid("%u is no value for %s", choice, flag);
 }
 
@@ -41,8 +42,10 @@ Error* DESPINA_ServerOptionsAddFlag(Options* options, const char* flag) {
     REQUIRE(text);                                                                 \
     return add(options, "--" flag "=%s", text);                                    \
   }
-#define NUMBER(Name, flag, type, format) \
-  Error* TRITONSERVER_ServerOptionsSet##Name(Options* options, type value) { return add(options, "--" flag "=%" format, value); }
+#define NUMBER(Name, flag, type, format)                                     \
+  Error* TRITONSERVER_ServerOptionsSet##Name(Options* options, type value) { \
+    return add(options, "--" flag "=%" format, value);                       \
+  }
 #define SWITCH(Name, flag) NUMBER(Name, flag, bool, "d")
 
 TEXT(ModelRepositoryPath, "model-repository")
@@ -86,8 +89,8 @@ Error* TRITONSERVER_ServerOptionsSetLogFormat(Options* options, const TRITONSERV
   return add_choice(options, "log-format", format, (const char*[]){"default", "ISO8601"}, 2);
 }
 
-Error* TRITONSERVER_ServerOptionsAddRateLimiterResource(
-    Options* options, const char* name, const size_t count, const int device) {
+Error* TRITONSERVER_ServerOptionsAddRateLimiterResource(Options* options, const char* name, const size_t count,
+                                                        const int device) {
   REQUIRE(name);
   if (device < 0) return add(options, "--rate-limit-resource=%s:%zu", name, count);
   return add(options, "--rate-limit-resource=%s:%zu:%d", name, count, device);
@@ -99,16 +102,16 @@ Error* TRITONSERVER_ServerOptionsSetCacheConfig(Options* options, const char* ca
   return add(options, "--cache-json=%s,%s", cache_name, config_json);
 }
 
-Error* TRITONSERVER_ServerOptionsSetBackendConfig(
-    Options* options, const char* backend_name, const char* setting, const char* value) {
+Error* TRITONSERVER_ServerOptionsSetBackendConfig(Options* options, const char* backend_name, const char* setting,
+                                                  const char* value) {
   REQUIRE(backend_name);
   REQUIRE(setting);
   REQUIRE(value);
   return add(options, "--backend-config=%s,%s=%s", backend_name, setting, value);
 }
 
-Error* TRITONSERVER_ServerOptionsSetMetricsConfig(
-    Options* options, const char* name, const char* setting, const char* value) {
+Error* TRITONSERVER_ServerOptionsSetMetricsConfig(Options* options, const char* name, const char* setting,
+                                                  const char* value) {
   (void)name; /* Triton has only the group "" */
   REQUIRE(setting);
   REQUIRE(value);

@@ -6,17 +6,18 @@
 
 #define MOST_DIMENSIONS 1024 /* the server's own limit is lower; this one only bounds the copy */
 
-#define REQUIRE_IDLE(request)                                                                           \
-  REQUIRE(request);                                                                                     \
-  if ((request)->is_in_flight)                                                                          \
+#define REQUIRE_IDLE(request)  \
+  REQUIRE(request);            \
+  if ((request)->is_in_flight) \
   return invalid("%s: the request is the server's until its release callback has been called", __func__)
 
-Error* TRITONSERVER_InferenceRequestNew(Request** request, Server* server, const char* model_name, const int64_t version) {
+Error* TRITONSERVER_InferenceRequestNew(Request** request, Server* server, const char* model_name,
+                                        const int64_t version) {
   REQUIRE(request);
   REQUIRE(server);
   REQUIRE(model_name);
   *request = NULL;
-  Error* error = ask(server, NULL, "batches", "(sL)", model_name, (long long)version); /* only whether it serves */
+  Error* error = check_model(server, model_name, version);
   if (error) return error;
   *request = zeroed(1, sizeof **request);
   (*request)->server = hold_server(server);
@@ -41,18 +42,18 @@ Error* TRITONSERVER_InferenceRequestDelete(Request* request) {
   return NULL;
 }
 
-#define GETTER(Name, type, field)                                          \
+#define GETTER(Name, type, field)                                             \
   Error* TRITONSERVER_InferenceRequest##Name(Request* request, type* value) { \
-    REQUIRE(request);                                                      \
-    REQUIRE(value);                                                        \
-    *value = request->field;                                               \
-    return NULL;                                                           \
+    REQUIRE(request);                                                         \
+    REQUIRE(value);                                                           \
+    *value = request->field;                                                  \
+    return NULL;                                                              \
   }
-#define SETTER(Name, type, field)                                            \
+#define SETTER(Name, type, field)                                               \
   Error* TRITONSERVER_InferenceRequestSet##Name(Request* request, type value) { \
-    REQUIRE_IDLE(request);                                                   \
-    request->field = value;                                                  \
-    return NULL;                                                             \
+    REQUIRE_IDLE(request);                                                      \
+    request->field = value;                                                     \
+    return NULL;                                                                \
   }
 
 GETTER(Id, const char*, id)
@@ -157,8 +158,8 @@ static void free_input(Input* input) {
   free(input->chunks);
 }
 
-Error* TRITONSERVER_InferenceRequestAddInput(
-    Request* request, const char* name, const TRITONSERVER_DataType datatype, const int64_t* shape, uint64_t rank) {
+Error* TRITONSERVER_InferenceRequestAddInput(Request* request, const char* name, const TRITONSERVER_DataType datatype,
+                                             const int64_t* shape, uint64_t rank) {
   REQUIRE_IDLE(request);
   REQUIRE(name);
   if (rank) REQUIRE(shape);
@@ -175,15 +176,16 @@ Error* TRITONSERVER_InferenceRequestAddInput(
   return NULL;
 }
 
-Error* TRITONSERVER_InferenceRequestAppendInputData(
-    Request* request, const char* name, const void* base, size_t byte_size, TRITONSERVER_MemoryType memory_type,
-    int64_t memory_type_id) {
+Error* TRITONSERVER_InferenceRequestAppendInputData(Request* request, const char* name, const void* base,
+                                                    size_t byte_size, TRITONSERVER_MemoryType memory_type,
+                                                    int64_t memory_type_id) {
   Input* input;
   Error* error = find_input(request, name, &input);
   if (error || !byte_size) return error;
   REQUIRE(base);
   bool is_on_gpu = memory_type == TRITONSERVER_MEMORY_GPU;
-  if (byte_size > PY_SSIZE_T_MAX || (unsigned)memory_type > TRITONSERVER_MEMORY_GPU || (is_on_gpu && memory_type_id < 0)) {
+  if (byte_size > PY_SSIZE_T_MAX || (unsigned)memory_type > TRITONSERVER_MEMORY_GPU ||
+      (is_on_gpu && memory_type_id < 0)) {
     return invalid("input '%s': there cannot be %zu bytes in memory of type %d and id %" PRId64, name, byte_size,
                    (int)memory_type, memory_type_id);
   }
@@ -249,17 +251,17 @@ Error* TRITONSERVER_InferenceRequestRemoveAllRequestedOutputs(Request* request) 
   return NULL;
 }
 
-Error* TRITONSERVER_InferenceRequestSetReleaseCallback(
-    Request* request, TRITONSERVER_InferenceRequestReleaseFn_t release, void* userp) {
+Error* TRITONSERVER_InferenceRequestSetReleaseCallback(Request* request,
+                                                       TRITONSERVER_InferenceRequestReleaseFn_t release, void* userp) {
   REQUIRE_IDLE(request);
   request->release = release;
   request->release_userp = userp;
   return NULL;
 }
 
-Error* TRITONSERVER_InferenceRequestSetResponseCallback(
-    Request* request, Allocator* allocator, void* allocator_userp, TRITONSERVER_InferenceResponseCompleteFn_t response_fn,
-    void* userp) {
+Error* TRITONSERVER_InferenceRequestSetResponseCallback(Request* request, Allocator* allocator, void* allocator_userp,
+                                                        TRITONSERVER_InferenceResponseCompleteFn_t response_fn,
+                                                        void* userp) {
   REQUIRE_IDLE(request);
   REQUIRE(allocator);
   REQUIRE(response_fn);

@@ -27,9 +27,9 @@ struct TRITONSERVER_InferenceResponse {
   size_t label_count;
 };
 
-Error* TRITONSERVER_ResponseAllocatorNew(
-    Allocator** allocator, TRITONSERVER_ResponseAllocatorAllocFn_t alloc_fn,
-    TRITONSERVER_ResponseAllocatorReleaseFn_t release_fn, TRITONSERVER_ResponseAllocatorStartFn_t start_fn) {
+Error* TRITONSERVER_ResponseAllocatorNew(Allocator** allocator, TRITONSERVER_ResponseAllocatorAllocFn_t alloc_fn,
+                                         TRITONSERVER_ResponseAllocatorReleaseFn_t release_fn,
+                                         TRITONSERVER_ResponseAllocatorStartFn_t start_fn) {
   REQUIRE(allocator);
   REQUIRE(alloc_fn);
   *allocator = zeroed(1, sizeof **allocator);
@@ -37,7 +37,8 @@ Error* TRITONSERVER_ResponseAllocatorNew(
   return NULL;
 }
 
-Error* TRITONSERVER_ResponseAllocatorSetQueryFunction(Allocator* allocator, TRITONSERVER_ResponseAllocatorQueryFn_t query) {
+Error* TRITONSERVER_ResponseAllocatorSetQueryFunction(Allocator* allocator,
+                                                      TRITONSERVER_ResponseAllocatorQueryFn_t query) {
   (void)query;
   REQUIRE(allocator);
   return NULL;
@@ -54,8 +55,8 @@ static Error* free_outputs(Response* response) {
   Error* first = NULL;
   for (Output* each = response->outputs; each != response->outputs + response->output_count; each++) {
     if (each->is_allocated && each->base && to->functions.release) {
-      Error* error = to->functions.release(
-          to->allocator, each->base, each->userp, each->size, each->memory_type, each->memory_type_id);
+      Error* error = to->functions.release(to->allocator, each->base, each->userp, each->size, each->memory_type,
+                                           each->memory_type_id);
       TRITONSERVER_ErrorDelete(first ? error : NULL);
       first = first ? first : error;
     }
@@ -83,12 +84,15 @@ Error* TRITONSERVER_InferenceResponseDelete(Response* response) {
 /* ---- Making one. The arguments are those of `_Call._hand_over` in native.py. ---- */
 
 static Parameter* read_parameter(const char* name, PyObject* value) {
-  if (PyBytes_Check(value)) return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_STRING, PyBytes_AS_STRING(value));
-  if (PyBool_Check(value)) return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_BOOL, &(bool){value == Py_True});
+  if (PyBytes_Check(value))
+    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_STRING, PyBytes_AS_STRING(value));
+  if (PyBool_Check(value))
+    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_BOOL, &(bool){value == Py_True});
   if (PyFloat_Check(value)) {
     return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_DOUBLE, &(double){PyFloat_AS_DOUBLE(value)});
   }
-  return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_INT, &(int64_t){(int64_t)PyLong_AsUnsignedLongLongMask(value)});
+  return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_INT,
+                                   &(int64_t){(int64_t)PyLong_AsUnsignedLongLongMask(value)});
 }
 
 /* False if an exception is set. */
@@ -160,10 +164,10 @@ static Response* new_response(const Recipient* recipient) {
 
 PyObject* hand_over_response(PyObject* self, PyObject* arguments) {
   (void)self;
-  PyObject *pointer, *description, *content;
+  PyObject *pointer, *released, *description, *content;
   int is_final, code;
   const char* message;
-  if (!PyArg_ParseTuple(arguments, "OpOO", &pointer, &is_final, &description, &content)) return NULL;
+  if (!PyArg_ParseTuple(arguments, "OpOOO", &pointer, &is_final, &released, &description, &content)) return NULL;
   Recipient* recipient = PyLong_AsVoidPtr(pointer);
   Response* response = content == Py_None ? NULL : new_response(recipient);
   if (description != Py_None) {
@@ -177,7 +181,11 @@ PyObject* hand_over_response(PyObject* self, PyObject* arguments) {
   Py_buffer* sources = zeroed(count, sizeof *sources);
   for (size_t i = 0; i < count; i++) sources[i] = response->outputs[i].source;
 
+  Request* request = PyLong_AsVoidPtr(released);
+  if (request) Py_CLEAR(request->call);
+
   PyThreadState* state = PyEval_SaveThread();
+  if (request) release_request(request);
   if (response && !response->error) response->error = fill_outputs(response);
   if (response && response->error) TRITONSERVER_ErrorDelete(free_outputs(response));
   const Destination* to = &recipient->destination;
@@ -230,21 +238,22 @@ static Error* out_of_bounds(uint32_t index, size_t count, const char* what) {
   return invalid("out of bounds index %u: the response has %zu %s", index, count, what);
 }
 
-Error* TRITONSERVER_InferenceResponseParameter(
-    Response* response, const uint32_t index, const char** name, TRITONSERVER_ParameterType* type, const void** value) {
+Error* TRITONSERVER_InferenceResponseParameter(Response* response, const uint32_t index, const char** name,
+                                               TRITONSERVER_ParameterType* type, const void** value) {
   REQUIRE(response);
   if (index >= response->parameter_count) return out_of_bounds(index, response->parameter_count, "parameters");
   const Parameter* parameter = response->parameters[index];
   GIVE(name, parameter->name);
   GIVE(type, parameter->type);
-  GIVE(value, parameter->type == TRITONSERVER_PARAMETER_STRING ? (const void*)parameter->value.text : &parameter->value);
+  GIVE(value,
+       parameter->type == TRITONSERVER_PARAMETER_STRING ? (const void*)parameter->value.text : &parameter->value);
   return NULL;
 }
 
-Error* TRITONSERVER_InferenceResponseOutput(
-    Response* response, const uint32_t index, const char** name, TRITONSERVER_DataType* datatype, const int64_t** shape,
-    uint64_t* dim_count, const void** base, size_t* byte_size, TRITONSERVER_MemoryType* memory_type,
-    int64_t* memory_type_id, void** userp) {
+Error* TRITONSERVER_InferenceResponseOutput(Response* response, const uint32_t index, const char** name,
+                                            TRITONSERVER_DataType* datatype, const int64_t** shape, uint64_t* dim_count,
+                                            const void** base, size_t* byte_size, TRITONSERVER_MemoryType* memory_type,
+                                            int64_t* memory_type_id, void** userp) {
   REQUIRE(response);
   if (index >= response->output_count) return out_of_bounds(index, response->output_count, "outputs");
   const Output* output = &response->outputs[index];
@@ -260,8 +269,8 @@ Error* TRITONSERVER_InferenceResponseOutput(
   return NULL;
 }
 
-Error* TRITONSERVER_InferenceResponseOutputClassificationLabel(
-    Response* response, const uint32_t index, const size_t class_index, const char** label) {
+Error* TRITONSERVER_InferenceResponseOutputClassificationLabel(Response* response, const uint32_t index,
+                                                               const size_t class_index, const char** label) {
   REQUIRE(response);
   REQUIRE(label);
   if (index >= response->output_count) return out_of_bounds(index, response->output_count, "outputs");

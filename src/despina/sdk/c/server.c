@@ -12,7 +12,16 @@ void drop_server(Server* server) {
   PyGILState_STATE gil = enter_python();
   Py_DECREF(server->python);
   PyGILState_Release(gil);
+  pthread_mutex_destroy(&server->lock);
+  free(server->seen_model);
   free(server);
+}
+
+static void note_seen(Server* server, const char* name, int64_t version) {
+  pthread_mutex_lock(&server->lock);
+  replace_text(&server->seen_model, name);
+  server->seen_version = version;
+  pthread_mutex_unlock(&server->lock);
 }
 
 Error* ask(Server* server, Answer* answer, const char* method, const char* format, ...) {
@@ -36,7 +45,18 @@ Error* ask(Server* server, Answer* answer, const char* method, const char* forma
   Py_XDECREF(function);
   Py_XDECREF(arguments);
   PyGILState_Release(gil);
+  if (!answer) note_seen(server, NULL, 0); /* those that answer nothing may have changed what serves */
   drop_server(server);
+  return error;
+}
+
+Error* check_model(Server* server, const char* name, int64_t version) {
+  pthread_mutex_lock(&server->lock);
+  bool was_seen = server->seen_model && server->seen_version == version && !strcmp(server->seen_model, name);
+  pthread_mutex_unlock(&server->lock);
+  if (was_seen) return NULL;
+  Error* error = ask(server, &(Answer){0}, "batches", "(sL)", name, (long long)version);
+  if (!error) note_seen(server, name, version);
   return error;
 }
 
@@ -56,6 +76,7 @@ Error* TRITONSERVER_ServerNew(Server** server, Options* options) {
   PyObject* python = PyObject_CallMethod(bridge(), "Server", "(N)", flags);
   if (python) {
     *server = zeroed(1, sizeof **server);
+    pthread_mutex_init(&(*server)->lock, NULL);
     hold_server(*server)->python = python;
   } else {
     error = take_exception();
@@ -76,7 +97,8 @@ Error* TRITONSERVER_ServerDelete(Server* server) {
   return error;
 }
 
-static Error* ask_of_model(Server* server, Answer* answer, const char* method, const char* model_name, int64_t version) {
+static Error* ask_of_model(Server* server, Answer* answer, const char* method, const char* model_name,
+                           int64_t version) {
   REQUIRE(server);
   REQUIRE(model_name);
   return ask(server, answer, method, "(sL)", model_name, (long long)version);
@@ -112,8 +134,8 @@ Error* TRITONSERVER_ServerModelIsReady(Server* server, const char* name, const i
   return give_truth(ask_of_model(server, &answer, "is_model_ready", name, version), &answer, ready);
 }
 
-Error* TRITONSERVER_ServerModelBatchProperties(
-    Server* server, const char* name, const int64_t version, uint32_t* flags, void** voidp) {
+Error* TRITONSERVER_ServerModelBatchProperties(Server* server, const char* name, const int64_t version, uint32_t* flags,
+                                               void** voidp) {
   REQUIRE(flags);
   Answer answer;
   Error* error = ask_of_model(server, &answer, "batches", name, version);
@@ -122,8 +144,8 @@ Error* TRITONSERVER_ServerModelBatchProperties(
   return error;
 }
 
-Error* TRITONSERVER_ServerModelTransactionProperties(
-    Server* server, const char* name, const int64_t version, uint32_t* flags, void** voidp) {
+Error* TRITONSERVER_ServerModelTransactionProperties(Server* server, const char* name, const int64_t version,
+                                                     uint32_t* flags, void** voidp) {
   REQUIRE(flags);
   Answer answer;
   Error* error = ask_of_model(server, &answer, "is_decoupled", name, version);
@@ -139,24 +161,23 @@ Error* TRITONSERVER_ServerMetadata(Server* server, TRITONSERVER_Message** messag
   return give_message(ask(server, &answer, "metadata", "()"), &answer, message);
 }
 
-Error* TRITONSERVER_ServerModelMetadata(
-    Server* server, const char* name, const int64_t version, TRITONSERVER_Message** message) {
+Error* TRITONSERVER_ServerModelMetadata(Server* server, const char* name, const int64_t version,
+                                        TRITONSERVER_Message** message) {
   REQUIRE(message);
   Answer answer;
   return give_message(ask_of_model(server, &answer, "model_metadata", name, version), &answer, message);
 }
 
-Error* TRITONSERVER_ServerModelConfig(
-    Server* server, const char* name, const int64_t version, const uint32_t config_version,
-    TRITONSERVER_Message** message) {
+Error* TRITONSERVER_ServerModelConfig(Server* server, const char* name, const int64_t version,
+                                      const uint32_t config_version, TRITONSERVER_Message** message) {
   REQUIRE(message);
   if (config_version != 1) return invalid("config_version must be 1, got %u", config_version);
   Answer answer;
   return give_message(ask_of_model(server, &answer, "model_config", name, version), &answer, message);
 }
 
-Error* TRITONSERVER_ServerModelStatistics(
-    Server* server, const char* name, const int64_t version, TRITONSERVER_Message** message) {
+Error* TRITONSERVER_ServerModelStatistics(Server* server, const char* name, const int64_t version,
+                                          TRITONSERVER_Message** message) {
   REQUIRE(message);
   Answer answer;
   return give_message(ask_of_model(server, &answer, "statistics", name, version), &answer, message);
@@ -189,7 +210,8 @@ static PyObject* convert_parameters(void* given) {
   return parameters_as_dict(parameters->items, parameters->count);
 }
 
-static Error* ask_with(Server* server, const char* method, const char* format, const char* text, Parameters parameters) {
+static Error* ask_with(Server* server, const char* method, const char* format, const char* text,
+                       Parameters parameters) {
   for (size_t i = 0; i < parameters.count; i++) {
     if (!parameters.items || !parameters.items[i]) return invalid("parameter %zu is NULL", i);
   }
@@ -200,8 +222,8 @@ Error* TRITONSERVER_ServerLoadModel(Server* server, const char* model_name) {
   return TRITONSERVER_ServerLoadModelWithParameters(server, model_name, NULL, 0);
 }
 
-Error* TRITONSERVER_ServerLoadModelWithParameters(
-    Server* server, const char* model_name, const Parameter** parameters, const uint64_t count) {
+Error* TRITONSERVER_ServerLoadModelWithParameters(Server* server, const char* model_name, const Parameter** parameters,
+                                                  const uint64_t count) {
   REQUIRE(server);
   REQUIRE(model_name);
   return ask_with(server, "load", "(sO&)", model_name, (Parameters){parameters, count});
@@ -219,8 +241,8 @@ Error* TRITONSERVER_ServerUnloadModelAndDependents(Server* server, const char* m
   return ask(server, NULL, "unload", "(sO)", model_name, Py_True);
 }
 
-Error* TRITONSERVER_ServerRegisterModelRepository(
-    Server* server, const char* path, const Parameter** name_mapping, const uint32_t count) {
+Error* TRITONSERVER_ServerRegisterModelRepository(Server* server, const char* path, const Parameter** name_mapping,
+                                                  const uint32_t count) {
   REQUIRE(server);
   REQUIRE(path);
   return ask_with(server, "add_repository", "(yO&)", path, (Parameters){name_mapping, count});

@@ -10,8 +10,9 @@ struct TRITONSERVER_Error {
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define NAME_IN(names, index) ((size_t)(index) < COUNT(names) ? (names)[index] : "<invalid>")
 
-static const char* const datatype_names[] = {"<invalid>", "BOOL",  "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16",
-                                             "INT32",     "INT64", "FP16",  "FP32",   "FP64",   "BYTES",  "BF16"};
+static const char* const datatype_names[] = {"<invalid>", "BOOL", "UINT8", "UINT16", "UINT32",
+                                             "UINT64",    "INT8", "INT16", "INT32",  "INT64",
+                                             "FP16",      "FP32", "FP64",  "BYTES",  "BF16"};
 static const uint32_t datatype_sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 0, 2};
 static const char* const memory_names[] = {"CPU", "CPU_PINNED", "GPU"};
 static const char* const parameter_names[] = {"STRING", "INT", "BOOL", "DOUBLE", "BYTES"};
@@ -88,7 +89,9 @@ void TRITONSERVER_ErrorDelete(Error* error) {
   free(error);
 }
 
-TRITONSERVER_Error_Code TRITONSERVER_ErrorCode(Error* error) { return error ? error->code : TRITONSERVER_ERROR_UNKNOWN; }
+TRITONSERVER_Error_Code TRITONSERVER_ErrorCode(Error* error) {
+  return error ? error->code : TRITONSERVER_ERROR_UNKNOWN;
+}
 
 const char* TRITONSERVER_ErrorCodeString(Error* error) { return NAME_IN(error_names, TRITONSERVER_ErrorCode(error)); }
 
@@ -176,8 +179,8 @@ Error* TRITONSERVER_MessageDelete(TRITONSERVER_Message* message) {
   return NULL;
 }
 
-Error* TRITONSERVER_MetricsFormatted(
-    TRITONSERVER_Metrics* metrics, TRITONSERVER_MetricFormat format, const char** base, size_t* byte_size) {
+Error* TRITONSERVER_MetricsFormatted(TRITONSERVER_Metrics* metrics, TRITONSERVER_MetricFormat format, const char** base,
+                                     size_t* byte_size) {
   REQUIRE(metrics);
   if (format != TRITONSERVER_METRIC_PROMETHEUS) return invalid("the only format is TRITONSERVER_METRIC_PROMETHEUS");
   return TRITONSERVER_MessageSerializeToJson(&metrics->page, base, byte_size);

@@ -10,7 +10,8 @@ extern "C" {
 #endif
 
 /* Adds a flag of `despina serve`, such as "--isolation=thread". TRITONSERVER_ServerNew checks it. */
-TRITONSERVER_DECLSPEC TRITONSERVER_Error* DESPINA_ServerOptionsAddFlag(TRITONSERVER_ServerOptions* options, const char* flag);
+TRITONSERVER_DECLSPEC TRITONSERVER_Error* DESPINA_ServerOptionsAddFlag(TRITONSERVER_ServerOptions* options,
+                                                                       const char* flag);
 
 #ifdef __cplusplus
 }

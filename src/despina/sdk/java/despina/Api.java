@@ -24,10 +24,11 @@ final class Api {
   }
 
   static {
-    FunctionMapper names = (library, method) ->
-        (method.getName().equals("ServerOptionsAddFlag") ? "DESPINA_" : "TRITONSERVER_") + method.getName();
+    FunctionMapper names = (library,
+        method) -> (method.getName().equals("ServerOptionsAddFlag") ? "DESPINA_" : "TRITONSERVER_") + method.getName();
     Map<String, ?> options = Map.of(Library.OPTION_FUNCTION_MAPPER, names, Library.OPTION_STRING_ENCODING, "UTF-8");
-    Native.register(Api.class, NativeLibrary.getInstance(System.getProperty("despina.library", builtLibrary()), options));
+    Native.register(
+        Api.class, NativeLibrary.getInstance(System.getProperty("despina.library", builtLibrary()), options));
   }
 
   private Api() {}

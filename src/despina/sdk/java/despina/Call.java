@@ -74,7 +74,8 @@ final class Call {
       ByteBuffer data = tensor.buffer();
       inputs.add(data);
       check(Api.InferenceRequestAddInput(request, whole(name), tensor.dataType().code(), shape, shape.length));
-      check(Api.InferenceRequestAppendInputData(request, name, Native.getDirectBufferPointer(data), data.remaining(), 0, 0));
+      check(Api.InferenceRequestAppendInputData(
+          request, name, Native.getDirectBufferPointer(data), data.remaining(), 0, 0));
     });
     given.outputs.forEach(name -> check(Api.InferenceRequestAddRequestedOutput(request, whole(name))));
     given.parameters.forEach((name, value) -> check(setParameter(request, whole(name), value)));
@@ -102,8 +103,8 @@ final class Call {
     return Api.InferenceRequestSetStringParameter(request, name, whole((String) value));
   }
 
-  private static Pointer allocate(Pointer allocator, Pointer name, long size, int memoryType, long memoryId, long number,
-      Pointer buffer, Pointer bufferUserp, Pointer actualMemoryType, Pointer actualMemoryId) {
+  private static Pointer allocate(Pointer allocator, Pointer name, long size, int memoryType, long memoryId,
+      long number, Pointer buffer, Pointer bufferUserp, Pointer actualMemoryType, Pointer actualMemoryId) {
     ByteBuffer data;
     try {
       data = ByteBuffer.allocateDirect(Math.toIntExact(size));
@@ -174,7 +175,8 @@ final class Call {
         default -> Api.text(value);
       });
     }
-    return new Response(model, version[0], id, Collections.unmodifiableMap(tensors), Collections.unmodifiableMap(parameters));
+    return new Response(
+        model, version[0], id, Collections.unmodifiableMap(tensors), Collections.unmodifiableMap(parameters));
   }
 
   /** Or JNA would attach the library's thread to the JVM, and detach it, for each callback. */

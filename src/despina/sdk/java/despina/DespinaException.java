@@ -5,7 +5,16 @@ public final class DespinaException extends RuntimeException {
   private static final long serialVersionUID = 1;
 
   /** In the order of the C API's numbers. */
-  public enum Code { UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARGUMENT, UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED }
+  public enum Code {
+    UNKNOWN,
+    INTERNAL,
+    NOT_FOUND,
+    INVALID_ARGUMENT,
+    UNAVAILABLE,
+    UNSUPPORTED,
+    ALREADY_EXISTS,
+    CANCELLED
+  }
 
   private final Code code;
 

@@ -194,7 +194,8 @@ public final class Server implements AutoCloseable {
         completeExceptionally(error);
       } else if (isSecond || (isLast && only == null)) {
         String sent = isSecond ? "more than one response" : "no response";
-        completeExceptionally(new DespinaException(Code.UNSUPPORTED, "model '" + model + "' sent " + sent + "; use stream"));
+        completeExceptionally(
+            new DespinaException(Code.UNSUPPORTED, "model '" + model + "' sent " + sent + "; use stream"));
       } else if (isLast) {
         complete(only);
       }

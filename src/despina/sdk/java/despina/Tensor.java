@@ -25,8 +25,8 @@ public final class Tensor {
       throw new IllegalArgumentException("a tensor needs a direct buffer; use ByteBuffer.allocateDirect");
     }
     if (dataType != DataType.BYTES && data.remaining() != byteSize(dataType, shape)) {
-      throw new IllegalArgumentException(
-          dataType + " " + Arrays.toString(shape) + " is " + byteSize(dataType, shape) + " bytes, not " + data.remaining());
+      throw new IllegalArgumentException(dataType + " " + Arrays.toString(shape) + " is " + byteSize(dataType, shape)
+          + " bytes, not " + data.remaining());
     }
     return new Tensor(dataType, shape, data.slice());
   }
@@ -116,7 +116,7 @@ public final class Tensor {
 
   public List<byte[]> toBytes() {
     List<byte[]> values = new ArrayList<>();
-    for (ByteBuffer buffer = bufferOf(DataType.BYTES); buffer.hasRemaining(); ) {
+    for (ByteBuffer buffer = bufferOf(DataType.BYTES); buffer.hasRemaining();) {
       byte[] value = new byte[buffer.getInt()];
       buffer.get(value);
       values.add(value);
