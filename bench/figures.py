@@ -10,6 +10,9 @@ class Figure(Enum):
     """The value is the figure's key in the JSON report."""
 
     THROUGHPUT = "requests_per_s"
+    TOKENS = "tokens_per_s"
+    FIRST_TOKEN = "median_ms_to_first_token"
+    BETWEEN_TOKENS = "median_ms_between_tokens"
     CPU = "cpu_us_per_request"
     LATENCY = "median_latency_us"
     ADDED = "us_added_to_bare"
@@ -19,7 +22,7 @@ class Figure(Enum):
 
     @property
     def higher_is_better(self) -> bool:
-        return self is Figure.THROUGHPUT
+        return self in (Figure.THROUGHPUT, Figure.TOKENS)
 
 
 Sample = dict[Figure, float]

@@ -14,13 +14,16 @@ import psutil
 from bench import overload_report
 from bench.figures import Figure, Ratio, Sample
 from bench.rounds import Results
-from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, Row, T5Row
+from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, Row, T5Row
 from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
 
 _FORMATS = {
     Figure.THROUGHPUT: "{:,.0f}/s",
+    Figure.TOKENS: "{:,.1f} tokens/s",
+    Figure.FIRST_TOKEN: "{:,.0f} ms to the first token",
+    Figure.BETWEEN_TOKENS: "{:,.0f} ms between",
     Figure.CPU: "{:,.0f} µs CPU",
     Figure.LATENCY: "{:,.0f} µs latency",
     Figure.ADDED: "{:,.0f} µs added",
@@ -33,6 +36,8 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     FrameworkRow: "Bare is the framework alone, on the same batches and one thread. The two sides take turns of two "
     "batches; the ratio is the median over those pairs.",
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
+    LlmRow: "Bare is transformers' `generate`, for one request after another, with the same dtype and threads. The texts "
+    "must be equal.",
     EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
     "bare ONNX Runtime in the same round.",
 }

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bench import embedded, frameworks, t5
+from bench import embedded, frameworks, llm, t5
 from bench.figures import Figure, Sample
 from bench.models import ModelFolder
 from bench.overload import OverloadResults
@@ -20,6 +20,7 @@ from bench.rows import (
     EmbeddedRow,
     FrameworkRow,
     InstancesRow,
+    LlmRow,
     LoadRow,
     Row,
     T5Row,
@@ -54,6 +55,13 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
     # Memory before speed, which loads the frameworks here: pages shared with this process would count as half.
     for row in sorted(framework_rows, key=lambda row: isinstance(row, FrameworkRow)):
         _run_framework(by_name[SUBJECT], row, rounds, results)
+    if llm_rows := [row for row in rows if isinstance(row, LlmRow)]:
+        pairs = llm.compare(by_name[SUBJECT], [row.scene for row in llm_rows], rounds)
+        for llm_row in llm_rows:
+            results.samples[llm_row] = dict(
+                zip((SUBJECT, BARE), map(list, zip(*pairs[llm_row.scene], strict=True)), strict=True)
+            )
+        results.versions |= {package: version(package) for package in ("torch", "transformers")}
     if embedded_rows := [row for row in rows if isinstance(row, EmbeddedRow)]:
         ways = {way for row in embedded_rows for way in (row.way, row.reference)}
         added = embedded.measure(by_name[SUBJECT], ways, rounds, seconds)

@@ -8,6 +8,7 @@ from bench.embedded import Way
 from bench.errors import BenchError
 from bench.figures import Figure
 from bench.framework_work import WORKS, Work
+from bench.llm import Scene
 from bench.loads import Load, Replay, TritonClient
 from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, Model
 from bench.overload_rows import OVERLOAD_ROWS, OverloadRow
@@ -67,6 +68,16 @@ class EmbeddedRow(Row):
     way: Way
     reference: Way
     baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
+class LlmRow(Row):
+    scene: Scene
+    baseline: ClassVar[str] = BARE
+
+
+def _llm(scene: Scene, figure: Figure, target: float | None) -> LlmRow:
+    return LlmRow(f"llm-{scene.name.lower()}", f"SmolLM2-135M, {scene.value}", figure, target, scene)
 
 
 def _embedded(name: str, way: Way, reference: Way, target: float | None) -> EmbeddedRow:
@@ -144,6 +155,9 @@ ROWS: tuple[Row | OverloadRow, ...] = (
     _embedded("infer", Way.INFER, Way.TRITONCLIENT, 1 / 2),
     _embedded("h2load", Way.PREDICT, Way.H2LOAD, None),
     _embedded("c", Way.C, Way.PREDICT, 1.5),
+    _llm(Scene.MANY, Figure.TOKENS, 3),
+    _llm(Scene.ONE, Figure.TOKENS, 0.95),
+    _llm(Scene.LATE, Figure.FIRST_TOKEN, None),
     *map(_framework, WORKS),
     *map(_instances, WORKS),
     *OVERLOAD_ROWS,

@@ -67,7 +67,7 @@ def listing(names: Iterable[object]) -> str:
     return ", ".join(quoted[:_LONGEST_LISTING]) + (f" and {surplus} more" if surplus > 0 else "") or "none"
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A "did you mean" clause to append to a message, or nothing if no name is close."""
-    close = difflib.get_close_matches(name[:_LONGEST_QUOTE], list(known), n=1)
+    close = difflib.get_close_matches(name[:_LONGEST_QUOTE], list(known), n=1, cutoff=cutoff)
     return f" (did you mean {quote(close[0])}?)" if close else ""

@@ -19,7 +19,7 @@ _BUILT_IN = re.compile(
     r"nv_inference_(request_(success|failure)|(exec_|pending_request_)?count|\w+_duration_us)"
     r"|nv_cache_(\w+_per_model|util|num_\w+|\w+_duration)|nv_model_load_duration_secs"
     r"|nv_(inference_\w+_summary_us|inference_first_response_histogram_ms|cache_\w+_per_model)(_bucket|_count|_sum)?"
-    r"|nv_cpu_utilization|nv_(cpu_memory|pinned_memory_pool)_(total|used)_bytes|despina_\w+"
+    r"|nv_cpu_utilization|nv_(cpu_memory|pinned_memory_pool)_(total|used)_bytes|despina_(?!llm_)\w+"
     r"|nv_gpu_(utilization|memory_(total|used)_bytes|power_(usage|limit))|nv_energy_consumption"
 )
 _HISTOGRAM_SUFFIXES = ("_bucket", "_count", "_sum")

@@ -35,6 +35,12 @@ class Threads(ThreadPoolExecutor):
 
 
 def spawn(work: Coroutine[Any, Any, None], on_error: Callable[[ServingError], None]) -> None:
+    start_task(work, on_error)
+
+
+def start_task(work: Coroutine[Any, Any, None], on_error: Callable[[ServingError], None]) -> asyncio.Task[None]:
+    """Like `spawn`, for work that may have to be cancelled."""
+
     async def run() -> None:
         try:
             await work
@@ -47,6 +53,7 @@ def spawn(work: Coroutine[Any, Any, None], on_error: Callable[[ServingError], No
     task = asyncio.get_running_loop().create_task(run())
     _running.add(task)
     task.add_done_callback(_running.discard)
+    return task
 
 
 async def until(condition: Callable[[], object]) -> None:

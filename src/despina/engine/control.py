@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from despina.engine.catalog import Catalog, Entry
 from despina.engine.loader import Loader
 from despina.engine.options import EngineOptions
 from despina.engine.polling import Poller
-from despina.repository.layout import check_new_repository, find_renamed_models, root_of
+from despina.repository.layout import check_new_repository, find_renamed_models, root_of, write_llms
 from despina.repository.overrides import Override
 from despina.workers.worker import Worker
 
@@ -24,12 +25,16 @@ class ModelControl:
         self.jobs = loader.jobs
         self._poller = Poller(catalog, loader, self.scan)
         self._polling: asyncio.Task[None] | None = None
+        self._generated: tempfile.TemporaryDirectory[str] | None = None  # the repository of --llm
         self._scanning = asyncio.Lock()
         self._repositories: dict[Path, Mapping[str, str]] = {root_of(path): {} for path in options.repositories}
 
     async def start(self) -> None:
         """Raises ServingError if a repository is unusable. A model's own failure goes into its entry."""
         options, catalog = self._options, self._catalog
+        if options.llms:
+            self._generated = tempfile.TemporaryDirectory(prefix="despina-llm-")
+            self._repositories[write_llms(Path(self._generated.name), options.llms)] = {}
         await self.scan()
         if options.control_mode == "poll":
             await self._poller.note_start()
@@ -48,6 +53,10 @@ class ModelControl:
     def stop_polling(self) -> None:
         if self._polling:
             self._polling.cancel()
+
+    def close(self) -> None:
+        if self._generated:
+            self._generated.cleanup()
 
     async def scan(self) -> None:
         async with self._scanning:

@@ -111,6 +111,7 @@ class Engine:
         reason = shutting_down()
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models_and_retiring()))
         await self._loader.readings.close()
+        self._control.close()
         self.cache.close()
         self.shared_memory.close()
         await self.tracer.close()
@@ -137,6 +138,11 @@ class Engine:
             self.tracer.submit(model, request)
         else:
             model.entrance.submit(request)
+
+    def served_models(self, context: Context) -> list[Model]:
+        """The newest version of each."""
+        context.require(Api.METADATA)
+        return list({model.name: model for model in self.catalog.models()}.values())
 
     def has_route(self, header: RequestHeader) -> bool:
         """Whether requests with this header have passed their checks. May be called from any thread."""

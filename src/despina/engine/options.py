@@ -42,6 +42,7 @@ class RedisOptions:
 @dataclass(frozen=True)
 class EngineOptions:
     repositories: tuple[Path, ...]
+    llms: Mapping[str, str] = field(default_factory=dict)  # Hugging Face models that need no repository, by name
     server_id: str = "triton"
     control_mode: str = "none"  # or "poll" or "explicit"
     poll_seconds: int = 15

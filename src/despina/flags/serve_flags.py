@@ -1,6 +1,7 @@
 """The flags of `despina serve`: Triton's, with its spellings and defaults."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from despina.flags import access_flags, log_flags, metrics_flags, network_flags,
 from despina.flags.cache_flags import cache_options
 from despina.flags.kinds import boolean, choice, folder, group, integer, seconds
 from despina.frontends.endpoints import EndpointOptions
-from despina.repository.known_backends import ONNX, PYTHON
+from despina.repository.known_backends import LLM, ONNX, PYTHON
 from despina.repository.model import ConfigOptions
 from despina.repository.support import REFUSED
 from despina.runtime.backends import onnx_options
@@ -57,8 +58,10 @@ def read(arguments: Sequence[str]) -> ServeOptions:
         parser.error(f"unknown flag {quote(name)}{suggestion(name, parser._option_string_actions)}")
     if refusal := next(triton_flags.refusals(flags), None):
         parser.error(refusal)
-    if not flags.model_repository:
-        parser.error("--model-repository DIR is required")
+    if not (flags.model_repository or flags.llm):
+        parser.error("--model-repository DIR is required, unless a language model is named with --llm MODEL")
+    if len(dict(flags.llm)) < len(flags.llm):
+        parser.error("two --llm models would have one name; give each its own, as --llm NAME=MODEL")
     if flags.load_model and flags.model_control_mode != "explicit":
         parser.error("--load-model needs --model-control-mode=explicit; otherwise all models are loaded")
     if "*" in flags.load_model and len(flags.load_model) > 1:
@@ -79,7 +82,8 @@ def _engine(
     return EngineOptions(
         repositories=tuple(flags.model_repository),
         server_id=flags.id,
-        startup_models=None if loads_all else frozenset(flags.load_model),
+        startup_models=None if loads_all else frozenset([*flags.load_model, *dict(flags.llm)]),
+        llms=dict(flags.llm),
         strict_readiness=flags.strict_readiness,
         parallel_loads=flags.model_load_thread_count,
         load_retries=flags.model_load_retry_count,
@@ -126,19 +130,20 @@ def _may_have_effect(backend: str, key: str) -> bool:
     """The other backends judge their settings themselves."""
     if backend in ("", ONNX):
         return key == "default-max-batch-size" or onnx_options.is_option(key)
-    return backend != PYTHON and f"backend {backend}" not in REFUSED
+    return backend not in (PYTHON, LLM) and f"backend {backend}" not in REFUSED
 
 
 def _make_parser() -> _Parser:
     parser = _Parser(
         prog="despina serve",
-        usage="despina serve --model-repository DIR [flags]",
+        usage="despina serve (--model-repository DIR | --llm MODEL) [flags]",
         description="Serves Triton model repositories over HTTP and gRPC. A BOOL is true, on, 1, false, off or 0.",
         epilog="Triton's other flags are known too: each is accepted with a warning, or refused by name.",
     )
 
     add = group(parser, "models")
     add("model-repository model-store", folder, [], "a folder of models", "DIR")
+    add("llm", _llm, [], "a Hugging Face language model, by its name there or its folder", "[NAME=]MODEL")
     add(
         "model-control-mode",
         choice("none", "poll", "explicit"),
@@ -194,6 +199,15 @@ def _make_parser() -> _Parser:
         topic.add_to(parser)
     triton_flags.add_to(parser)
     return parser
+
+
+def _llm(text: str) -> tuple[str, str]:
+    name, _, model = text.partition("=") if "=" in text and not os.path.isdir(text) else ("", "", text)
+    model = os.path.abspath(model) if os.path.isdir(model) else model
+    name = name or Path(model).name
+    if not (model and re.fullmatch(r"[^./\0][^/\0]{0,200}", name) and text.isprintable()):
+        raise argparse.ArgumentTypeError(f"expected MODEL or NAME=MODEL, with no / in NAME, got {quote(text)}")
+    return name, model
 
 
 def _resource(text: str) -> tuple[Pool, int]:

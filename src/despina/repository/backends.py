@@ -15,6 +15,7 @@ from despina.repository.known_backends import (
     BUILT_IN,
     FIL,
     FOREST_FILES,
+    LLM,
     ONNX,
     OPENVINO,
     PYTHON,
@@ -28,6 +29,7 @@ from despina.repository.parameters import environment_path
 
 RUNTIME = "model.py"  # of a Python-based backend, or of a PyTorch model that is written in Python
 
+_VLLM = "vllm"
 _BY_PLATFORM = {
     "tensorflow_savedmodel": "tensorflow",
     "tensorflow_graphdef": "tensorflow",
@@ -46,8 +48,11 @@ _BY_FILE = {
     "model.pt": "pytorch",
     "model.pt2": "pytorch",
     "model.py": PYTHON,
+    "model.yaml": LLM,
+    "model.yml": LLM,
+    "model.json": LLM,
 }
-_BY_SUFFIX = {Path(file).suffix: backend for file, backend in _BY_FILE.items()}
+_BY_SUFFIX = {Path(file).suffix: backend for file, backend in _BY_FILE.items() if file != "model.json"}
 _CHOICE = f"backend, one of {listing(BUILT_IN)}"
 
 
@@ -76,6 +81,10 @@ def resolve_backend(
     ):
         config.backend, config.runtime = name, config.runtime or RUNTIME
         return BUILT_IN[PYTHON]
+    if name == _VLLM and not (backend or in_python):
+        fix = f"for vLLM itself, name with --backend-directory the folder that has {_VLLM}/{RUNTIME}"
+        report.warn(path, f"the {LLM} backend runs this model, on transformers; {fix}")
+        name, backend = LLM, BUILT_IN[LLM]
     if name and not (backend or in_python) and environment_path(config) and f"backend {name}" not in support.REFUSED:
         backend = ANY_PLUG_IN
     if backend is None:

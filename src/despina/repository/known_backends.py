@@ -12,6 +12,7 @@ ONNX = "onnxruntime"
 PYTORCH = "pytorch"
 OPENVINO = "openvino"
 FIL = "fil"
+LLM = "llm"
 TENSORRT = "tensorrt"
 
 FOREST_FILES = {
@@ -27,7 +28,7 @@ _BUILT_IN = "despina.runtime.backends"
 
 @dataclass(frozen=True)
 class KnownBackend:
-    implementation: str  # "python", MODULE:CLASS, or PLUG_IN
+    implementation: str  # "python", python:MODULE, MODULE:CLASS, or PLUG_IN
     files: tuple[str, ...] = ()  # the first that is there is the model's; with none, the version's folder is
     platforms: tuple[str, ...] = ()  # for each of `files`
     file_noun: str = "the model's file"
@@ -36,6 +37,11 @@ class KnownBackend:
     runs_on_gpu: bool = True
     # If the installed build of its framework cannot use a GPU: what to do about that. Otherwise empty.
     gpu_obstacle: Callable[[], str] = lambda: ""
+
+    @property
+    def is_python(self) -> bool:
+        """Its models are written to `pb_utils`."""
+        return self.implementation.partition(":")[0] == PYTHON
 
 
 def _lacks(package: str, pattern: str, fix: str) -> Callable[[], str]:
@@ -46,6 +52,8 @@ def _lacks(package: str, pattern: str, fix: str) -> Callable[[], str]:
 
     return obstacle
 
+
+_TORCH_OBSTACLE = _lacks("torch", "lib/*torch_cuda*", "install a CUDA build of PyTorch")
 
 BUILT_IN = {
     ONNX: KnownBackend(
@@ -62,7 +70,10 @@ BUILT_IN = {
         ("model.pt", "model.pt2"),
         ("pytorch_libtorch", "torch_aoti"),
         "the PyTorch file",
-        gpu_obstacle=_lacks("torch", "lib/*torch_cuda*", "install a CUDA build of PyTorch"),
+        gpu_obstacle=_TORCH_OBSTACLE,
+    ),
+    LLM: KnownBackend(
+        f"{PYTHON}:{_BUILT_IN}.llm.model", ("model.yaml", "model.yml", "model.json"), gpu_obstacle=_TORCH_OBSTACLE
     ),
     OPENVINO: KnownBackend(
         f"{_BUILT_IN}.openvino:OpenVinoBackend", ("model.xml",), file_noun="the OpenVINO model", runs_on_gpu=False

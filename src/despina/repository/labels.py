@@ -5,8 +5,8 @@ from typing import Any
 
 from despina.core.errors import ServingError, quote
 from despina.core.paths import join_inside
+from despina.core.text import decode
 from despina.repository.faults import Report
-from despina.repository.text import decode
 
 
 def read_labels(config: Any, model: Path, report: Report) -> dict[str, tuple[str, ...]]:

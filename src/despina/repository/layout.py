@@ -1,5 +1,6 @@
 """Which folders of a repository are models, and which folders of a model are versions."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -42,6 +43,14 @@ def check_new_repository(root: Path, names: Mapping[str, str]) -> None:
     folders = [folder.name for folder in _model_folders(root)]
     if unknown := [folder for folder in names if folder not in folders]:
         raise invalid(f"{root} has no folder {listing(unknown)} to give a name to; it has {listing(folders)}")
+
+
+def write_llms(root: Path, models: Mapping[str, str]) -> Path:
+    """Makes `root` a repository of Hugging Face models, which are given by the names that they are to have."""
+    for name, model in models.items():
+        (root / name / "1").mkdir(parents=True)
+        (root / name / "1" / "model.yaml").write_text(f"model: {json.dumps(model, ensure_ascii=False)}\n", "utf-8")
+    return root
 
 
 def root_of(repository: Path) -> Path:

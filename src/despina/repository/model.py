@@ -15,7 +15,7 @@ from despina.core.errors import quote
 from despina.core.gpus import Gpu
 from despina.core.paths import join_inside
 from despina.repository import support
-from despina.repository.backends import backend_of, find_model_file, implementation_of, resolve_backend
+from despina.repository.backends import backend_of, find_model_file, resolve_backend
 from despina.repository.batching import check_batching, default_preferred_size
 from despina.repository.config_json import to_json
 from despina.repository.ensembles import check_graph, is_ensemble, resolve_ensemble
@@ -26,7 +26,7 @@ from despina.repository.graph_checks import check_against_graph
 from despina.repository.graph_completion import complete_from_graph, needs_completion
 from despina.repository.hook import HOOK, apply_hook_config
 from despina.repository.instances import resolve_instance_groups
-from despina.repository.known_backends import PYTHON
+from despina.repository.known_backends import LLM
 from despina.repository.labels import read_labels
 from despina.repository.layout import CONFIG_FILE, ModelDirectory, entries
 from despina.repository.parameters import EnvironmentSource, check_parameters, find_environment
@@ -129,9 +129,9 @@ class ModelDraft:
             if most_rows and config.max_batch_size > most_rows:
                 problem = f"max_batch_size is {config.max_batch_size}, but {backend.file_noun} allows only {most_rows}"
                 report.fault(("max_batch_size",), f"{problem}; lower it")
-        elif implementation_of(self.config) != PYTHON and needs_completion(config):
+        elif not backend_of(self.config).is_python and needs_completion(config):
             report.fault((), f"the {self.backend} backend cannot tell this model's inputs and outputs; declare them")
-        elif self._options.auto_complete and findings.get("config") is not None:
+        elif findings.get("config") is not None:
             report.completed_by = HOOK
             apply_hook_config(config, findings["config"], report)
             _check_enums(config, report)
@@ -198,7 +198,7 @@ def _resolve_hosted(
             getattr(config.optimization, pinned_memory).enable = True  # Triton's default, which its JSON shows
     default_preferred_size(config)
     resolve_instance_groups(config, backend, options.gpus, options.gpu_fallback, report)
-    may_change = options.auto_complete and (backend.implementation == PYTHON or needs_completion(config))
+    may_change = config.backend == LLM or (options.auto_complete and (backend.is_python or needs_completion(config)))
     _check(config, directory.path, report, final=not may_change)
 
 

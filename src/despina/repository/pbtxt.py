@@ -8,10 +8,10 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from despina.core.text import decode
 from despina.repository import syntax
 from despina.repository.faults import ConfigError, Fault, Source
 from despina.repository.outline import Token, build_outline, tokenize
-from despina.repository.text import decode
 from despina.schema import message_class
 
 

@@ -14,8 +14,7 @@ _EXPORT = f"export the model to ONNX, or {_WRAP}"
 REFUSED = {
     "backend dali": 'write the same steps in a model.py with backend: "python"',
     "backend tensorflow": _EXPORT,
-    "backend tensorrtllm": _WRAP,
-    "backend vllm": f"name with --backend-directory the folder that has vllm/model.py, or {_WRAP}",
+    "backend tensorrtllm": 'name the Hugging Face model in a model.yaml, with backend: "llm"',
     "compiled backend": f"{_EXPORT}, or write a backend in Python that calls the library",
 }
 

@@ -43,7 +43,7 @@ class ModelSource:
     in_server: bool = False  # its worker is a few threads of the server's process
     is_newest: bool = True  # of its model's versions
     namespace: str = ""
-    implementation: str = "python"  # or the MODULE:CLASS of a backend
+    implementation: str = "python"  # or python:MODULE for one of our own, or the MODULE:CLASS of a backend
     kind: str = "CPU"  # of its instances in this worker
     gpu: Gpu | None = None
 
@@ -81,6 +81,9 @@ class Sender(Protocol):
     def send(self, outcome: Answer | ServingError | None, final: bool) -> None: ...
 
     def is_cancelled(self) -> bool: ...
+
+    def has_room(self) -> bool:
+        """Whether `send` would not wait. A final one never does."""
 
     def retire(self) -> None:
         """Its request was rescheduled, so it need not be the one to end it."""

@@ -105,6 +105,9 @@ class _DirectSender:
     def is_cancelled(self) -> bool:
         return False
 
+    def has_room(self) -> bool:
+        return True
+
     def retire(self) -> None:
         """Its caller goes on to the next run."""
 

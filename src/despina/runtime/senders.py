@@ -27,8 +27,8 @@ class ChannelSender:
 
     def send(self, outcome: Answer | ServingError | None, final: bool) -> None:
         with self._lock:
-            if outcome is not None and not self._may_go_on():
-                self._channel.wait_until(self._may_go_on)
+            if not (final or self.has_room()):
+                self._channel.wait_until(self.has_room)
             if not self._window.cancelled:
                 parts = [MARK.pack(self._serial, FINAL * final), *(self._encode(outcome) if outcome else [NO_RESPONSE])]
                 self._spent += credits_for(parts)
@@ -54,5 +54,5 @@ class ChannelSender:
             self._channel.send_soon(RESPONSE, self._instance, [MARK.pack(self._serial, self._last_word), NO_RESPONSE])
         self.discard()
 
-    def _may_go_on(self) -> bool:
+    def has_room(self) -> bool:
         return self._spent - self._window.granted < WINDOW or self._window.cancelled

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from despina.core.gpus import Gpu
 from despina.core.parameters import GPU_ISOLATION, WORKER_GROUP, parameters_of, switch_in
-from despina.repository.backends import implementation_of
-from despina.repository.known_backends import PYTHON
+from despina.repository.backends import backend_of
 from despina.runtime.backend import Config, InstanceSpec
 
 Hosted = dict[int, tuple[InstanceSpec, ...]]  # by the position of their config
@@ -33,7 +32,7 @@ def place(configs: Sequence[Config], cpus: int, gpus: Sequence[Gpu] = (), isolat
     weights. Instance n of each member of a group lives in copy n of the group, unless that has another GPU.
     """
     members = [list(_instances(config, gpus)) for config in configs]
-    is_python = [implementation_of(config) == PYTHON for config in configs]
+    is_python = [backend_of(config).is_python for config in configs]
     if is_python == [False]:
         devices = dict.fromkeys((spec.kind, spec.gpu) for spec in members[0])
         workers = [{0: tuple(spec for spec in members[0] if (spec.kind, spec.gpu) == device)} for device in devices]

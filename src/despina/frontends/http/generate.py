@@ -23,6 +23,10 @@ _EVENT_STREAM = "text/event-stream; charset=utf-8"
 _UNBUFFERED = b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"  # or nginx would gather the events
 
 
+def event_stream_start(status: int) -> bytes:
+    return response_start(status, _EVENT_STREAM) + _UNBUFFERED
+
+
 class GenerateService:
     """What all generate routes share."""
 
@@ -172,7 +176,7 @@ class _StreamedRequest(_GenerateRequest):
             super().fail(error)  # as from Triton, a refusal is plain JSON
 
     def _begin(self, status: int, headers: bytes = b"") -> ResponseStream:
-        start = response_start(status, _EVENT_STREAM) + _UNBUFFERED + headers
+        start = event_stream_start(status) + headers
         self._stream = stream = self._connection.respond_in_pieces(start)
         stream.on_pressure = self._pace
         self._pace()

@@ -14,6 +14,8 @@ from despina.transport.http1_parsing import Head, HttpError
 
 Response = tuple[bytes, bytes]  # its start and its body
 
+Describe = Callable[[ServingError | HttpError], Response]
+
 MODEL = r"/v2/models/([^/]+)(?:/versions/([0-9]+))?"
 
 
@@ -52,9 +54,11 @@ class Refusal:
     aligned_offset = 0
     body_limit = MIB
 
-    def __init__(self, error: ServingError | HttpError, headers: bytes = b"") -> None:
+    def __init__(
+        self, error: ServingError | HttpError, headers: bytes = b"", describe: Describe = error_response
+    ) -> None:
         self._status, self._message = status_of(error), error.message
-        start, self._text = error_response(error)
+        start, self._text = describe(error)
         self._start = start + headers
 
     def too_large(self) -> HttpError:
@@ -64,10 +68,10 @@ class Refusal:
         connection.respond(self._start, self._text)
 
 
-def wrong_method(head: Head, *methods: str) -> Refusal | None:
+def wrong_method(head: Head, *methods: str, describe: Describe = error_response) -> Refusal | None:
     """None if a route for `methods` takes this request. Load balancers and `wget --spider` probe with HEAD."""
     allowed = (*methods, "HEAD") if "GET" in methods else methods
     if head.method in allowed:
         return None
     error = HttpError(405, f"Method Not Allowed: {quote(head.path)} takes {' or '.join(methods)}, not {head.method}")
-    return Refusal(error, f"Allow: {', '.join(allowed)}\r\n".encode())
+    return Refusal(error, f"Allow: {', '.join(allowed)}\r\n".encode(), describe)

@@ -53,6 +53,10 @@ class _Routes:
             self._table.setdefault(re.compile(row.pattern), {})[row.method] = row
 
     def find(self, head: Head) -> Route:
+        if head.path.startswith("/v1/"):
+            from despina.frontends.openai.routes import find_route  # most servers never need it
+
+            return find_route(self._generate, head, self._doorkeeper.context(head.headers))
         try:
             return self._find(head, self._doorkeeper.context(head.headers))
         except ServingError as error:

@@ -17,7 +17,7 @@ PLUG_IN = "plug-in"  # as an implementation: the entry point that has the backen
 
 
 def open_backend(source: ModelSource) -> Backend:
-    if source.implementation == "python":
+    if source.implementation.partition(":")[0] == "python":
         from despina.runtime.backends.python import PythonBackend
 
         return PythonBackend(source)

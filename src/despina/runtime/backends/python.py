@@ -1,9 +1,12 @@
 """Runs a model.py."""
 
+import importlib
 import inspect
 import json
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from despina.core.errors import Code, ServingError
@@ -35,12 +38,14 @@ _HOOKS = ("is_ready", "sequence_expired")
 class PythonBackend:
     def __init__(self, source: ModelSource) -> None:
         self._source = source
-        self._model_class = _import_model_class(source)
+        self._own_module = source.implementation.partition(":")[2]
+        module = importlib.import_module(self._own_module) if self._own_module else import_model(source)
+        self._model_class = _model_class(module, source)
         pinning.undo_change()
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         hook = getattr(self._model_class, "auto_complete_config", None)
-        if not (auto_complete and hook):
+        if not (hook and (auto_complete or self._own_module)):
             return {}
         completed = hook(ModelConfig(json.dumps(self._source.config)))
         if not isinstance(completed, ModelConfig):
@@ -101,6 +106,9 @@ class PythonInstance:
             responses: Sequence[Any] = self._execute_decoupled(requests, batch)
         else:
             responses = self._model.execute(requests) if requests else []
+            if responses is None:
+                kept, requests = [*map(weakref.ref, requests)], []
+                _give_senders_to(kept)
             if type(responses) is not list:
                 responses = self._resolve(responses, count, batch)
         batch.model_ends()
@@ -230,6 +238,13 @@ def _stacked_instance(model: Any, config: Config) -> Instance:
     return instance
 
 
+def _give_senders_to(requests: "Sequence[weakref.ref[InferenceRequest]]") -> None:
+    """A model that returns nothing may have passed its requests to a thread, which asks for their senders later."""
+    for each in requests:
+        if request := each():
+            request.get_response_sender()
+
+
 def _hooks(model: Any) -> dict[str, Callable[..., object]]:
     return {name: hook for name in _HOOKS if callable(hook := getattr(model, name, None))}
 
@@ -238,8 +253,7 @@ def _takes_gpu_inputs(config: Config) -> bool:
     return not switch_in(config, "FORCE_CPU_ONLY_INPUT_TENSORS", default=True)
 
 
-def _import_model_class(source: ModelSource) -> Any:
-    module = import_model(source)
+def _model_class(module: ModuleType, source: ModelSource) -> Any:
     model_class = getattr(module, _CLASS_NAME, None)
     if model_class is None:
         raise _mistake(f"{source.file} has no class {_CLASS_NAME}; give the model's class that name")

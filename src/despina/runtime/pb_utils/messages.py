@@ -3,6 +3,7 @@
 import enum
 import json
 import operator
+import threading
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, overload
@@ -24,6 +25,7 @@ RELEASE_RESCHEDULE = 2
 Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` returns it
 
 _headers: Memo[tuple[Any, ...], WorkHeader] = Memo()  # so that calls on equal terms share one
+_opening_sender = threading.RLock()  # a thread of the model's may ask just as `execute` returns
 _new = object.__new__
 _as_output = operator.attrgetter("_name", "_datatype", "_array")
 
@@ -170,12 +172,13 @@ class InferenceRequest:
         return answer()
 
     def get_response_sender(self) -> "InferenceResponseSender":
-        if self._sender is None:
-            batch = self._running_batch("get_response_sender()")
-            assert batch.senders is not None
-            sender = batch.senders[self._position] = batch.origin.open_sender(batch, self._position)
-            self._sender = InferenceResponseSender(sender, decoupled=False)
-        return self._sender
+        with _opening_sender:
+            if self._sender is None:
+                batch = self._running_batch("get_response_sender()")
+                assert batch.senders is not None
+                sender = batch.senders[self._position] = batch.origin.open_sender(batch, self._position)
+                self._sender = InferenceResponseSender(sender, decoupled=False)
+            return self._sender
 
     def set_release_flags(self, flags: int) -> None:
         """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, the request comes again in a later batch."""

@@ -1,0 +1,237 @@
+"""A served language model against transformers' `generate`."""
+
+import http.client
+import json
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+from bench.errors import BenchError
+from bench.figures import Figure, Sample
+from bench.models import ModelFolder
+from bench.process import RunningServer, serving
+from bench.servers import Server
+from despina.core.machine import usable_cpus
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as in workloads/smollm
+FOLDER = ModelFolder("smollm")
+MOST_ROUNDS = 3  # a bare turn takes most of a minute
+TIMEOUT_S = 120
+
+_STORY = [
+    "The",
+    "lighthouse",
+    "keeper",
+    "climbed",
+    "the",
+    "stairs",
+    "every",
+    "evening,",
+    "counted",
+    "the",
+    "ships",
+    "that",
+    "passed",
+    "the",
+    "northern",
+    "rocks,",
+    "and",
+    "wrote",
+    "their",
+    "names",
+    "in",
+    "a",
+    "book",
+    "that",
+    "nobody",
+    "had",
+    "asked",
+    "to",
+    "see",
+    "for",
+    "thirty",
+    "years.",
+    "In",
+    "winter",
+    "the",
+    "supply",
+    "boat",
+    "came",
+    "only",
+    "once",
+    "a",
+    "month,",
+    "so",
+    "he",
+    "learned",
+    "to",
+    "bake",
+    "his",
+    "own",
+    "bread,",
+    "to",
+    "mend",
+    "the",
+    "pump",
+    "with",
+    "wire",
+    "and",
+    "patience,",
+    "and",
+    "to",
+    "tell",
+    "the",
+    "weather",
+    "by",
+    "the",
+    "colour",
+    "of",
+    "the",
+    "water.",
+    "One",
+    "morning",
+    "he",
+    "found",
+    "a",
+    "bottle",
+    "on",
+    "the",
+    "shore,",
+    "and",
+    "the",
+    "letter",
+    "inside",
+    "it",
+    "began",
+    "with",
+]
+
+Job = tuple[str, int]  # a prompt, and how many tokens to generate
+
+# Prompts of 6 to 81 words and answers of 16 to 76 tokens, paired so that neither predicts the other.
+JOBS: list[Job] = [(" ".join(_STORY[: 6 + 5 * number]), 16 + 4 * (number * 7 % 16)) for number in range(16)]
+SINGLE: Job = (JOBS[5][0], 64)
+LATECOMER: Job = (JOBS[3][0], 4)
+EARLIER: list[Job] = [(prompt, 32) for prompt, _ in JOBS[:4]]
+
+
+class Scene(Enum):
+    MANY = "16 requests at once, of mixed lengths"
+    ONE = "one stream"
+    LATE = "a request that arrives while 4 others are generating"
+
+
+@dataclass
+class Answer:
+    asked_at: float
+    text: str = ""
+    tokens: int = 0
+    times: list[float] = field(default_factory=list)  # of its pieces
+
+
+def compare(server: Server, scenes: Sequence[Scene], rounds: int) -> dict[Scene, list[tuple[Sample, Sample]]]:
+    """The served and the bare figures of each pair of turns."""
+    bare = _Bare()
+    pairs: dict[Scene, list[tuple[Sample, Sample]]] = {scene: [] for scene in scenes}
+    with serving(server, [FOLDER]) as running:
+        _stream(running, LATECOMER)
+        bare.generate(LATECOMER, 0)
+        for number in range(rounds):
+            for scene in scenes if number < MOST_ROUNDS else {Scene.ONE}.intersection(scenes):
+                print(f"llm: round {number + 1}, {scene.value}", file=sys.stderr)
+                # Swapping who goes first keeps a steady drift from favouring either.
+                if number % 2:
+                    ours, theirs = _served(running, scene), bare.play(scene)
+                else:
+                    theirs, ours = bare.play(scene), _served(running, scene)
+                for one, other in zip(ours, theirs, strict=True):
+                    if (one.text, one.tokens) != (other.text, other.tokens):
+                        raise BenchError(f"wrong answer: generate gives {other.text!r}, the server {one.text!r}")
+                pairs[scene].append((_figures(scene, ours), _figures(scene, theirs)))
+    return pairs
+
+
+def _figures(scene: Scene, answers: list[Answer]) -> Sample:
+    if scene is Scene.LATE:
+        return {Figure.FIRST_TOKEN: (answers[-1].times[0] - answers[-1].asked_at) * 1e3}
+    seconds = max(each.times[-1] for each in answers) - min(each.asked_at for each in answers)
+    return {
+        Figure.TOKENS: sum(each.tokens for each in answers) / seconds,
+        Figure.FIRST_TOKEN: median(each.times[0] - each.asked_at for each in answers) * 1e3,
+        Figure.BETWEEN_TOKENS: median(b - a for each in answers for a, b in pairwise(each.times)) * 1e3,
+    }
+
+
+def _jobs(scene: Scene) -> list[Job]:
+    return {Scene.MANY: JOBS, Scene.ONE: [SINGLE], Scene.LATE: EARLIER}[scene]
+
+
+def _served(running: RunningServer, scene: Scene) -> list[Answer]:
+    jobs, begun = _jobs(scene), threading.Semaphore(0)
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        answers = [pool.submit(_stream, running, job, begun) for job in jobs]
+        if scene is not Scene.LATE:
+            return [each.result() for each in answers]
+        for _ in jobs:
+            begun.acquire(timeout=TIMEOUT_S)
+        late = _stream(running, LATECOMER)
+        earlier = [each.result() for each in answers]
+    if late.times[0] > min(each.times[-1] for each in earlier):
+        raise BenchError("the late request got its first token only once another had ended")
+    return [*earlier, late]
+
+
+def _stream(running: RunningServer, job: Job, begun: threading.Semaphore | None = None) -> Answer:
+    body = {"text_input": job[0], "max_tokens": job[1], "ignore_eos": True, "stream": True}
+    answer = Answer(time.perf_counter())
+    with closing(http.client.HTTPConnection(running.http_address, timeout=TIMEOUT_S)) as connection:
+        text = json.dumps(body | {"return_num_output_tokens": True})
+        connection.request("POST", f"/v2/models/{FOLDER.name}/generate_stream", text)
+        for line in filter(bytes.strip, connection.getresponse()):
+            if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                raise BenchError(event["error"])
+            answer.times.append(time.perf_counter())
+            answer.text += event["text_output"]
+            answer.tokens += event["num_output_tokens"]
+            if begun and len(answer.times) == 1:
+                begun.release()
+    return answer
+
+
+class _Bare:
+    def __init__(self) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(usable_cpus())  # as the server's one instance has
+        transformers.logging.disable_progress_bar()
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+        self._model.generation_config.eos_token_id = None
+        self._times: list[float] = []
+
+    def play(self, scene: Scene) -> list[Answer]:
+        asked_at = time.perf_counter()
+        answers = [self.generate(job, asked_at) for job in _jobs(scene)]
+        return [*answers, self.generate(LATECOMER, answers[0].times[0])] if scene is Scene.LATE else answers
+
+    def generate(self, job: Job, asked_at: float) -> Answer:
+        inputs, self._times = self._tokenizer(job[0], return_tensors="pt"), []
+        output = self._model.generate(**inputs, max_new_tokens=job[1], do_sample=False, streamer=self)
+        tokens = output[0, inputs["input_ids"].shape[1] :]
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return Answer(asked_at, text, len(tokens), self._times[1:])  # the first is the prompt's
+
+    def put(self, tokens: Any) -> None:
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """`generate` asks this of a streamer."""

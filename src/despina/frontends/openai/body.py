@@ -1,0 +1,50 @@
+"""A call's JSON body. Whatever is not taken from it is refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from despina.core.buffers import Buffer
+from despina.core.errors import quote, suggestion
+from despina.frontends.http import json_text
+from despina.frontends.openai.errors import BadParameter
+
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_NOUNS = {bool: "true or false", int: "a whole number", str: "a string", list: "an array", dict: "an object"}
+# For OpenAI's own books. They change no answer.
+_WITHOUT_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
+
+
+class Body:
+    def __init__(self, data: Buffer) -> None:
+        members = json_text.decode(bytes(data), _OBJECT)
+        self._left = {name: value for name, value in members.items() if value is not None}
+        self._known: list[str] = []
+
+    def take(self, name: str, *kinds: type, default: Any = None) -> Any:
+        """Of any kind, if none is given."""
+        self._known.append(name)
+        value = self._left.pop(name, None)
+        if value is not None and kinds and type(value) not in kinds:
+            expected = " or ".join(_NOUNS[kind] for kind in kinds)
+            raise BadParameter(name, f"{quote(name)} must be {expected}, got {quote(value)}")
+        return default if value is None else value
+
+    def require(self, name: str, *kinds: type) -> Any:
+        if (value := self.take(name, *kinds)) is None:
+            raise BadParameter(name, f"{quote(name)} is required")
+        return value
+
+    def count(self, name: str, lowest: int, highest: int) -> int | None:
+        value: int | None = self.take(name, int)
+        if value is not None and not lowest <= value <= highest:
+            raise BadParameter(name, f"{quote(name)} must be from {lowest} to {highest}, got {value}")
+        return value
+
+    def refuse_rest(self, neutral: Mapping[str, tuple[object, ...]] = {}) -> None:
+        """`neutral` has the values of unsupported parameters that ask for nothing."""
+        for name, value in self._left.items():
+            if name not in _WITHOUT_EFFECT and value not in neutral.get(name, ()):
+                hint = suggestion(name, self._known, cutoff=0.8) or "; leave it out"
+                raise BadParameter(name, f"the parameter {quote(name)} is not supported{hint}")

@@ -1,0 +1,77 @@
+"""POST /v1/embeddings, for any model from a string to a vector."""
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from despina.core import datatypes
+from despina.core.errors import Code, ServingError, listing, quote
+from despina.core.tensors import Array
+from despina.engine.model import Model
+from despina.frontends.openai.body import Body
+from despina.frontends.openai.errors import BadParameter
+from despina.frontends.openai.exchange import Exchange
+
+_MOST_TEXTS = 2048
+_FLOATS = (datatypes.FP16, datatypes.BF16, datatypes.FP32, datatypes.FP64)
+_COUNT = "num_input_tokens"
+
+
+async def embed(exchange: Exchange, body: Body) -> dict[str, Any]:
+    name = body.require("model", str)
+    model = exchange.find(name)
+    given = body.require("input", str, list)
+    texts = [given] if isinstance(given, str) else given
+    if not (0 < len(texts) <= _MOST_TEXTS and all(isinstance(text, str) for text in texts)):
+        raise BadParameter(
+            "input", f"'input' must be a string, or from 1 to {_MOST_TEXTS} of them; tokens are not supported"
+        )
+    encoding = body.take("encoding_format", str, default="float")
+    if encoding not in ("float", "base64"):
+        raise BadParameter("encoding_format", f"'encoding_format' must be 'float' or 'base64', got {quote(encoding)}")
+    dimensions = body.take("dimensions", int)
+    body.refuse_rest()
+    source, target = _ports(model)
+
+    vectors: dict[int, Array] = {}
+    tokens = 0
+    # A request for each text, so that the model's own batcher decides what runs together.
+    async for number, outputs, _ in exchange.run(model, ({source: text} for text in texts)):
+        tokens += int(np.sum(outputs.get(_COUNT, 0)))
+        if target in outputs:
+            vectors[number] = _vector(model, target, outputs[target], dimensions)
+    if len(vectors) < len(texts):
+        raise ServingError(Code.INTERNAL, f"model {quote(model.name)} gave no output {quote(target)}")
+    is_packed = encoding == "base64"
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": base64.b64encode(each.tobytes()).decode() if is_packed else each.tolist(),
+        }
+        for index, each in sorted(vectors.items())
+    ]
+    return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+
+
+def _ports(model: Model) -> tuple[str, str]:
+    inputs, outputs = model.signature.inputs.values(), model.signature.outputs.values()
+    sources = [port for port in inputs if not port.optional]
+    targets = [port.name for port in outputs if port.datatype in _FLOATS]
+    if len(targets) > 1:
+        targets = [name for name in targets if name.lower() in ("embedding", "embeddings", "sentence_embedding")]
+    if len(sources) != 1 or sources[0].datatype is not datatypes.BYTES or len(targets) != 1:
+        needs = "one required input, of strings, and one output of floats, or among several one named 'embedding'"
+        has = f"its outputs are {listing(port.name for port in outputs)}"
+        raise BadParameter("model", f"model {quote(model.name)} makes no embeddings: that takes {needs}; {has}")
+    return sources[0].name, targets[0]
+
+
+def _vector(model: Model, name: str, array: Array, dimensions: int | None) -> Array:
+    if array.squeeze().ndim > 1:
+        problem = f"output {quote(name)} of model {quote(model.name)} has the shape {list(array.shape)} for one text"
+        raise BadParameter("model", f"{problem}; pool it to one vector, as in an ensemble's last step")
+    if dimensions not in (None, array.size):
+        raise BadParameter("dimensions", f"the parameter 'dimensions' is not supported: this model gives {array.size}")
+    return array.astype("<f4").ravel()

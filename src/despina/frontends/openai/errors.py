@@ -1,0 +1,29 @@
+"""Errors as OpenAI's clients read them."""
+
+from despina.core.errors import Code, ServingError
+from despina.frontends.http.responses import error_headers, json_response, status_of
+from despina.transport.http1_parsing import HttpError
+
+_CODES = {401: "invalid_api_key", 404: "model_not_found"}
+
+
+class BadParameter(ServingError):
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(Code.INVALID_ARG, message)
+        self.name = name
+
+
+def error_body(error: ServingError | HttpError) -> dict[str, object]:
+    status = status_of(error)
+    details = {
+        "message": error.message,
+        "type": "server_error" if status >= 500 else "invalid_request_error",
+        "param": error.name if isinstance(error, BadParameter) else None,
+        "code": _CODES.get(status) if isinstance(error, ServingError) else None,
+    }
+    return {"error": details}
+
+
+def describe(error: ServingError | HttpError) -> tuple[bytes, bytes]:
+    start, text = json_response(error_body(error), status_of(error))
+    return start + error_headers(error), text

@@ -1,0 +1,106 @@
+"""The engine's requests that one call makes, and their responses in one queue."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Iterable, Mapping
+
+from despina.core import datatypes
+from despina.core.errors import Code, ServingError
+from despina.core.requests import Buffers, ResponseHeader
+from despina.core.tensors import Array, bfloat16_to_float32
+from despina.engine.background import INLINE_BYTES
+from despina.engine.context import Context
+from despina.engine.model import Model
+from despina.engine.request import Flow, Request
+from despina.frontends.http.generate import GenerateService
+from despina.runtime.backend import to_array
+
+_MOST_OPEN = 64  # of one call at a time, so that it cannot fill a model's queue alone
+
+Outputs = dict[str, Array]
+_Event = tuple["_Part", Outputs | ServingError, bool]
+
+
+class Exchange:
+    def __init__(self, service: GenerateService, context: Context) -> None:
+        self.engine = service.engine
+        self.context = context
+        self.flow = Flow()
+        self.events: asyncio.Queue[_Event] = asyncio.Queue()
+        self.open: set[_Part] = set()
+        self._reader = service.reader
+
+    def find(self, name: str) -> Model:
+        """A Hugging Face model is served under the last part of its name, and clients may give all of it."""
+        try:
+            return self.engine.find(self.context, name, "")
+        except ServingError as error:
+            if error.code is not Code.NOT_FOUND or "/" not in name:
+                raise
+        return self.engine.find(self.context, name.rpartition("/")[2], "")
+
+    async def run(
+        self, model: Model, bodies: Iterable[Mapping[str, object]]
+    ) -> AsyncIterator[tuple[int, Outputs, bool]]:
+        """Sends each body as `generate` would. Gives its number, a response, and whether that is its last."""
+        waiting, owed = enumerate(bodies), 0
+        while True:
+            while owed < _MOST_OPEN and (following := next(waiting, None)):
+                await self._submit(model, *following)
+                owed += 1
+            if not owed:
+                return
+            part, outcome, is_last = await self.events.get()
+            if isinstance(outcome, ServingError):
+                raise outcome.detached()
+            owed -= is_last
+            yield part.number, outcome, is_last
+
+    def cancel(self) -> None:
+        for part in list(self.open):
+            part.cancel()
+
+    async def _submit(self, model: Model, number: int, body: Mapping[str, object]) -> None:
+        arguments = model.signature, "", json.dumps(body).encode()
+        is_large = len(arguments[2]) > INLINE_BYTES
+        decoded = await asyncio.to_thread(self._reader.read, *arguments) if is_large else self._reader.read(*arguments)
+        part = _Part(self, number)
+        part.header, part.id, part.buffers = decoded
+        self.open.add(part)
+        self.engine.infer(part)
+
+
+class _Part(Request):
+    __slots__ = ("_exchange", "flow", "number")
+
+    def __init__(self, exchange: Exchange, number: int) -> None:
+        self._exchange, self.number = exchange, number
+        self.context, self.flow = exchange.context, exchange.flow
+
+    def send(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self._tell(_arrays(header, buffers), False)
+
+    def send_error(self, error: ServingError) -> None:
+        self._tell(error, False)
+
+    def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:
+        self._tell(_arrays(header, buffers), True)
+
+    def finish(self) -> None:
+        self._tell({}, True)
+
+    def fail(self, error: ServingError) -> None:
+        self._tell(error, True)
+
+    def _tell(self, outcome: Outputs | ServingError, is_last: bool) -> None:
+        if is_last:
+            self._exchange.open.discard(self)
+        self._exchange.events.put_nowait((self, outcome, is_last))
+
+
+def _arrays(header: ResponseHeader, buffers: Buffers) -> Outputs:
+    arrays = {spec: to_array(spec, buffer) for spec, buffer in zip(header.outputs, buffers, strict=True)}
+    return {
+        spec.name: bfloat16_to_float32(each) if spec.datatype is datatypes.BF16 else each
+        for spec, each in arrays.items()
+    }

@@ -1,0 +1,158 @@
+"""Reads a call for completions, and puts it in the terms of the model's inputs."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from despina.core.errors import quote
+from despina.engine.model import Model
+from despina.frontends.openai.body import Body
+from despina.frontends.openai.errors import BadParameter
+from despina.repository.known_backends import LLM
+
+_MOST_CHOICES = 128
+_MOST_LOGPROBS = 20
+_COMPLETION_TOKENS = 16
+_OPENAIS = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "logit_bias")
+_VLLMS = ("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids")
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "suffix": ("",),
+    "store": (False,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_WANTED = ("finish_reason", "num_input_tokens", "num_output_tokens")
+
+
+@dataclass(frozen=True)
+class Call:
+    prompts: list[dict[str, Any]]  # each is one input
+    copies: int  # choices for each prompt
+    sampling: dict[str, Any]
+    streams: bool
+    streams_usage: bool
+    echoes: bool
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.sampling.get("logprobs")
+
+    def bodies(self, model: Model) -> Iterator[dict[str, Any]]:
+        """One for each choice, as `generate` takes it."""
+        inputs = model.signature.inputs
+        switches = {f"return_{name}": True for name in _WANTED + ("logprobs",) * (self.logprobs is not None)}
+        switches |= {"stream": self.streams, "exclude_input_in_output": True}
+        for prompt in self.prompts:
+            for copy in range(self.copies):
+                seed = {"seed": self.sampling["seed"] + copy} if "seed" in self.sampling else {}
+                sampling = _as_members(self.sampling | seed, inputs)
+                yield {**sampling, **{name: on for name, on in switches.items() if name in inputs}, **prompt}
+
+
+def read_call(body: Body, model: Model, is_chat: bool) -> Call:
+    sampling = {name: value for name in (*_OPENAIS, *_VLLMS) if (value := body.take(name)) is not None}
+    if (seed := body.take("seed", int)) is not None:
+        sampling["seed"] = seed
+    limit = body.count("max_tokens", 1, 2**31 - 1)
+    if is_chat:
+        limit = body.count("max_completion_tokens", 1, 2**31 - 1) or limit
+        prompts = [{"messages": json.dumps([*map(_message, body.require("messages", list))])}]
+        logprobs = _chat_logprobs(body)
+    else:
+        limit = limit or _COMPLETION_TOKENS
+        prompts = _prompts(body.require("prompt", str, list))
+        logprobs = body.count("logprobs", 0, _MOST_LOGPROBS)
+    sampling |= {"logprobs": logprobs} if logprobs is not None else {}
+    if model.definition.config["backend"] == LLM:  # which would otherwise be greedy, and have a limit of its own
+        sampling |= {"do_sample": True, "max_tokens": limit}
+    elif limit:
+        sampling["max_tokens"] = limit
+    call = Call(
+        prompts,
+        body.count("n", 1, _MOST_CHOICES) or 1,
+        sampling,
+        body.take("stream", bool, default=False),
+        _streams_usage(body),
+        not is_chat and body.take("echo", bool, default=False),
+    )
+    body.refuse_rest(_NEUTRAL)
+    _check(call, model)
+    return call
+
+
+def _check(call: Call, model: Model) -> None:
+    inputs, outputs, subject = model.signature.inputs, model.signature.outputs, f"model {quote(model.name)}"
+    (name,) = call.prompts[0]
+    if "text_output" not in outputs or not inputs.keys() & {"text_input", "messages"}:
+        raise BadParameter(
+            "model", f"{subject} completes no text: it lacks the input text_input or the output text_output"
+        )
+    if name not in inputs:
+        lack = {"messages": "a chat template; use /v1/completions", "input_ids": "a way to take tokens; send text"}
+        raise BadParameter("model", f"{subject} has no input {quote(name)}, and so lacks {lack.get(name, 'a prompt')}")
+    if call.logprobs is not None and "logprobs" not in outputs:
+        raise BadParameter("logprobs", f"{subject} has no output 'logprobs'; leave the parameter out")
+    if call.echoes and (call.logprobs is not None or name != "text_input"):
+        raise BadParameter(
+            "echo", "the parameter 'echo' is supported only for a prompt of text, and without 'logprobs'"
+        )
+    if len(call.prompts) * call.copies > _MOST_CHOICES:
+        raise BadParameter("prompt", f"a call may have {_MOST_CHOICES} choices, got {len(call.prompts) * call.copies}")
+
+
+def _as_members(sampling: Mapping[str, Any], inputs: Mapping[str, object]) -> dict[str, Any]:
+    """As one JSON input if the model has that; else each as an input of its own, or as a parameter."""
+    if "sampling_parameters" in inputs:
+        return {"sampling_parameters": json.dumps(sampling)}
+    members = {}
+    for name, value in sampling.items():
+        port = next((each for each in (f"sampling_param_{name}", name) if each in inputs), None)
+        members[port or name] = json.dumps(value) if isinstance(value, (list, dict)) and not port else value
+    return members
+
+
+def _prompts(given: str | list[Any]) -> list[dict[str, Any]]:
+    def is_tokens(value: object) -> bool:
+        return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+
+    each_one = [given] if isinstance(given, str) or is_tokens(given) else given
+    if each_one and all(isinstance(each, str) for each in each_one):
+        return [{"text_input": each} for each in each_one]
+    if each_one and all(map(is_tokens, each_one)):
+        return [{"input_ids": each} for each in each_one]
+    raise BadParameter(
+        "prompt", f"'prompt' must be a string, an array of token ids, or several of either; got {quote(given)}"
+    )
+
+
+def _message(message: object) -> dict[str, str]:
+    if not (isinstance(message, dict) and isinstance(role := message.get("role"), str) and role in _ROLES):
+        raise BadParameter("messages", f"a message needs a role, one of {', '.join(_ROLES)}; got {quote(message)}")
+    if extra := [key for key, value in message.items() if value and key not in ("role", "content", "name")]:
+        raise BadParameter("messages", f"a message's {quote(extra[0])} is not supported; leave it out")
+    content = message.get("content")
+    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    for part in parts:
+        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise BadParameter("messages", f"only text is supported as a message's content, got {quote(part)}")
+    name = {"name": str(message["name"])} if message.get("name") else {}
+    return {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts), **name}
+
+
+def _chat_logprobs(body: Body) -> int | None:
+    is_wanted, count = body.take("logprobs", bool), body.count("top_logprobs", 0, _MOST_LOGPROBS)
+    if count and not is_wanted:
+        raise BadParameter("top_logprobs", "'top_logprobs' needs 'logprobs' to be true")
+    return count or 0 if is_wanted else None
+
+
+def _streams_usage(body: Body) -> bool:
+    options = body.take("stream_options", dict, default={})
+    if extra := [name for name, value in options.items() if value and name != "include_usage"]:
+        raise BadParameter("stream_options", f"the stream option {quote(extra[0])} is not supported; leave it out")
+    return bool(options.get("include_usage"))

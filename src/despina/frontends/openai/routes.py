@@ -1,0 +1,128 @@
+"""The routes under /v1."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+import msgspec
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.engine.background import INLINE_BYTES, start_task
+from despina.engine.context import Api, Context
+from despina.engine.model import Model
+from despina.frontends.http.generate import GenerateService, event_stream_start
+from despina.frontends.http.generate_response import EVENT
+from despina.frontends.http.plain_route import Refusal, wrong_method
+from despina.frontends.openai.body import Body
+from despina.frontends.openai.completions import Json, complete
+from despina.frontends.openai.embeddings import embed
+from despina.frontends.openai.errors import describe, error_body
+from despina.frontends.openai.exchange import Exchange
+from despina.transport.http1 import HttpConnection, Route, response_start
+from despina.transport.http1_parsing import Head, HttpError
+from despina.transport.http1_stream import ResponseStream
+
+Handler = Callable[[Exchange, Body], Awaitable[Json | AsyncIterator[Json]]]
+
+_MODELS = "/v1/models"
+_POSTS: dict[str, Handler] = {
+    "/v1/completions": functools.partial(complete, False),
+    "/v1/chat/completions": functools.partial(complete, True),
+    "/v1/embeddings": embed,
+}
+
+_encode = msgspec.json.Encoder().encode
+
+
+def find_route(service: GenerateService, head: Head, context: Context) -> Route:
+    path = head.path.rstrip("/")
+    try:
+        if path in _POSTS:
+            context.require(Api.INFERENCE)
+            if (encoding := head.headers.get("content-encoding", "identity")).lower() != "identity":
+                raise invalid(f"this route takes no compressed body, got Content-Encoding {quote(encoding)}")
+            return wrong_method(head, "POST", describe=describe) or _Route(service, context, _POSTS[path])
+        if path == _MODELS or path.startswith(f"{_MODELS}/"):
+            handler = functools.partial(_models, unquote(path[len(_MODELS) + 1 :].encode("latin-1")))
+            return wrong_method(head, "GET", describe=describe) or _Route(service, context, handler)
+    except ServingError as error:
+        return Refusal(error, describe=describe)
+    known = ", ".join([_MODELS, *_POSTS])
+    return Refusal(HttpError(404, f"Not Found: {quote(head.path)}; there are {known}"), describe=describe)
+
+
+async def _models(name: str, exchange: Exchange, body: Body) -> Json:
+    def entry(model: Model) -> Json:
+        return {"id": model.name, "object": "model", "created": int(model.origin.read_at), "owned_by": "despina"}
+
+    entries = [*map(entry, exchange.engine.served_models(exchange.context))]
+    if not name:
+        return {"object": "list", "data": entries}
+    if found := next((each for each in entries if each["id"] == name.rpartition("/")[2]), None):
+        return found
+    raise ServingError(Code.NOT_FOUND, f"unknown model {quote(name)}; {_MODELS} lists those that are served")
+
+
+class _Route:
+    account = ""
+    aligned_offset = 0
+
+    def __init__(self, service: GenerateService, context: Context, handler: Handler) -> None:
+        self._service, self._context, self._handler = service, context, handler
+        self.body_limit = service.max_input_bytes
+
+    def too_large(self) -> HttpError:
+        return HttpError(413, f"the request's body is over {self.body_limit} bytes; raise --http-max-input-size")
+
+    def handle(self, connection: HttpConnection, data: Buffer) -> None:
+        exchange = Exchange(self._service, self._context)
+        reply = _Reply(connection, exchange)
+        task = start_task(self._answer(exchange, data or b"{}", reply), reply.fail)
+        connection.on_disconnect = functools.partial(_abandon, task)
+        task.add_done_callback(lambda _: exchange.cancel())
+
+    async def _answer(self, exchange: Exchange, data: Buffer, reply: "_Reply") -> None:
+        body = await asyncio.to_thread(Body, data) if len(data) > INLINE_BYTES else Body(data)
+        result = await self._handler(exchange, body)
+        if isinstance(result, dict):
+            reply.respond(result)
+            return
+        async for chunk in result:
+            reply.send(_encode(chunk))
+        reply.end()
+
+
+def _abandon(task: asyncio.Task[Any]) -> None:
+    task.cancel()
+
+
+class _Reply:
+    """A stream begins with its first event, so that an error before that still has its status."""
+
+    def __init__(self, connection: HttpConnection, exchange: Exchange) -> None:
+        self._connection, self._flow = connection, exchange.flow
+        self._stream: ResponseStream | None = None
+
+    def respond(self, value: Json) -> None:
+        self._connection.respond(response_start(200), _encode(value))
+
+    def send(self, event: bytes) -> None:
+        if self._stream is None:
+            self._stream = stream = self._connection.respond_in_pieces(event_stream_start(200))
+            stream.on_pressure = lambda: self._flow.hold() if stream.congested else self._flow.release()
+        self._stream.write(EVENT % event)
+
+    def end(self) -> None:
+        self.send(b"[DONE]")
+        assert self._stream
+        self._stream.end()
+
+    def fail(self, error: ServingError) -> None:
+        if self._stream:
+            self.send(_encode(error_body(error)))
+            self.end()
+        else:
+            self._connection.respond(*describe(error))

@@ -1,0 +1,221 @@
+"""Runs the tokens of many sequences in one pass, so that the weights are read once for all of them.
+
+Everything in a model but attention treats each token alone. So the model's own code runs on all tokens side by side
+and without padding, and only attention is replaced, through transformers' AttentionInterface: ours keeps a key/value
+cache for each sequence, and lets each attend to its own.
+"""
+
+import itertools
+import sys
+import threading
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_outputs import BaseModelOutput
+
+from despina.core.log import logger
+from despina.runtime.backends.llm.runner import Runner, SeparateRunner, Step
+
+_NAME = "despina"
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_OTHER_ATTENTIONS = ("softcap", "s_aux", "alibi")  # arguments that change what is computed
+
+_current = threading.local()  # `attend`, during a pass
+
+
+class _Unfit(Exception):
+    """Why a model's sequences cannot run together."""
+
+
+def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[torch.Tensor, None]:
+    attend = getattr(_current, "attend", None)
+    if attend is None:  # an encoder
+        return sdpa_attention_forward(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
+    if unknown := [name for name in _OTHER_ATTENTIONS if options.get(name) is not None]:
+        raise _Unfit(f"its attention has {unknown[0]}")
+    return attend(module, query, key, value, options), None
+
+
+AttentionInterface.register(_NAME, _attention)
+
+
+def _extended(sequence: Any, layer: int, key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any]:
+    """Adds to the sequence's cache, and gives all its keys and values. Each is [1, heads, tokens, size]."""
+    start, end = sequence.done, sequence.done + key.shape[2]
+    stores = sequence.cache.get(layer)
+    if stores is None or stores[0].shape[2] < end:
+        larger = [each.new_empty(1, each.shape[1], sequence.capacity, each.shape[3]) for each in (key, value)]
+        for new, old in zip(larger, stores or (), strict=False):
+            new[:, :, :start] = old[:, :, :start]
+        stores = sequence.cache[layer] = larger
+    stores[0].narrow(2, start, end - start).copy_(key)
+    stores[1].narrow(2, start, end - start).copy_(value)
+    return stores[0].narrow(2, 0, end), stores[1].narrow(2, 0, end)
+
+
+def _forward(model: Any, attend: Any, **inputs: Any) -> torch.Tensor:
+    _current.attend = attend
+    try:
+        logits: torch.Tensor = model(**inputs, use_cache=False).logits
+        return logits
+    finally:
+        _current.attend = None
+
+
+class _DecoderRunner:
+    """All tokens make one row: whole prompts, parts of prompts, and the newest token of each answer."""
+
+    longest_chunk = sys.maxsize
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.saw_window = False
+
+    def groups(self, step: Step) -> list[Step]:
+        return [step]
+
+    def run(self, group: Step) -> torch.Tensor:
+        model, counts, layers = self._model, [count for _, count in group], itertools.count()
+        ids = [token for each, count in group for token in each.tokens[each.done : each.done + count]]
+        positions = [at for each, count in group for at in range(each.done, each.done + count)]
+        for sequence, _ in group:
+            sequence.cache = sequence.cache or {}
+
+        def attend(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any]) -> torch.Tensor:
+            layer, window, scale = next(layers), options.get("sliding_window"), options.get("scaling")
+            self.saw_window |= bool(window)
+            pieces = zip(group, *(each.split(counts, 2) for each in (query, key, value)), strict=True)
+            results = [_causal(q, *_extended(each, layer, k, v), window, scale) for (each, _), q, k, v in pieces]
+            return torch.cat(results, 2).transpose(1, 2).contiguous()
+
+        return _forward(
+            model,
+            attend,
+            input_ids=torch.tensor([ids], device=model.device),
+            position_ids=torch.tensor([positions], device=model.device),
+            logits_to_keep=torch.tensor([end - 1 for end in itertools.accumulate(counts)], device=model.device),
+        )[0]
+
+
+def _causal(query: Any, keys: Any, values: Any, window: int | None, scale: float | None) -> torch.Tensor:
+    """The queries are those of the last keys. Several of their heads may share one head of the keys."""
+    _, heads, count, size = query.shape
+    if window and keys.shape[2] >= window + count:
+        keys, values = keys[:, :, 1 - window - count :], values[:, :, 1 - window - count :]
+    if count == 1:  # heads that share keys can pose as tokens, which spares copying those
+        grouped = query.reshape(1, keys.shape[1], -1, size)
+        return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, heads, 1, -1)
+    earlier = keys.shape[2] - count
+    visible = torch.ones(count, keys.shape[2], dtype=torch.bool, device=query.device).tril(earlier)
+    visible = visible.triu(earlier - window + 1) if window else visible
+    return scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=heads != keys.shape[1])
+
+
+class _T5Runner:
+    """Each sequence is a row of one token. That takes relative positions, which only attention sees."""
+
+    longest_chunk = 1
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def groups(self, step: Step) -> list[Step]:
+        """A sequence's first token runs alone, since it is then that the keys of its source are made."""
+        under_way = [each for each in step if each[0].done]
+        return [under_way] * bool(under_way) + [[each] for each in step if not each[0].done]
+
+    def run(self, group: Step) -> torch.Tensor:
+        model, sequences, layers = self._model, [each for each, _ in group], itertools.count()
+        if sequences[0].done:
+            encoded = torch.zeros(len(group), 1, model.config.d_model, dtype=model.dtype, device=model.device)
+        else:
+            sequences[0].cache = {}
+            encoded = model.get_encoder()(input_ids=torch.tensor([sequences[0].source], device=model.device))[0]
+        biases: list[Any] = [None] * len(group)
+
+        def attend(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any]) -> torch.Tensor:
+            layer, results = next(layers), []
+            for row, (sequence, q, k, v) in enumerate(
+                zip(sequences, *(each.split(1) for each in (query, key, value)), strict=True)
+            ):
+                if layer % 2:  # over the source
+                    (keys, values), bias = sequence.cache.setdefault(layer, (k, v)), None
+                else:
+                    if module.has_relative_attention_bias:
+                        biases[row] = module.compute_bias(1, sequence.done + 1, past_seen_tokens=sequence.done)
+                    (keys, values), bias = _extended(sequence, layer, k, v), biases[row]
+                results.append(scaled_dot_product_attention(q, keys, values, bias, scale=options.get("scaling")))
+            return torch.cat(results).transpose(1, 2).contiguous()
+
+        ids = torch.tensor([[each.tokens[each.done]] for each in sequences], device=model.device)
+        return _forward(model, attend, decoder_input_ids=ids, encoder_outputs=BaseModelOutput(encoded))[:, 0]
+
+
+def batched_runner(model: Any, plain: SeparateRunner) -> Runner:
+    """`plain`, with a warning, unless a trial shows that the model gives the same logits both ways."""
+    original = model.config._attn_implementation
+    expected = _trial(plain, plain)
+    try:
+        runner = _candidate(model)
+        _use_attention(model, _NAME)
+        actual = _trial(runner, plain)
+        tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
+        if (
+            actual.shape != expected.shape
+            or not (actual - expected).norm() <= tolerance * (expected - expected.mean()).norm()
+        ):
+            raise _Unfit("its results would change")
+        if isinstance(runner, _DecoderRunner) and _has_window(model.config.get_text_config()) and not runner.saw_window:
+            raise _Unfit("its attention is not told of its sliding window")
+    except Exception as error:
+        _use_attention(model, original)
+        why = error if isinstance(error, _Unfit) else repr(error)
+        logger.warning(
+            "this model's requests take turns at each step, and so gain nothing from running together: %s", why
+        )
+        return plain
+    return runner
+
+
+def _candidate(model: Any) -> Runner:
+    config = model.config.get_text_config()
+    if model.config.is_encoder_decoder:
+        if not any(hasattr(module, "compute_bias") for module in model.modules()):
+            raise _Unfit("its decoder cannot be given a position for each row")
+        return _T5Runner(model)
+    if not model.is_backend_compatible():
+        raise _Unfit("its attention cannot be replaced")
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise _Unfit(f"it has layers of the type {min(others)}")
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        raise _Unfit("its positions are scaled by the longest sequence")
+    return _DecoderRunner(model)
+
+
+def _has_window(config: Any) -> bool:
+    layer_types = getattr(config, "layer_types", None)
+    return "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
+
+
+def _use_attention(model: Any, name: str) -> None:
+    """An encoder and a decoder may each have a config of their own."""
+    for module in model.modules():
+        if hasattr(module, "set_attn_implementation"):
+            module.config._attn_implementation = name
+
+
+def _trial(runner: Runner, plain: SeparateRunner) -> torch.Tensor:
+    """The logits of two sequences, of which the second joins late."""
+    sequences = [plain.sample([11, 7, 23, 5, 13]), plain.sample([17, 3, 19])]
+    logits = {}
+    for number in range(4):
+        step = [(each, len(each.tokens) - each.done) for each in sequences[: number + 1]]
+        for group in runner.groups(step):
+            for (sequence, _), row in zip(group, runner.run(group), strict=True):
+                logits[number, sequences.index(sequence)] = row.float()
+                sequence.done = len(sequence.tokens)
+                sequence.tokens.append(8 + number)
+    return torch.stack([logits[key] for key in sorted(logits)])

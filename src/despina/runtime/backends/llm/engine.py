@@ -1,0 +1,136 @@
+"""The loop that runs one step after another, on a thread of its own, while requests join and leave."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from despina.core.errors import Code, ServingError, shutting_down
+from despina.runtime.backends.llm.generation import Generation
+from despina.runtime.backends.llm.loading import Loaded
+from despina.runtime.backends.llm.metrics import Metrics
+from despina.runtime.backends.llm.runner import Step
+from despina.runtime.backends.llm.scheduler import Scheduler
+from despina.runtime.failures import report
+from despina.runtime.gpu import driver
+
+_FAILED = "generating failed"
+
+
+class Engine:
+    def __init__(
+        self, loaded: Loaded, metrics: Metrics, in_thread: Callable[[], contextlib.AbstractContextManager[object]]
+    ) -> None:
+        """The loop runs inside `in_thread()`."""
+        self._runner = loaded.runner
+        self._most_sequences = loaded.limits.sequences
+        self._metrics = metrics
+        self._scheduler: Scheduler[Generation] = Scheduler(loaded.limits)  # only the loop touches it
+        self._changed = threading.Condition()
+        self._arrived: list[Generation] = []
+        self._open = 0  # that have been added and have not ended
+        self._is_full = self._is_closing = False
+        self._broken: ServingError | None = None
+        self._thread = threading.Thread(target=self._run, args=[in_thread], name="llm", daemon=True)
+        self._thread.start()
+
+    def add(self, generation: Generation) -> None:
+        """Returns once there is room for another.
+
+        So a backlog stays in the server's queue, where priorities, timeouts and overload control apply.
+        """
+        with self._changed:
+            if self._broken:
+                raise SystemExit(self._broken.message)  # the worker is replaced
+            self._arrived.append(generation)
+            self._open += 1
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._broken or not (self._is_full or self._open > self._most_sequences))
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _run(self, in_thread: Callable[[], contextlib.AbstractContextManager[object]]) -> None:
+        ending = shutting_down()
+        with in_thread(), torch.inference_mode():
+            try:
+                while self._take_arrivals():
+                    self._step()
+            except Exception as error:
+                ending = report(error, _FAILED)
+            with self._changed:
+                self._broken = ending
+                self._changed.notify_all()
+            for generation in (*self._scheduler.running, *self._scheduler.waiting, *self._arrived):
+                generation.client.fail(ending)
+
+    def _take_arrivals(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._open or self._is_closing)
+            self._scheduler.waiting += self._arrived
+            self._arrived.clear()
+            return not self._is_closing
+
+    def _step(self) -> None:
+        scheduler = self._scheduler
+        for generation in [each for each in (*scheduler.running, *scheduler.waiting) if each.client.is_gone()]:
+            self._fail(generation, ServingError(Code.CANCELLED, "the request was cancelled"))
+        step = scheduler.plan()
+        self._publish()
+        for group in self._runner.groups(step) if step else ():
+            self._run_group(group)
+        self._publish()
+
+    def _run_group(self, group: Step) -> None:
+        try:
+            rows = self._runner.run(group).float()
+        except Exception as error:
+            if fault := driver.lasting_fault():
+                raise ServingError(Code.INTERNAL, f"the GPU cannot be used any more: {fault}") from error
+            if len(group) == 1:
+                self._fail(group[0][0], report(error, _FAILED))
+                return
+        else:
+            for (generation, count), logits in zip(group, rows, strict=True):
+                generation.done += count
+                if generation.done == len(generation.tokens):
+                    self._advance(generation, logits)
+            return
+        for alone in group:  # one request's fault must not fail the others
+            self._run_group([alone])
+
+    def _advance(self, generation: Generation, logits: torch.Tensor) -> None:
+        try:
+            generation.advance(logits)
+            now = time.monotonic()
+            self._metrics.count_token(generation.generated == 1, now - generation.last_event, generation.prompt_length)
+            generation.last_event = now
+            generation.client.tell(generation)
+        except Exception as error:
+            self._fail(generation, report(error, _FAILED))
+        else:
+            if generation.finish_reason:
+                self._remove(generation)
+
+    def _fail(self, generation: Generation, error: ServingError) -> None:
+        generation.client.fail(error)
+        self._remove(generation)
+
+    def _remove(self, generation: Generation) -> None:
+        self._scheduler.remove(generation)
+        with self._changed:
+            self._open -= 1
+
+    def _publish(self) -> None:
+        scheduler = self._scheduler
+        self._metrics.show(
+            len(scheduler.running), len(scheduler.waiting), scheduler.cached_tokens, scheduler.preemptions
+        )
+        with self._changed:
+            self._is_full = bool(scheduler.waiting)
+            self._changed.notify_all()

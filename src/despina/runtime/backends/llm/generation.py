@@ -1,0 +1,89 @@
+"""One request's answer, as it grows."""
+
+import functools
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from despina.core.errors import ServingError
+from despina.runtime.backends.llm.loading import Loaded
+from despina.runtime.backends.llm.parameters import Parameters
+from despina.runtime.backends.llm.sampling import Logprob, Sampler, logprobs_of
+from despina.runtime.backends.llm.scheduler import Sequence
+from despina.runtime.backends.llm.text import Detokenizer, StopFinder
+
+
+@dataclass
+class News:
+    """What the client has not been told yet."""
+
+    text: str = ""
+    token_count: int = 0
+    logprobs: list[list[Logprob]] = field(default_factory=list)
+
+
+class Client(Protocol):
+    def is_gone(self) -> bool: ...
+
+    def tell(self, generation: "Generation") -> None:
+        """After each token. It may leave the news for later, unless the generation has finished. Never waits."""
+
+    def fail(self, error: ServingError) -> None: ...
+
+
+class Generation(Sequence):
+    def __init__(
+        self, loaded: Loaded, prompt: list[int], asked: Parameters, client: Client, device: torch.device
+    ) -> None:
+        if loaded.first_token is None:
+            super().__init__(list(prompt), [])
+        else:
+            super().__init__([loaded.first_token], prompt)
+        self.client = client
+        self.prompt_length = len(prompt)
+        self.news = News()
+        self.cumulative_logprob = 0.0  # only if `asked` has logprobs
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None
+        self.last_event = time.monotonic()  # its arrival, and then its latest token
+        self._asked = asked
+        self._start = len(self.tokens)
+        self._end = min(self._start + (asked.max_tokens or loaded.context), loaded.context)
+        eos = loaded.generation.eos_token_id
+        eos = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+        self._eos = [] if asked.ignore_eos else eos
+        self._sampler = Sampler(asked, loaded.generation, self._start, self._end, self._eos, device)
+        decode = functools.partial(
+            loaded.tokenizer.decode, skip_special_tokens=asked.skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        self._detokenizer = Detokenizer(decode, self.tokens)
+        self._stops = StopFinder(asked.stop, asked.include_stop_str_in_output)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self._start
+
+    def take_news(self) -> News:
+        news, self.news = self.news, News()
+        return news
+
+    def advance(self, logits: torch.Tensor) -> None:
+        """Adds the token that follows from `logits`."""
+        asked, news, stops = self._asked, self.news, self._stops
+        token = self._sampler.choose(logits, self.tokens)
+        self.tokens.append(token)
+        news.token_count += 1
+        if asked.logprobs is not None:
+            news.logprobs.append(logprobs_of(logits, token, asked.logprobs))
+            self.cumulative_logprob += news.logprobs[-1][0][1]
+        is_ender = token in self._eos or token in asked.stop_token_ids
+        is_last = is_ender or len(self.tokens) >= self._end
+        text = "" if is_ender else self._detokenizer.add(token)
+        text += self._detokenizer.rest() if is_last else ""
+        news.text += stops.add(text, may_stop=self.generated >= asked.min_tokens)
+        if is_last or stops.found:
+            news.text += stops.rest()
+            self.finish_reason = "stop" if is_ender or stops.found else "length"
+            self.stop_reason = stops.found or (token if token in asked.stop_token_ids else None)

@@ -1,0 +1,125 @@
+"""Loads a model and its tokenizer, and settles the limits that it is served with."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from despina.backend import BackendError
+from despina.core import text
+from despina.core.errors import quote
+from despina.core.limits import MIB
+from despina.core.log import logger
+from despina.core.machine import usable_memory
+from despina.runtime.backends.llm.batched import batched_runner
+from despina.runtime.backends.llm.hub import locate
+from despina.runtime.backends.llm.options import Options
+from despina.runtime.backends.llm.runner import Runner, SeparateRunner
+from despina.runtime.backends.llm.scheduler import GROWTH, Limits
+
+_STEP_TOKENS = {"cpu": 256, "cuda": 2048}
+_SHARE_OF_MEMORY = 1 / 8  # of the machine's
+_SHARE_OF_FREE_GPU_MEMORY = 1 / 2
+_UNSTATED_CONTEXT = 4096
+_NO_LIMIT = 10**9  # what tokenizers say instead of nothing
+
+
+@dataclass(frozen=True)
+class Loaded:
+    tokenizer: Any
+    generation: Any  # the model's own GenerationConfig
+    runner: Runner
+    limits: Limits
+    context: int  # tokens of prompt and answer together; for an encoder-decoder model, of each
+    vocabulary: int
+    first_token: int | None  # of an encoder-decoder model's decoder
+
+
+def load(options: Options, folder: Path, device: torch.device, sharing: int) -> Loaded:
+    """`sharing` instances divide the default budget."""
+    transformers.logging.disable_progress_bar()
+    source = locate(options.model, options, folder, with_weights=True)
+    trust = {"trust_remote_code": options.trust_remote_code}
+    # Few CPUs compute in 16 bits, and the others are many times slower at it.
+    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+    if not (source / "config.json").is_file():
+        raise BackendError(f"{source} has no config.json; give a folder that save_pretrained has written")
+    try:
+        config = transformers.AutoConfig.from_pretrained(source, **trust)
+        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        model = kind.from_pretrained(source, dtype=dtype, **trust).to(device).eval()
+        tokenizer_source = locate(options.tokenizer, options, folder, False) if options.tokenizer else source
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source, **trust)
+    except (OSError, ValueError) as error:
+        reason = str(error).partition("\nModel type should be")[0]  # and then come hundreds of them
+        raise BackendError(f"transformers cannot load {quote(options.model)} to generate text: {reason}") from None
+    if options.chat_template:
+        tokenizer.chat_template = _template(options.chat_template, folder)
+    generation = model.generation_config
+    if (generation.num_beams or 1) > 1:
+        logger.warning("the model's num_beams has no effect: there is no beam search here")
+
+    first_token = _first_token(model) if config.is_encoder_decoder else None
+    with torch.inference_mode():
+        plain = SeparateRunner(model, first_token)
+        runner = batched_runner(model, plain)
+    budget = options.kv_cache_memory_bytes or int(_default_budget(device) / sharing)
+    limits = Limits(
+        options.max_num_seqs,
+        options.max_num_batched_tokens or _STEP_TOKENS[device.type],
+        budget // plain.token_bytes,
+        runner.longest_chunk,
+    )
+    context = _context(options, config.get_text_config(), tokenizer, limits)
+    logger.info(
+        "%s in %s on %s: a context of %d tokens, and a key/value cache of up to %.0f MiB, which is %d tokens",
+        *(options.model, str(model.dtype).removeprefix("torch."), device, context, budget / MIB, limits.cached_tokens),
+    )
+    vocabulary = model.get_input_embeddings().num_embeddings
+    return Loaded(tokenizer, generation, runner, limits, context, vocabulary, first_token)
+
+
+def _template(given: str, folder: Path) -> str:
+    if "{" in given:
+        return given
+    try:
+        return text.decode((folder / os.path.expanduser(given)).read_bytes()).text
+    except OSError as error:
+        raise BackendError(f"cannot read the chat_template {folder / given}: {error.strerror}") from None
+
+
+def _first_token(model: Any) -> int:
+    for token in (model.generation_config.decoder_start_token_id, model.generation_config.bos_token_id):
+        if token is not None:
+            return int(token)
+    raise BackendError("the model's config has no decoder_start_token_id; add it to generation_config.json")
+
+
+def _default_budget(device: torch.device) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.mem_get_info(device)[0]) * _SHARE_OF_FREE_GPU_MEMORY
+    return usable_memory() * _SHARE_OF_MEMORY
+
+
+def _context(options: Options, config: Any, tokenizer: Any, limits: Limits) -> int:
+    positions = None
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        positions = config.max_position_embeddings
+    if positions and options.max_model_len and options.max_model_len > positions:
+        raise BackendError(
+            f"max_model_len is {options.max_model_len}, but the model has {positions} positions; lower it"
+        )
+    trained = tokenizer.model_max_length if tokenizer.model_max_length < _NO_LIMIT else _UNSTATED_CONTEXT
+    wanted: int = options.max_model_len or positions or trained
+    # So that any request fits when it is alone.
+    most = limits.cached_tokens // (2 if config.is_encoder_decoder else 1) // GROWTH * GROWTH
+    if most < wanted:
+        problem = f"the key/value cache has room for a context of only {most} tokens, not {wanted}"
+        if options.max_model_len or not most:
+            raise BackendError(f"{problem}; raise kv_cache_memory_bytes, or lower max_model_len")
+        logger.warning("%s; for more, raise kv_cache_memory_bytes", problem)
+    return min(wanted, most)

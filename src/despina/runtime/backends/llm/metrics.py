@@ -1,0 +1,54 @@
+"""A language model's Prometheus metrics."""
+
+from collections.abc import Mapping
+
+from despina.runtime.pb_utils.metrics import Metric, MetricFamily
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self, arguments: Mapping[str, str], cache_tokens: int) -> None:
+        """`arguments` are those of `initialize`."""
+        of_model = {"model": arguments["model_name"], "version": arguments["model_version"]}
+        of_instance = {**of_model, "model_instance": f"{arguments['model_instance_name']}{_gpu(arguments)}"}
+
+        def metric(name: str, description: str, kind: int) -> Metric:
+            family = MetricFamily(f"despina_llm_{name}", description, kind)
+            labels = of_instance if kind == MetricFamily.GAUGE else of_model
+            return family.Metric(labels, _SECONDS if kind == MetricFamily.HISTOGRAM else None)
+
+        counter, gauge, histogram = MetricFamily.COUNTER, MetricFamily.GAUGE, MetricFamily.HISTOGRAM
+        self._first = metric("time_to_first_token_seconds", "From reaching an instance to the first token", histogram)
+        self._between = metric("time_between_tokens_seconds", "From one token of an answer to the next", histogram)
+        self._prompt = metric("prompt_tokens_total", "Tokens of the prompts that have been read", counter)
+        self._generated = metric("generated_tokens_total", "Tokens that have been generated", counter)
+        self._preemptions = metric("preemptions_total", "Times that a request gave up its cache for others", counter)
+        self._gauges = (
+            metric("running_requests", "Requests in the batch", gauge),
+            metric("waiting_requests", "Requests that wait in an instance for a place or for memory", gauge),
+            metric("kv_cache_usage_ratio", "Share of the key/value cache's budget that is in use", gauge),
+        )
+        self._cache_tokens = cache_tokens
+        self._shown = (0.0, 0.0, 0.0)
+        self._counted_preemptions = 0
+
+    def count_token(self, is_first: bool, seconds: float, prompt_length: int) -> None:
+        (self._first if is_first else self._between).observe(seconds)
+        self._generated.increment(1)
+        if is_first:
+            self._prompt.increment(prompt_length)
+
+    def show(self, running: int, waiting: int, cached_tokens: int, preemptions: int) -> None:
+        values = running, waiting, cached_tokens / self._cache_tokens
+        for gauge, value, shown in zip(self._gauges, values, self._shown, strict=True):
+            if value != shown:
+                gauge.set(value)
+        if preemptions > self._counted_preemptions:
+            self._preemptions.increment(preemptions - self._counted_preemptions)
+        self._shown, self._counted_preemptions = values, preemptions
+
+
+def _gpu(arguments: Mapping[str, str]) -> str:
+    """A group's instances on different GPUs have one name."""
+    return f"@gpu{gpu}" if (gpu := arguments["model_instance_physical_device_id"]) else ""

@@ -1,0 +1,69 @@
+"""The model's class, as a model.py would have it."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from despina.backend import BackendError
+from despina.core.errors import ServingError
+from despina.runtime import scope
+from despina.runtime.backends import import_framework
+from despina.runtime.backends.llm import ports
+from despina.runtime.backends.llm.options import read_options
+from despina.runtime.failures import report
+from despina.runtime.pb_utils.messages import InferenceRequest
+
+_MAX_TOKENS = {".yaml": 32, ".json": 16}  # by default in TensorRT-LLM, and in vLLM
+
+
+class TritonPythonModel:
+    auto_complete_config = staticmethod(ports.complete)
+
+    def initialize(self, arguments: Mapping[str, str]) -> None:
+        member, config = scope.member(), json.loads(arguments["model_config"])
+        source = member.source
+        if config["max_batch_size"]:
+            raise BackendError("the llm backend makes its own batches; remove max_batch_size, and see max_num_seqs")
+        options = read_options(source.file)
+        torch = import_framework("torch", extra="llm")
+        import_framework("transformers", extra="llm")  # the modules below import both plainly
+        from despina.runtime.backends.llm import engine, loading, metrics, requests
+        from despina.runtime.backends.pytorch import heap
+
+        kind = arguments["model_instance_kind"]
+        is_on_gpu = kind == "GPU" or (kind == "MODEL" and torch.cuda.is_available())
+        device = torch.device(f"cuda:{arguments['model_instance_device_id']}" if is_on_gpu else "cpu")
+
+        @contextlib.contextmanager
+        def in_thread() -> Iterator[None]:
+            torch.get_num_threads()  # its first call on a thread would undo the next
+            torch.set_num_threads(source.cpus)
+            with scope.acting_for(member), torch.cuda.device(device) if is_on_gpu else contextlib.nullcontext():
+                yield
+
+        with in_thread():
+            sharing = sum(group["count"] for group in config["instance_group"])
+            loaded = loading.load(options, source.file.parent, device, sharing)
+        if not is_on_gpu:
+            heap.keep_freed_memory()
+        is_vllms = source.file.suffix == ".json"
+        defaults = requests.Defaults(
+            _MAX_TOKENS[".json" if is_vllms else ".yaml"], is_vllms and loaded.first_token is None
+        )
+        self._reader = requests.Reader(loaded, defaults, device)
+        self._refuse: Any = requests.send_error
+        self._engine = engine.Engine(loaded, metrics.Metrics(arguments, loaded.limits.cached_tokens), in_thread)
+
+    def execute(self, requests: list[InferenceRequest]) -> None:
+        for request in requests:
+            try:
+                generation = self._reader.read(request)
+            except Exception as error:
+                failure = error if isinstance(error, ServingError) else report(error, "cannot read the request")
+                self._refuse(request.get_response_sender(), failure)
+            else:
+                self._engine.add(generation)
+
+    def finalize(self) -> None:
+        self._engine.close()

@@ -1,0 +1,129 @@
+"""A language model's model.yaml, or vLLM's model.json."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from despina.backend import BackendError
+from despina.core import text
+from despina.core.errors import quote, suggestion
+from despina.core.log import logger
+from despina.runtime.backends import import_framework
+
+_DTYPES = {"half": "float16", "float": "float32"} | {each: each for each in ("auto", "float32", "float16", "bfloat16")}
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+
+# TensorRT-LLM's names.
+_ALIASES = {
+    "max_seq_len": "max_model_len",
+    "max_batch_size": "max_num_seqs",
+    "max_num_tokens": "max_num_batched_tokens",
+}
+# These values ask for just what happens here anyway.
+_AS_HERE = {
+    "backend": "pytorch",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "enforce_eager": True,
+    "enable_chunked_prefill": True,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None  # a file's name, or the template itself
+    trust_remote_code: bool = False
+    download_dir: str | None = None
+    dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+
+
+def read_options(file: Path) -> Options:
+    written = _parse(file)
+    values: dict[str, Any] = {}
+    known = [each.name for each in fields(Options)]
+    for key, value in written.items():
+        name = _ALIASES.get(key, key)
+        if name not in known:
+            if key != "triton_config" and not (key in _AS_HERE and _AS_HERE[key] == value):
+                logger.warning("%s: the option %s has no effect here%s", file, quote(key), suggestion(str(key), known))
+        elif value is not None:
+            try:
+                values[name] = _CHECKS.get(name, _text)(value)
+            except ValueError as error:
+                raise BackendError(f"{file}: {key} must be {error}, got {quote(value)}") from None
+    if "model" not in values:
+        raise BackendError(f"{file} names no model; write `model: ORGANISATION/NAME`, or the path of a model's folder")
+    return Options(**values)
+
+
+def _parse(file: Path) -> Mapping[Any, Any]:
+    yaml = import_framework("yaml", extra="llm")
+    content = text.decode(file.read_bytes()).text
+    try:
+        # A tab is no indentation to YAML, but an editor's tab after a colon or at a line's end means no harm.
+        written = json.loads(content) if file.suffix == ".json" else yaml.safe_load(content.expandtabs(2))
+    except json.JSONDecodeError as error:
+        raise BackendError(f"{file}:{error.lineno}: this is not valid JSON: {error.msg}") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{file}:{mark.line + 1}" if mark else file
+        raise BackendError(f"{place}: this is not valid YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(written, dict | None):
+        raise BackendError(f"{file} must hold options by name, such as `model: NAME` with a space after the colon")
+    return written or {}
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("a string; put it in quotes")
+    return value
+
+
+def _name(value: object) -> str:
+    return _text(value).strip()
+
+
+def _count(value: object) -> int:
+    if isinstance(value, bool) or not re.fullmatch(r"0*[1-9][0-9]{0,9}", str(value)):
+        raise ValueError("a whole number from 1")
+    return int(str(value))
+
+
+def _switch(value: object) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError("true or false")
+    return str(value).lower() == "true"
+
+
+def _dtype(value: object) -> str:
+    if str(value).lower() not in _DTYPES:
+        raise ValueError("auto, float32, float16 or bfloat16")
+    return _DTYPES[str(value).lower()]
+
+
+def _size(value: object) -> int:
+    if not (match := _SIZE.fullmatch(str(value).strip())) or not float(match[1]):
+        raise ValueError("a size, such as 2147483648 or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower()))
+
+
+_CHECKS: dict[str, Callable[[object], object]] = {
+    "model": _name,
+    "tokenizer": _name,
+    "trust_remote_code": _switch,
+    "dtype": _dtype,
+    "max_model_len": _count,
+    "max_num_seqs": _count,
+    "max_num_batched_tokens": _count,
+    "kv_cache_memory_bytes": _size,
+}

@@ -1,0 +1,142 @@
+"""What a request asks for, under any of the names that vLLM and TensorRT-LLM have for it."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from despina.core.errors import invalid, listing, quote, suggestion
+
+MOST_LOGPROBS = 20
+_MOST_STOPS = 64
+_LONGEST_STOP = 1024
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """None leaves it to the model's generation_config.json."""
+
+    max_tokens: int | None = None  # here, None is as many as the context has room for
+    min_tokens: int = 0
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+
+
+NAMES = [each.name for each in fields(Parameters)]
+_ALIASES = {"max_new_tokens": "max_tokens", "random_seed": "seed", "stop_words": "stop", "end_id": "stop_token_ids"}
+# What there is not, each with the values that do not ask for it. Any other would give another answer than is wanted.
+_LACKING: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("n", "best_of", "beam_width", "num_beams", "length_penalty"), (1,)),
+    **dict.fromkeys(("use_beam_search", "return_perf_metrics", "early_stopping"), (False,)),
+    **dict.fromkeys(("bad_words", "lora_name", "image", "prompt_logprobs", "truncate_prompt_tokens"), ("", [], [""])),
+    **dict.fromkeys(("guided_decoding", "structured_outputs", "allowed_token_ids", "embedding_request"), ()),
+}
+_WITHOUT_EFFECT = ("pad_id",)
+
+
+def read_parameters(given: Mapping[str, Any], vocabulary: int, strict: bool) -> dict[str, Any]:
+    """Those of Parameters' fields that are given. Unless `strict`, a name that is like none of ours is another's."""
+    values = {}
+    for written, value in given.items():
+        name = written.removeprefix("sampling_param_")
+        name = _ALIASES.get(name, name)
+        if name in NAMES:
+            try:
+                if value is not None or name == "max_tokens":
+                    values[name] = None if value is None else _CHECKS[name](value, vocabulary)
+            except (ValueError, TypeError, OverflowError):
+                raise invalid(f"{quote(written)} must be {_CHECKS[name].__doc__}, got {quote(value)}") from None
+        elif name in _LACKING:
+            if value is not None and value not in _LACKING[name]:
+                raise invalid(f"{quote(written)} is not supported, got {quote(value)}; leave it out")
+        elif name not in _WITHOUT_EFFECT and ((hint := suggestion(name, NAMES, cutoff=0.8)) or strict):
+            raise invalid(f"there is no sampling parameter {quote(written)}{hint or f'; there are {listing(NAMES)}'}")
+    return values
+
+
+def parse_json(what: str, text: str, kind: type[Any]) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(value, kind):
+        raise invalid(f"{what} must be a JSON {'object' if kind is dict else 'array'}, got {quote(text)}")
+    return value
+
+
+Check = Callable[[Any, int], Any]  # of a value, given the vocabulary's size; its docstring says what it takes
+
+
+def _described(check: Check, description: str) -> Check:
+    check.__doc__ = description
+    return check
+
+
+def _number(lowest: float, highest: float, description: str, whole: bool = False) -> Check:
+    def check(value: Any, vocabulary: int) -> float:
+        # Triton's own vLLM client sends its numbers as strings.
+        number = json.loads(value) if isinstance(value, str) and len(value) < 100 else value
+        if type(number) not in (int, float) or not lowest <= number <= highest or (whole and number != int(number)):
+            raise ValueError
+        return int(number) if whole else float(number)
+
+    return _described(check, description)
+
+
+def _switch(value: Any, vocabulary: int) -> bool:
+    return bool(["false", "true", "0", "1"].index(str(value).lower()) % 2)
+
+
+def _strings(value: Any, vocabulary: int) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list) or len(strings) > _MOST_STOPS:
+        raise ValueError
+    if not all(isinstance(each, str) and len(each.encode()) <= _LONGEST_STOP for each in strings):
+        raise ValueError
+    return tuple(filter(None, strings))
+
+
+def _token_ids(value: Any, vocabulary: int) -> tuple[int, ...]:
+    check = _number(0, vocabulary - 1, "", whole=True)
+    return tuple(check(each, vocabulary) for each in (value if isinstance(value, list) else [value]))
+
+
+def _biases(value: Any, vocabulary: int) -> dict[int, float]:
+    if not isinstance(value, dict):
+        raise ValueError
+    check = _number(-100, 100, "")
+    return dict(zip(_token_ids([*value], vocabulary), (check(each, 0) for each in value.values()), strict=True))
+
+
+_described(_switch, "true or false")
+_CHECKS: dict[str, Check] = {
+    "max_tokens": _number(1, 2**63, "a whole number from 1", whole=True),
+    "min_tokens": _number(0, 2**63, "a whole number from 0", whole=True),
+    "temperature": _number(0, 100, "a number from 0 to 100"),
+    "top_k": _number(-1, 2**63, "a whole number; 0 or -1 for no limit", whole=True),
+    "top_p": _number(0, 1, "a number from 0 to 1"),
+    "min_p": _number(0, 1, "a number from 0 to 1"),
+    "seed": _number(-(2**63), 2**64, "a whole number of 64 bits", whole=True),
+    "repetition_penalty": _number(0.01, 100, "a number from 0.01 to 100"),
+    "presence_penalty": _number(-2, 2, "a number from -2 to 2"),
+    "frequency_penalty": _number(-2, 2, "a number from -2 to 2"),
+    "logit_bias": _described(_biases, "an object from the model's token ids to numbers from -100 to 100"),
+    "stop": _described(_strings, f"a string, or up to {_MOST_STOPS} of them, of up to {_LONGEST_STOP} bytes"),
+    "stop_token_ids": _described(_token_ids, "a list of the model's token ids"),
+    "logprobs": _number(0, MOST_LOGPROBS, f"a whole number from 0 to {MOST_LOGPROBS}", whole=True),
+    **dict.fromkeys(("do_sample", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), _switch),
+}

@@ -1,0 +1,169 @@
+"""Reads a request into a Generation, and writes its responses."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+
+from despina.core.errors import ServingError, invalid, quote
+from despina.runtime.backends.llm.generation import Generation, News
+from despina.runtime.backends.llm.loading import Loaded
+from despina.runtime.backends.llm.parameters import Parameters, parse_json, read_parameters
+from despina.runtime.backends.llm.ports import EXTRAS, LISTS
+from despina.runtime.pb_utils.errors import TritonError
+from despina.runtime.pb_utils.messages import InferenceRequest, InferenceResponse, InferenceResponseSender
+from despina.runtime.pb_utils.tensor import Tensor
+
+_PROMPTS = ("text_input", "messages", "input_ids")
+_EXCLUDES = ("exclude_input_in_output", "exclude_input_from_output", "sampling_param_exclude_input_from_output")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    max_tokens: int
+    echoes: bool  # an answer that is not streamed starts with its prompt
+
+
+def send_error(sender: InferenceResponseSender, error: ServingError) -> None:
+    sender.send(InferenceResponse(error=TritonError(error.message, error.code)), flags=1)
+
+
+class Reader:
+    def __init__(self, loaded: Loaded, defaults: Defaults, device: torch.device) -> None:
+        self._loaded, self._defaults, self._device = loaded, defaults, device
+        self._longest_token = max(map(len, loaded.tokenizer.get_vocab()))
+
+    def read(self, request: InferenceRequest) -> Generation:
+        """Raises ServingError."""
+        loaded = self._loaded
+        given = json.loads(request.parameters()) | {tensor.name(): _value(tensor) for tensor in request.inputs()}
+        prompts = {name: given.pop(name) for name in _PROMPTS if name in given}
+        streams = _switch(given, "stream") | _switch(given, "streaming")
+        excludes = [_switch(given, name) for name in _EXCLUDES if name in given]
+        extras = {name for name in EXTRAS if _switch(given, f"return_{name}")}
+        if not (named := request.requested_output_names()) > EXTRAS.keys():  # all of them is what naming none means
+            extras |= named & EXTRAS.keys()
+        written = parse_json("sampling_parameters", str(given.pop("sampling_parameters", "") or "{}"), dict)
+        if given.get("stop") in (False, [False]):  # TensorRT-LLM's config.pbtxt has it as a flag
+            del given["stop"]
+        values: dict[str, Any] = {"max_tokens": loaded.generation.max_new_tokens or self._defaults.max_tokens}
+        values |= {"logprobs": 0} if extras & {"logprobs", "cumulative_logprob"} else {}
+        values |= read_parameters(given, loaded.vocabulary, strict=False)
+        values |= read_parameters(written, loaded.vocabulary, strict=True)
+
+        text, tokens = self._prompt(prompts)
+        echoes = not any(excludes) if excludes else self._defaults.echoes and not streams and "text_input" in prompts
+        client = _Client(request.get_response_sender(), loaded.tokenizer, streams, text if echoes else "", extras)
+        return Generation(loaded, tokens, Parameters(**values), client, self._device)
+
+    def _prompt(self, given: dict[str, Any]) -> tuple[str, list[int]]:
+        loaded = self._loaded
+        if len(given) != 1:
+            raise invalid(f"give the prompt as text_input, or else as messages or input_ids; got {len(given)} of these")
+        ((name, value),) = given.items()
+        if name == "input_ids":
+            if not (isinstance(value, list) and all(0 <= token < loaded.vocabulary for token in value)):
+                raise invalid(f"input_ids must be a tensor of token ids from 0 to {loaded.vocabulary - 1}")
+            self._check_length(tokens := value)
+            return loaded.tokenizer.decode(tokens), tokens
+        text = self._chat(str(value)) if name == "messages" else str(value)
+        if len(text) > 4 * self._longest_token * loaded.context:  # tokenizing it would keep other requests waiting
+            problem = (
+                f"the prompt has {len(text)} characters, far more than the model's context of {loaded.context} tokens"
+            )
+            raise invalid(f"{problem}; shorten it")
+        tokens = loaded.tokenizer(text, add_special_tokens=name == "text_input", verbose=False)["input_ids"]
+        if not tokens and loaded.tokenizer.bos_token_id is not None:
+            tokens = [loaded.tokenizer.bos_token_id]
+        self._check_length(tokens)
+        return text, tokens
+
+    def _check_length(self, tokens: list[int]) -> None:
+        context, is_shared = self._loaded.context, self._loaded.first_token is None
+        if not tokens:
+            raise invalid("the prompt is empty, and this model has no token to begin with")
+        if len(tokens) + is_shared > context:
+            problem = f"the prompt has {len(tokens)} tokens, but the model's context is {context} tokens"
+            raise invalid(f"{problem}{', the answer included' * is_shared}; shorten it")
+
+    def _chat(self, text: str) -> str:
+        tokenizer, messages = self._loaded.tokenizer, parse_json("messages", text, list)
+        if not tokenizer.chat_template:
+            raise invalid(
+                "this model has no chat template; send it a plain prompt, or set chat_template in its model.yaml"
+            )
+        if not messages or not all(_is_message(each) for each in messages):
+            raise invalid(f"messages must be objects with the strings role and content, got {quote(text)}")
+        try:
+            prompt: str = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            prompt.encode()
+        except (jinja2.TemplateError, UnicodeEncodeError) as error:
+            raise invalid(f"the model's chat template does not take these messages: {error}") from None
+        return prompt
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _value(tensor: Tensor) -> Any:
+    name, values = tensor.name(), tensor.as_numpy().ravel().tolist()
+    try:
+        values = [each.decode() if isinstance(each, bytes) else each for each in values]
+    except UnicodeDecodeError as error:
+        raise invalid(f"input {quote(name)} must be UTF-8: {error}") from None
+    if name not in LISTS and len(values) != 1:
+        raise invalid(f"input {quote(name)} takes one value, got {len(values)}; send a request for each")
+    return values if name in LISTS else values[0]
+
+
+def _switch(given: dict[str, Any], name: str) -> bool:
+    value = given.pop(name, False)
+    if str(value).lower() not in ("true", "false"):
+        raise invalid(f"{quote(name)} must be true or false, got {quote(value)}")
+    return str(value).lower() == "true"
+
+
+class _Client:
+    """One that reads slowly gets fewer and longer pieces, and holds up nobody."""
+
+    def __init__(
+        self, sender: InferenceResponseSender, tokenizer: Any, streams: bool, echo: str, extras: set[str]
+    ) -> None:
+        self._sender, self._tokenizer, self._streams, self._echo, self._extras = (
+            sender,
+            tokenizer,
+            streams,
+            echo,
+            extras,
+        )
+        self.is_gone = sender.is_cancelled
+        self.fail = functools.partial(send_error, sender)
+
+    def tell(self, generation: Generation) -> None:
+        is_final = generation.finish_reason is not None
+        if is_final or (self._streams and generation.news.text and self._sender._sender.has_room()):
+            self._sender.send(InferenceResponse(self._outputs(generation, generation.take_news())), int(is_final))
+
+    def _outputs(self, generation: Generation, news: News) -> list[Tensor]:
+        text, self._echo = self._echo + news.text, ""
+        values = {
+            "finish_reason": str(generation.finish_reason),  # "None" until the end, as from vLLM
+            "stop_reason": str(generation.stop_reason),
+            "cumulative_logprob": np.float32(generation.cumulative_logprob),
+            "logprobs": self._logprobs(news) if "logprobs" in self._extras else "",
+            "num_input_tokens": np.uint32(generation.prompt_length),
+            "num_output_tokens": np.uint32(news.token_count),
+        }
+        wanted = {"text_output": text} | {name: value for name, value in values.items() if name in self._extras}
+        return [Tensor(name, np.array([each], object if type(each) is str else None)) for name, each in wanted.items()]
+
+    def _logprobs(self, news: News) -> str:
+        def describe(token: int, logprob: float, rank: int) -> dict[str, object]:
+            return {"logprob": logprob, "rank": rank, "decoded_token": self._tokenizer.decode([token])}
+
+        return json.dumps([{each[0]: describe(*each) for each in step} for step in news.logprobs])

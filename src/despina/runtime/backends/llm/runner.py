@@ -1,0 +1,80 @@
+"""Runs a step's tokens through the model, in the way that works for every model."""
+
+import inspect
+import sys
+from typing import Any, Protocol
+
+import torch
+
+from despina.runtime.backends.llm.scheduler import Sequence
+
+Step = list[tuple[Any, int]]  # sequences, each with how many of its tokens are to run
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Runner(Protocol):
+    longest_chunk: int
+
+    def groups(self, step: Step) -> list[Step]:
+        """The parts of a step that can run together."""
+
+    def run(self, group: Step) -> torch.Tensor:
+        """The logits after each sequence's last token of the group, as [sequences, vocabulary]."""
+
+
+class SeparateRunner:
+    """Each sequence has a cache of transformers' own, and runs by itself."""
+
+    longest_chunk = sys.maxsize
+
+    def __init__(self, model: Any, first_token: int | None) -> None:
+        self._model = model
+        self.first_token = first_token
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
+        self.token_bytes = self._measure()
+
+    def groups(self, step: Step) -> list[Step]:
+        return [[each] for each in step]
+
+    def run(self, group: Step) -> torch.Tensor:
+        ((sequence, count),) = group
+        model, (cache, encoded) = self._model, sequence.cache or (None, None)
+        ids = torch.tensor([sequence.tokens[sequence.done : sequence.done + count]], device=model.device)
+        inputs: dict[str, Any] = {"input_ids": ids}
+        if sequence.source:
+            encoded = encoded or model.get_encoder()(input_ids=torch.tensor([sequence.source], device=model.device))
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": encoded}
+        outputs = model(**inputs, **self._options, **{self._cache_name: cache})
+        sequence.cache = getattr(outputs, self._cache_name), encoded
+        logits: torch.Tensor = outputs.logits[:, -1]
+        return logits
+
+    def sample(self, tokens: list[int]) -> Sequence:
+        """A sequence that is good for trying the model."""
+        return Sequence(tokens, []) if self.first_token is None else Sequence([self.first_token], tokens)
+
+    def _measure(self) -> int:
+        """The bytes that a token adds to a cache. A state of one size, as of a recurrent layer, is not counted."""
+        sequence = self.sample([1, 2])
+        sizes = []
+        for _ in range(2):
+            self.run([(sequence, len(sequence.tokens) - sequence.done)])
+            sizes.append(_bytes_in(sequence.cache[0], set()))
+            sequence.done = len(sequence.tokens)
+            sequence.tokens.append(3)
+        return max(sizes[1] - sizes[0], 1)
+
+
+def _bytes_in(value: Any, seen: set[int]) -> int:
+    if id(value) in seen or isinstance(value, type):
+        return 0
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        return int(value.nbytes)
+    if isinstance(value, (list, tuple)):
+        return sum(_bytes_in(each, seen) for each in value)
+    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return sum(_bytes_in(each, seen) for each in members.values())

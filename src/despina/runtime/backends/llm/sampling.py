@@ -1,0 +1,116 @@
+"""Chooses one request's next token."""
+
+import collections
+import math
+import random
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from despina.core.errors import Code, ServingError
+from despina.runtime.backends.llm.parameters import Parameters
+
+T = TypeVar("T")
+
+_COLDEST = 1e-5  # below this temperature it is greedy, since the division would overflow
+_LIKELY = 512  # so many tokens mostly hold all of top_p, which spares sorting the vocabulary
+
+Logprob = tuple[int, float, int]  # a token, its log-probability, and its rank from 1
+
+
+class Sampler:
+    """What the request leaves open is as in the model's `generation` config, and so as in transformers' `generate`."""
+
+    def __init__(self, asked: Parameters, generation: Any, start: int, end: int, eos: list[int], device: Any) -> None:
+        """The answer lies between the positions `start` and `end`."""
+        self._asked, self._start = asked, start
+        hints = (asked.temperature, asked.top_k, asked.top_p, asked.min_p)
+        samples = _first(asked.do_sample, any(each is not None for each in hints) or bool(generation.do_sample))
+        own = generation if generation.do_sample else Parameters()
+        self._temperature = _first(asked.temperature, own.temperature, 1.0) if samples else 0.0
+        self._top_k = max(_first(asked.top_k, own.top_k, 0), 0)
+        self._top_p = _first(asked.top_p, own.top_p, 1.0)
+        self._min_p = _first(asked.min_p, own.min_p, 0.0)
+        # A generator of its own, and one draw a token, so that a seed means the same in any batch and on any device.
+        self._random = random.Random(None if asked.seed is None else asked.seed % 2**64)
+        self._processors = list(_processors(asked, generation, start, end, eos, device))
+
+    def choose(self, logits: torch.Tensor, tokens: list[int]) -> int:
+        """`logits` are FP32, and stay as they are."""
+        if self._processors:
+            ids, scores = torch.tensor([tokens], device=logits.device), logits[None]
+            for process in self._processors:
+                scores = process(ids, scores)
+            logits = scores[0]
+        if biases := self._biases(tokens):
+            logits = logits.index_add(
+                0, logits.new_tensor([*biases], dtype=torch.long), logits.new_tensor([*biases.values()])
+            )
+        best, token = logits.max(0)
+        if not math.isfinite(best):
+            problem = "the model's scores for the next token are not finite"
+            raise ServingError(Code.INTERNAL, f"{problem}; if its dtype is float16, try bfloat16 or float32")
+        return int(token) if self._temperature < _COLDEST else self._draw((logits - best) / self._temperature)
+
+    def _biases(self, tokens: list[int]) -> dict[int, float]:
+        asked = self._asked
+        biases = dict(asked.logit_bias or {})
+        if asked.presence_penalty or asked.frequency_penalty:
+            for token, count in collections.Counter(tokens[self._start :]).items():
+                biases[token] = biases.get(token, 0.0) - asked.presence_penalty - asked.frequency_penalty * count
+        return biases
+
+    def _draw(self, scores: torch.Tensor) -> int:
+        """The highest of `scores` is 0."""
+        weights, ids = scores.exp(), None
+        if self._top_k:
+            weights, ids = weights.topk(min(self._top_k, len(weights)))
+        if self._top_p < 1:
+            wanted = self._top_p * weights.sum()
+            if ids is None:
+                likely = weights.topk(min(_LIKELY, len(weights)))
+                weights, ids = likely if likely.values.sum() > wanted else weights.sort(descending=True)
+            weights = weights[: int(torch.searchsorted(weights.cumsum(0), wanted)) + 1]
+        if self._min_p:
+            weights = weights * (weights >= self._min_p)
+        bounds = weights.double().cumsum(0)
+        chosen = int(torch.searchsorted(bounds, bounds[-1] * (1 - self._random.random())))
+        return chosen if ids is None else int(ids[chosen])
+
+
+def logprobs_of(logits: torch.Tensor, token: int, others: int) -> list[Logprob]:
+    """The model's own, before any penalty or temperature: of `token`, and then of the likeliest others."""
+    logprobs = logits.log_softmax(0).clamp(min=-9999)  # JSON has no infinity
+    best = logprobs.topk(min(others, len(logprobs)))
+    ranked = zip(best.indices.tolist(), best.values.tolist(), range(1, others + 1), strict=False)
+    chosen = token, float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1
+    return [chosen, *(each for each in ranked if each[0] != token)]
+
+
+def _processors(asked: Parameters, config: Any, start: int, end: int, eos: list[int], device: Any) -> Iterator[Any]:
+    """In the order that `generate` has them."""
+    if (penalty := _first(asked.repetition_penalty, config.repetition_penalty, 1.0)) != 1:
+        yield transformers.RepetitionPenaltyLogitsProcessor(float(penalty))
+    if config.no_repeat_ngram_size:
+        yield transformers.NoRepeatNGramLogitsProcessor(config.no_repeat_ngram_size)
+    if config.bad_words_ids:
+        yield transformers.NoBadWordsLogitsProcessor(config.bad_words_ids, eos)
+    fewest = asked.min_tokens or config.min_new_tokens
+    shortest = min(start + fewest, end) if fewest else config.min_length or 0
+    if shortest > start and (enders := [*eos, *asked.stop_token_ids]):
+        yield transformers.MinLengthLogitsProcessor(shortest, enders, device)
+    if config.forced_bos_token_id is not None:
+        yield transformers.ForcedBOSTokenLogitsProcessor(config.forced_bos_token_id)
+    if config.forced_eos_token_id is not None:
+        yield transformers.ForcedEOSTokenLogitsProcessor(end, config.forced_eos_token_id, device)
+    if config.suppress_tokens:
+        yield transformers.SuppressTokensLogitsProcessor(config.suppress_tokens, device)
+    if config.begin_suppress_tokens:
+        is_forced = start == 1 and config.forced_bos_token_id is not None
+        yield transformers.SuppressTokensAtBeginLogitsProcessor(config.begin_suppress_tokens, start + is_forced, device)
+
+
+def _first(*choices: T | None) -> T:
+    return next(each for each in choices if each is not None)

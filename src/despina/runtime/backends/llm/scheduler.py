@@ -1,0 +1,86 @@
+"""Which tokens run in the next step. It touches no tensor and no clock."""
+
+import collections
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+GROWTH = 32  # a cache grows by this many tokens at a time
+
+
+@dataclass(frozen=True)
+class Limits:
+    sequences: int  # that run together
+    step_tokens: int
+    cached_tokens: int  # in all
+    chunk: int  # the most tokens of one sequence in a step
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # all that the decoder has to see: its prompt, and what it has generated
+    source: list[int]  # what an encoder reads, all at once
+    done: int = 0  # how many of `tokens` are in the cache
+    cache: Any = None  # the runner's
+
+    @property
+    def capacity(self) -> int:
+        """Of its cache, once the decoder has seen all its tokens."""
+        return -(-len(self.tokens) // GROWTH) * GROWTH
+
+    @property
+    def room(self) -> int:
+        return len(self.source) + self.capacity
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. Memory is taken as it is needed, since most answers end long before their limit.
+
+    When it runs out, the newest sequence gives up its cache and waits, to compute it again later.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.waiting: collections.deque[S] = collections.deque()
+        self.running: list[S] = []  # oldest first
+        self.preemptions = 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(each.room for each in self.running)
+
+    def remove(self, sequence: S) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)
+        sequence.cache = None
+
+    def plan(self) -> list[tuple[S, int]]:
+        """Each sequence that runs, with its number of tokens. The caller then moves its `done` on."""
+        self._fit_in_memory()
+        # Those that are generating always go on. Prompts share what is left, and at least one token.
+        steps = [(each, 1) for each in self.running if each.done and len(each.tokens) - each.done == 1]
+        left = max(self._limits.step_tokens - len(steps), 1)
+        generating = {each for each, _ in steps}
+        for sequence in self.running:
+            if left > 0 and sequence not in generating:
+                count = min(len(sequence.tokens) - sequence.done, left, self._limits.chunk)
+                steps.append((sequence, count))
+                left -= count + (0 if sequence.done else len(sequence.source))
+        return steps
+
+    def _fit_in_memory(self) -> None:
+        limits, used = self._limits, self.cached_tokens
+        while used > limits.cached_tokens and len(self.running) > 1:
+            newest = self.running.pop()
+            newest.done, newest.cache = 0, None
+            used -= newest.room
+            self.waiting.appendleft(newest)
+            self.preemptions += 1
+        while self.waiting and len(self.running) < limits.sequences:
+            # With room for each to grow once, or the newcomer would soon have to leave again.
+            needed = used + self.waiting[0].room + GROWTH * len(self.running)
+            if self.running and needed > limits.cached_tokens:
+                break
+            used += self.waiting[0].room
+            self.running.append(self.waiting.popleft())

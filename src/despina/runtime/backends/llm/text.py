@@ -1,0 +1,64 @@
+"""Turns tokens into text as they come, giving out only what can no longer change."""
+
+from collections.abc import Callable, Sequence
+
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
+_LONGEST_WAIT = 16  # tokens; no character has so many bytes, so by then they really are not UTF-8
+
+
+class Detokenizer:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._window = list(prompt[-_CONTEXT:])
+        self._given = len(self._window)  # how many of the window's tokens have had their text
+        self._before = decode(self._window)
+
+    def add(self, token: int) -> str:
+        """Nothing, while a character's bytes are still coming."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        is_unfinished = text.endswith(_UNFINISHED) and len(self._window) - self._given < _LONGEST_WAIT
+        return "" if is_unfinished else self._take(text)
+
+    def rest(self) -> str:
+        return self._take(self._decode(self._window))
+
+    def _take(self, text: str) -> str:
+        new = text[len(self._before) :]
+        if new:
+            del self._window[: self._given]
+            self._before = self._decode(self._window)
+        elif len(self._window) - self._given >= _LONGEST_WAIT:  # special tokens, which have no text
+            del self._window[self._given :]
+        self._given = len(self._window) if new else self._given
+        return new
+
+
+class StopFinder:
+    """Holds back any end of the text that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], includes_stop: bool) -> None:
+        self._stops = stops
+        self._includes_stop = includes_stop
+        self._held = ""
+        self.found: str | None = None
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """Once a stop is `found`, the text has ended."""
+        text = self._held + text
+        hits = [(at + len(stop), at, stop) for stop in self._stops if may_stop and (at := text.find(stop)) >= 0]
+        if hits:
+            end, start, self.found = min(hits)
+            self._held = ""
+            return text[: end if self._includes_stop else start]
+        safe = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def rest(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _may_begin_stop(self, ending: str) -> bool:
+        return any(stop.startswith(ending) and stop != ending for stop in self._stops)
