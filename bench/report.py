@@ -36,8 +36,8 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     FrameworkRow: "Bare is the framework alone, on the same batches and one thread. The two sides take turns of two "
     "batches; the ratio is the median over those pairs.",
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
-    LlmRow: "Bare is transformers' `generate`, for one request after another, with the same dtype and threads. The texts "
-    "must be equal.",
+    LlmRow: "Bare is transformers' `generate`, for one request after another, with the same dtype and threads. "
+    "The texts must be equal.",
     EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
     "bare ONNX Runtime in the same round.",
 }

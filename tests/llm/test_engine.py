@@ -1,0 +1,148 @@
+"""The engine on tiny models of many architectures, against transformers' `generate`."""
+
+import collections
+import contextlib
+import logging
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from despina.runtime.backends.llm.engine import Engine
+from despina.runtime.backends.llm.generation import Generation
+from despina.runtime.backends.llm.loading import load
+from despina.runtime.backends.llm.metrics import Metrics
+from despina.runtime.backends.llm.options import Options
+from despina.runtime.backends.llm.parameters import Parameters
+from despina.runtime.backends.llm.sampling import Sampler
+from tests.llm.models import CONFIGS, generated_ids, save_tiny
+
+CPU = torch.device("cpu")
+PROMPTS = ["a", "Hello, world", "é€😀 " * 5, "The quick brown fox jumps over the lazy dog. " * 2, "one more"]
+ARGUMENTS = dict.fromkeys(
+    ("model_name", "model_version", "model_instance_name", "model_instance_physical_device_id"), "m"
+)
+
+
+class Client:
+    def __init__(self, leaves_after=None):
+        self.ended, self.error, self.told, self._leaves_after = threading.Event(), None, 0, leaves_after
+
+    def is_gone(self):
+        return self.told == self._leaves_after
+
+    def tell(self, generation):
+        self.told += 1
+        if generation.finish_reason:
+            self.ended.set()
+
+    def fail(self, error):
+        self.error = error
+        self.ended.set()
+
+
+def run(loaded, *jobs):
+    """Each job is a prompt or its tokens, Parameters, and perhaps a client."""
+    torch.set_num_threads(1)
+    engine = Engine(loaded, Metrics(ARGUMENTS, 1), contextlib.nullcontext)
+    generations = []
+    for prompt, parameters, *client in jobs:
+        tokens = loaded.tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt
+        generations.append(Generation(loaded, tokens, parameters, client[0] if client else Client(), CPU))
+        engine.add(generations[-1])
+    assert all(each.client.ended.wait(60) for each in generations)
+    engine.close()
+    return generations, engine._scheduler.preemptions
+
+
+def answer(generation):
+    return generation.tokens[-generation.generated :]
+
+
+def load_tiny(folder, kind="llama", generation=None, **options):
+    return load(Options(str(save_tiny(folder, kind, generation)), **options), Path(), CPU, 1)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_greedy_tokens_are_those_of_generate_in_chunks_in_a_batch_and_after_preemption(kind, tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "despina"):
+        loaded = load_tiny(tmp_path, kind, {"eos_token_id": None}, max_num_batched_tokens=13)
+    assert ("take turns" in caplog.text) == (kind in ("gemma2", "bloom", "bart"))
+    object.__setattr__(loaded.limits, "cached_tokens", 230)
+
+    generations, preemptions = run(loaded, *((each, Parameters(max_tokens=90)) for each in PROMPTS))
+
+    assert preemptions
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 90) for each in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("kind", "generation"),
+    [
+        ("llama", {"repetition_penalty": 1.5, "eos_token_id": list(range(20)), "min_new_tokens": 9}),
+        ("llama", {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(99)), "bad_words_ids": [[100], [101]]}),
+        ("bart", {"forced_bos_token_id": 5, "min_length": 6, "begin_suppress_tokens": list(range(200))}),
+    ],
+)
+def test_the_models_generation_config_counts_as_in_generate(kind, generation, tmp_path):
+    generations, _ = run(
+        load_tiny(tmp_path, kind, generation), *((each, Parameters(max_tokens=30)) for each in PROMPTS)
+    )
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 30) for each in PROMPTS]
+
+
+def test_a_models_own_16_bits_still_run_together(tmp_path, caplog):
+    with caplog.at_level(logging.WARNING, "despina"):
+        (generation,), _ = run(load_tiny(tmp_path, dtype="bfloat16"), ("a", Parameters(max_tokens=5, ignore_eos=True)))
+    assert (generation.generated, caplog.text) == (5, "")
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return load_tiny(tmp_path_factory.mktemp("llama"))
+
+
+def test_a_client_that_leaves_gets_no_further_step_and_a_failing_request_harms_no_other(llama):
+    plain = "a", Parameters(max_tokens=40, ignore_eos=True)
+    (alone,), _ = run(llama, plain)
+    (before, left, broken, after), _ = run(llama, plain, (*plain, Client(leaves_after=3)), ([9999], plain[1]), plain)
+    assert (left.generated, left.client.error.code.name, left.cache) == (3, "CANCELLED", None)
+    assert "IndexError" in broken.client.error.message
+    assert answer(before) == answer(after) == answer(alone)
+
+
+def test_a_seed_means_the_same_in_any_batch(llama):
+    def job(seed):
+        return "a", Parameters(max_tokens=30, temperature=2.0, top_p=0.95, seed=seed, ignore_eos=True)
+
+    (alone,), _ = run(llama, job(7))
+    crowd, _ = run(llama, job(None), job(8), job(7), job(None))
+    assert [answer(each) == answer(alone) for each in crowd] == [False, False, True, False]
+    assert answer(crowd[0]) != answer(crowd[3])
+
+
+@pytest.mark.parametrize(
+    ("asked", "weights"),
+    [
+        ({"temperature": 1.0}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0.5}, [0.01, 0.25, 0.0225, 0.0625]),
+        ({"temperature": 0.0, "top_k": 3}, [0, 1, 0, 0]),
+        ({"top_k": 3}, [0, 0.5, 0.15, 0.25]),
+        ({"top_p": 0.6}, [0, 0.5, 0, 0.25]),
+        ({"top_p": 0.0}, [0, 1, 0, 0]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 1, 0, 0]),
+        ({"min_p": 0.25}, [0, 0.5, 0.15, 0.25]),
+        ({"temperature": 1.0, "logit_bias": {0: 1.0, 1: -100.0}}, [0.2718, 0, 0.15, 0.25]),
+        # Token 0 is in the prompt, and 1 twice in the answer.
+        ({"temperature": 1.0, "presence_penalty": 1.0}, [0.1, 0.5 / 2.718, 0.15, 0.25]),
+        ({"temperature": 1.0, "frequency_penalty": 1.0}, [0.1, 0.5 / 2.718**2, 0.15, 0.25]),
+        ({"temperature": 1.0, "repetition_penalty": 2.0}, [0.01, 0.25, 0.15, 0.25]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_the_parameters_say(llama, asked, weights):
+    sampler = Sampler(Parameters(seed=1, **asked), llama.generation, 1, 100, [], CPU)
+    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    drawn = collections.Counter(sampler.choose(logits, [0, 1, 1]) for _ in range(3000))
+    assert [drawn[token] / 3000 for token in range(4)] == pytest.approx([w / sum(weights) for w in weights], abs=0.025)
+    assert [token for token in drawn if not weights[token]] == []

@@ -1,0 +1,69 @@
+import logging
+
+import pytest
+
+from despina.backend import BackendError
+from despina.flags.serve_flags import read
+from despina.runtime.backends.llm.options import Options, read_options
+
+TEXT = "# é\nmodel: org/name\nmax_num_seqs: 4\n"
+
+
+def options_in(folder, content, name="model.yaml"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_options(folder / name)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("cp1252"),
+        TEXT.replace("\n", "\t\r\n").replace(": ", ":\t"),
+        '---\nmodel: " org/name"\nmax_batch_size: "4"\nrevision:\n',
+    ],
+)
+def test_a_file_means_the_same_however_it_was_saved(tmp_path, content):
+    assert options_in(tmp_path, content) == Options("org/name", max_num_seqs=4)
+
+
+@pytest.mark.parametrize(("size", "expected"), [("1024", 1024), ("2GiB", 2**31), ("1.5 MB", 1_500_000)])
+def test_a_size_may_have_a_unit(tmp_path, size, expected):
+    assert options_in(tmp_path, f"model: m\nkv_cache_memory_bytes: {size}").kv_cache_memory_bytes == expected
+
+
+def test_an_option_that_there_is_not_is_named_in_a_warning(tmp_path, caplog):
+    content = '{"model": "m", "gpu_memory_utilization": 0.5, "max_model_length": 9, "tensor_parallel_size": 1}'
+    with caplog.at_level(logging.WARNING, "despina"):
+        assert options_in(tmp_path, content, "model.json") == Options("m")
+    assert [each.partition("the option ")[2] for each in caplog.messages] == [
+        "'gpu_memory_utilization' has no effect here",
+        "'max_model_length' has no effect here (did you mean 'max_model_len'?)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "names no model"),
+        ("model:org/name", "a space after the colon"),
+        ("model: a\n  b: c", "model.yaml:2: this is not valid YAML"),
+        ("model: 7", "model must be a string"),
+        ("model: m\nmax_num_seqs: 0", "max_num_seqs must be a whole number from 1, got 0"),
+        ("model: m\ndtype: int4", "dtype must be auto, float32"),
+        ("model: m\nkv_cache_memory_bytes: lots", "must be a size"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, content, words):
+    with pytest.raises(BackendError, match=words):
+        options_in(tmp_path, content)
+
+
+def test_the_flag_names_a_model_by_its_last_part_unless_told(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lr=3").mkdir()
+    llms = read(["--llm", "org/a", "--llm=b=org/a", "--llm=./lr=3/"]).engine.llms
+    assert llms == {"a": "org/a", "b": "org/a", "lr=3": str(tmp_path / "lr=3")}
+    with pytest.raises(ValueError, match="NAME=MODEL"):
+        read(["--llm=org/a", "--llm=other/a"])
