@@ -123,6 +123,35 @@ def test_ctrl_c_cancels_a_call_and_harms_nothing(run_program, tmp_path):
     assert result.stdout == "[2.]\n"
 
 
+def test_a_signal_handler_may_stop_it_in_the_midst_of_a_call_or_of_stop(run_program):
+    result = run_program(
+        program("""
+        import signal
+
+        def signal_at(place, frame, event, argument):
+            places.append(frame.f_code.co_name == "post" and event == "line")
+            if places[-1] and sum(places) == place:
+                signal.raise_signal(signal.SIGTERM)
+            return lambda *arguments: signal_at(place, *arguments)
+
+        signal.alarm(20)
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        for use in (lambda: server.model("twice").predict({"X": np.float32([1])}), lambda: server.stop()):
+            for place in range(1, 6):
+                server, places = serve("twice", isolation="thread").start(), []
+                sys.settrace(lambda *arguments: signal_at(place, *arguments))
+                try:
+                    use()
+                except despina.UnavailableError:
+                    pass
+                sys.settrace(None)
+                print(sum(places) >= place)
+                server.stop()
+        """)
+    )
+    assert result.stdout.split() == ["True"] * 10
+
+
 def test_a_forked_child_is_told_and_its_exit_harms_nothing(run_program):
     result = run_program(
         program("""

@@ -57,8 +57,8 @@ class Host:
         self.endpoints: dict[Endpoints, object] = {}  # each with what it keeps alive
         self.open_requests: set[Request] = set()
         self.context = PLAIN
-        self._gate = threading.RLock()  # a finalizer may call in while it is held
         self._refusal: ServingError | None = None  # once the loop takes nothing more
+        self._is_shut = False  # once it has also called all that came before that
         self._found: dict[tuple[str, str], tuple[int, Model]] = {}  # each with the engine's generation
         self._stop_wanted, self._hurry = asyncio.Event(), asyncio.Event()
         self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -81,12 +81,19 @@ class Host:
 
     def post(self, callback: Callable[..., object], *arguments: object) -> None:
         """Has the loop call it. Raises ServingError if that has stopped."""
-        if self._refusal is None:  # looked at first, since a forked child may have the gate locked for good
-            with self._gate:
-                if self._refusal is None:
-                    self._loop.call_soon_threadsafe(callback, *arguments)
-                    return
-        raise self._refusal.detached()
+        # No lock: a signal handler or a finalizer may wait for the server's end between any two of these lines.
+        ticket = [callback]  # for the loop or for this thread, whichever takes it first
+        if self._refusal is None:
+            try:  # noqa: SIM105, since suppress is slower
+                self._loop.call_soon_threadsafe(self._redeem, ticket, arguments)
+            except RuntimeError:  # the loop has closed meanwhile
+                pass
+        if (refusal := self._refusal) and _take(ticket):
+            raise refusal.detached()
+
+    def _redeem(self, ticket: list[Callable[..., object]], arguments: tuple[object, ...]) -> None:
+        if not self._is_shut and (callback := _take(ticket)):
+            callback(*arguments)
 
     def call_later(self, seconds: float, callback: Callable[..., object], *arguments: object) -> None:
         """On the loop."""
@@ -148,7 +155,6 @@ class Host:
             else:
                 self._started.set_exception(error)
         finally:
-            self._close_gate()
             self._loop.run_until_complete(self._end_leftovers())
             threads.shutdown(wait=False, cancel_futures=True)
             self._loop.close()
@@ -170,8 +176,7 @@ class Host:
                 deadline = time.monotonic() + engine.options.exit_timeout_seconds
                 await self._unless_hurried(self._drain(), engine.options.exit_timeout_seconds)
         finally:
-            self._close_gate()
-            await asyncio.sleep(0)  # for what was posted just before
+            await self._close_gate()
             if not await self._unless_hurried(engine.stop(max(deadline - time.monotonic(), _LEAST_FINALIZE_SECONDS))):
                 await engine.stop(timeout=0)
 
@@ -197,12 +202,13 @@ class Host:
             task.result()
         return not task.cancelled()
 
-    def _close_gate(self) -> None:
-        with self._gate:
-            self._refusal = ServingError(Code.UNAVAILABLE, "the server has stopped; start it again, or another")
+    async def _close_gate(self) -> None:
+        self._refusal = ServingError(Code.UNAVAILABLE, "the server has stopped; start it again, or another")
+        await asyncio.sleep(0)  # for what was posted just before
+        self._is_shut = True
 
     async def _end_leftovers(self) -> None:
-        await asyncio.sleep(0)
+        await self._close_gate()
         for request in list(self.open_requests):
             request.fail(shutting_down())
         for endpoints in self.endpoints:
@@ -237,6 +243,13 @@ class Host:
         self._refusal = ServingError(Code.UNAVAILABLE, f"{problem}; start one here, or attach a listener and call that")
         self._stopped = threading.Event()
         self._stopped.set()
+
+
+def _take(ticket: list[T]) -> T | None:
+    try:
+        return ticket.pop()
+    except IndexError:
+        return None
 
 
 @atexit.register

@@ -55,7 +55,7 @@ class Server:
             raise TypeError(f"options must be an Options, got {quote(options)}; write Server(model_repository=...)")
         self.options = dataclasses.replace(options, **fields) if options and fields else options or Options(**fields)
         self._host: Host | None = None
-        self._changing = threading.Lock()
+        self._changing = threading.RLock()  # a signal handler may stop it in the midst of `stop`
 
     def start(
         self, wait_until_ready: bool = False, polling_interval: float = 0.1, timeout: float | None = None
