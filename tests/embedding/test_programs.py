@@ -152,6 +152,33 @@ def test_a_signal_handler_may_stop_it_in_the_midst_of_a_call_or_of_stop(run_prog
     assert result.stdout.split() == ["True"] * 10
 
 
+def test_a_finalizer_may_stop_it_on_the_servers_own_thread(run_program):
+    result = run_program(
+        program("""
+        import gc, signal
+
+        class App:
+            def __del__(self):
+                try:
+                    self.server.ready()
+                except despina.UnavailableError as error:
+                    print(error)
+                self.server.stop()
+
+        signal.alarm(20)
+        gc.disable()
+        app = App()
+        app.cycle, app.server = app, serve("twice", isolation="thread").start()
+        host = app.server._running_host()
+        del app
+        host.post(gc.collect)
+        while host.is_serving:
+            time.sleep(0.01)
+        """)
+    )
+    assert "on its own thread" in result.stdout
+
+
 def test_a_forked_child_is_told_and_its_exit_harms_nothing(run_program):
     result = run_program(
         program("""

@@ -105,6 +105,8 @@ class Host:
     def run(self, function: Callable[..., T], *arguments: object) -> T: ...
     def run(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls or awaits it on the loop, and waits for that."""
+        if self._is_on_loop():
+            raise ServingError(Code.UNAVAILABLE, "the server cannot be waited for on its own thread, as in a finalizer")
         done: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
         async def call() -> Any:
@@ -136,11 +138,16 @@ class Host:
     def stop(self) -> None:
         """Lets requests finish, and returns when the workers have ended. Ctrl-C cuts it short."""
         self.begin_stop()
+        if self._is_on_loop():  # the collector runs a program's `__del__` on any thread
+            return
         try:
             self._stopped.wait()
         except BaseException:
             self.begin_stop(hurry=True)
             raise
+
+    def _is_on_loop(self) -> bool:
+        return threading.get_ident() == self._thread.ident and not self._stopped.is_set()  # ids are used again
 
     def _run_thread(self) -> None:
         # Python ignores SIGPIPE, but a C program may not.
