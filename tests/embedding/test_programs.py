@@ -179,6 +179,31 @@ def test_a_finalizer_may_stop_it_on_the_servers_own_thread(run_program):
     assert "on its own thread" in result.stdout
 
 
+def test_a_forked_child_cannot_write_into_its_parents_tensors(run_program):
+    result = run_program(
+        program("""
+        with serve("twice") as server:
+            model, sevens = server.model("twice"), np.full(2**16, 7, np.float32)
+            readable, writable = os.pipe()
+            if not os.fork():
+                os.close(writable)
+                os.read(readable, 1)
+                for use in (lambda: model.predict({"X": sevens}), lambda: server.empty(2**16, np.float32).fill(7)):
+                    try:
+                        use()
+                    except despina.UnavailableError:
+                        print("refused")
+                sys.exit()
+            ones = server.empty(2**16, np.float32)
+            ones.fill(1)
+            os.close(writable)
+            os.wait()
+            print(ones.max())
+        """)
+    )
+    assert result.stdout.split() == ["refused", "refused", "1.0"]
+
+
 def test_a_forked_child_is_told_and_its_exit_harms_nothing(run_program):
     result = run_program(
         program("""

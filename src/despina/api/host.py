@@ -128,6 +128,12 @@ class Host:
             self._found[name, version] = generation, model
         return model
 
+    def allocate(self, size: int) -> memoryview:
+        """Not in a forked child, which would hand out its parent's blocks a second time."""
+        if self._refusal:
+            raise self._refusal.detached()
+        return self.engine.allocate(size)
+
     def begin_stop(self, hurry: bool = False) -> None:
         with contextlib.suppress(ServingError):
             self.post(self._stop_wanted.set)

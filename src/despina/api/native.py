@@ -187,7 +187,7 @@ class Server:
             buffer, is_shared = buffer_of(self._host, arrays[0])
             loan.is_taken |= is_shared
             return buffer
-        block = self._engine.allocate(size)
+        block = self._host.allocate(size)
         np.concatenate(arrays, out=np.frombuffer(block, _BYTE))
         return block
 

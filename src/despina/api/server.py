@@ -157,7 +157,7 @@ class Server:
         if np.dtype(dtype).hasobject or min(dims, default=0) < 0:
             raise InvalidArgumentError(f"empty takes sizes and a numeric dtype, got {list(dims)} and {dtype}")
         with translated():
-            block = self._running_host().engine.allocate(math.prod(dims) * np.dtype(dtype).itemsize)
+            block = self._running_host().allocate(math.prod(dims) * np.dtype(dtype).itemsize)
         return np.frombuffer(block, dtype).reshape(dims)
 
     def _running_host(self) -> Host:

@@ -74,7 +74,7 @@ def buffer_of(host: Host, array: Array) -> tuple[Buffer, bool]:
         return view, True
     if host.options.engine.isolation == "thread" and array.flags.c_contiguous:
         return writable(array).reshape(-1).view(np.uint8).data, True
-    block = host.engine.allocate(array.nbytes)
+    block = host.allocate(array.nbytes)
     np.frombuffer(block, array.dtype).reshape(array.shape)[...] = array
     return block, False
 
