@@ -1,4 +1,6 @@
 import asyncio
+import copy
+import pickle
 import queue
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -132,6 +134,16 @@ def test_a_wrong_request_is_refused_by_the_call_itself(server, model, fields, ki
     for send in (server.model(model).infer, server.model(model).async_infer, server.model(model).predict) * 2:
         with pytest.raises(kind, match=re.escape(words)):
             send(**fields)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tensor: pickle.loads(pickle.dumps(tensor))])
+@pytest.mark.parametrize("size", [0, 3, 100_000])
+def test_a_pickled_or_deep_copied_tensor_has_memory_of_its_own(duplicate, size):
+    array = np.ones(size, np.float32)
+    twin = duplicate(Tensor.from_dlpack(array))
+    array[:] = 0
+    assert np.from_dlpack(twin).tolist() == [1] * size
+    assert duplicate(Tensor.from_string_array(["a"])).to_string_array().tolist() == ["a"]
 
 
 def test_a_tensor_whose_shape_was_changed_beyond_its_memory_is_refused(server):

@@ -6,7 +6,7 @@ The paths for a GPU have not run on one: they are tested against a stand-in.
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,15 @@ class MemoryBuffer:
     @staticmethod
     def from_dlpack(owner: Any) -> "MemoryBuffer":
         return Tensor.from_dlpack(owner).memory_buffer
+
+    def __copy__(self) -> "MemoryBuffer":
+        return replace(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For pickle and deepcopy, whose result would otherwise point at the original's memory without keeping it."""
+        if self.memory_type == MemoryType.GPU:
+            raise UnsupportedError("a tensor on a GPU cannot be pickled or deep-copied; call to_host first")
+        return MemoryBuffer.from_dlpack, (array_at(self.data_ptr, (self.size,), _BYTE, self.owner),)
 
 
 @dataclass(slots=True)
