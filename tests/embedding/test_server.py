@@ -67,7 +67,7 @@ def test_use_before_start_and_after_stop_is_an_error(repository, isolation):
     with pytest.raises(InvalidArgumentError, match="not started"):
         server.model("twice")
     with server.start(wait_until_ready=True):
-        assert server.model("twice").predict(ONE)["Y"] == [2]
+        assert server.model("twice").predict(ONE)["Y"] == model.predict(ONE)["Y"] == [2]
     model = use = None
     gc.collect()
     assert (kept == 2).all()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from despina.api.enums import ModelBatchFlag, ModelTxnPropertyFlag
 from despina.api.errors import InvalidArgumentError, public, translated
+from despina.api.host import Host
 from despina.api.requests import InferenceRequest, encode
 from despina.api.responses import AsyncResponseIterator, Inbox, ResponseIterator, as_arrays
 from despina.core.errors import Code, ServingError, quote
@@ -25,7 +26,7 @@ class Model:
         self, server: "Server", name: str, version: int = -1, state: str | None = None, reason: str | None = None
     ) -> None:
         self._server = server  # which stops when nothing refers to it
-        self._host = server._running_host()
+        self._first_host = server._running_host()
         if not (isinstance(name, str) and re.fullmatch(r"-1|[0-9]{1,18}", str(version))):
             given = f"{quote(name)} and {quote(version)}"
             raise InvalidArgumentError(f"a model's name is a string, and its version a number or -1; got {given}")
@@ -33,6 +34,11 @@ class Model:
         self.state = state
         self.reason = reason
         self._versions: dict[str, Model] = {}
+
+    @property
+    def _host(self) -> Host:
+        """The server may have been started again. While it is stopped, the first one says so."""
+        return self._server._host or self._first_host
 
     def predict(self, inputs: dict[str, Any], **options: Any) -> dict[str, Array]:
         """Waits for the one response, and returns its outputs. `options` are the other fields of a request."""
@@ -117,9 +123,10 @@ class Model:
     def _submit(self, inputs: dict[str, Any], options: dict[str, Any]) -> Inbox:
         if options and (unfit := options.keys() & {"response_queue", "output_memory_type"}):
             raise TypeError(f"predict returns NumPy arrays, so it takes no {min(unfit)}; use infer")
+        host = self._host
         try:
-            encoded = encode(self._host, self._key(), InferenceRequest(self, inputs=inputs, **options))
-            inbox = Inbox(self._host, encoded, streams=False)
+            encoded = encode(host, self._key(), InferenceRequest(self, inputs=inputs, **options))
+            inbox = Inbox(host, encoded, streams=False)
             inbox.submit()
         except ServingError as error:
             raise public(error) from None
@@ -132,9 +139,9 @@ class Model:
             request = InferenceRequest(self, **fields)
         elif type(request) is not InferenceRequest or fields:
             raise InvalidArgumentError("give either an InferenceRequest, or its fields by name: infer(inputs={...})")
-        model = request.model
+        model, host = request.model, request.model._host
         try:
-            inbox = Inbox(model._host, encode(model._host, model._key(), request), streams=True)
+            inbox = Inbox(host, encode(host, model._key(), request), streams=True)
             return kind(model, request, inbox, raise_on_error)
         except ServingError as error:
             raise public(error) from None
