@@ -103,6 +103,14 @@ def test_every_caller_gets_an_ending_when_the_server_stops_under_them(start, iso
         assert len(list(outcomes)) == 8
 
 
+def test_an_argument_of_the_wrong_kind_is_named(start):
+    server = start("twice")
+    with pytest.raises(InvalidArgumentError, match="outputs a list"):
+        server.model("twice").predict(ONE, outputs=3)
+    with pytest.raises(InvalidArgumentError, match="must be a dict, got str"):
+        server.load("twice", "{}")
+
+
 def test_models_load_and_unload(start):
     server = start()
     assert server.models(exclude_not_ready=True) == {}

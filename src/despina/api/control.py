@@ -14,6 +14,8 @@ _PROGRAM = replace(PLAIN, may_upload=True)
 
 
 def load(host: Host, name: str, parameters: Mapping[str, object]) -> None:
+    if not isinstance(parameters, Mapping):
+        raise invalid(f"the parameters of a load must be a dict, got {type(parameters).__name__}")
     host.run(host.engine.load, _PROGRAM, name, *load_arguments(parameters, _file))
 
 

@@ -67,12 +67,12 @@ def encode(host: Host, model: tuple[str, str], request: InferenceRequest) -> tup
             shares_inputs |= is_shared
         inputs.append((name, datatype.name, shape))
     terms = request.flags, request.correlation_id or 0, request.priority, request.timeout
-    outputs = (request.outputs,) if type(request.outputs) is str else tuple(request.outputs)
     try:
+        outputs = (request.outputs,) if type(request.outputs) is str else tuple(request.outputs)
         header = header_for(model, tuple(inputs), outputs, terms, request.parameters or {}, shares_inputs)
         return header, request.request_id.encode() if request.request_id else b"", buffers
     except (TypeError, AttributeError, UnicodeEncodeError) as error:
-        expected = "request_id is a string, parameters a dict, and flags, priority and timeout are whole numbers"
+        expected = "request_id is a string, outputs a list, parameters a dict, and the others are whole numbers"
         raise invalid(f"the request has a value of the wrong kind ({error}); {expected}") from None
 
 
