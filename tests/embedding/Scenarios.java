@@ -141,6 +141,15 @@ public class Scenarios {
     fails(Code.CANCELLED, "interrupted", () -> server.infer(endless));
     same(Thread.interrupted(), true);
     same(answer(floats("twice", 1)), 2f); // so all three were cancelled
+
+    // More stages wait for a response than the library has threads.
+    CompletableFuture<Response> holdUp = server.inferAsync(endless);
+    List<CompletableFuture<Float>> chains = new ArrayList<>();
+    for (int i = 0; i < 300; i++) {
+      chains.add(server.inferAsync(floats("twice", 1)).thenApply(first -> answer(floats("twice", 2))));
+    }
+    holdUp.cancel(false);
+    chains.forEach(chain -> same(chain.orTimeout(30, TimeUnit.SECONDS).join(), 4f));
   }
 
   static void streams() throws Exception {

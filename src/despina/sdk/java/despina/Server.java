@@ -8,6 +8,8 @@ import despina.DespinaException.Code;
 import java.nio.file.Path;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ExecutionException;
+import java.util.concurrent.Executor;
+import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.BiFunction;
@@ -18,6 +20,12 @@ import java.util.stream.StreamSupport;
 /** An inference server inside this program. Any thread may use it. Failures are {@link DespinaException}s. */
 public final class Server implements AutoCloseable {
   private static final long NEWEST = -1;
+  // A future's stages may wait for other responses, so they must not use up the threads that bring those.
+  private static final Executor COMPLETER = Executors.newCachedThreadPool(work -> {
+    Thread thread = new Thread(work, "despina futures");
+    thread.setDaemon(true);
+    return thread;
+  });
 
   private final Pointer handle;
   private final AtomicBoolean isClosed = new AtomicBoolean();
@@ -44,7 +52,7 @@ public final class Server implements AutoCloseable {
 
   /** Waits for the one response. An interrupt cancels the request. */
   public Response infer(Request request) {
-    CompletableFuture<Response> response = inferAsync(request);
+    CompletableFuture<Response> response = send(request, Runnable::run);
     try {
       return response.get();
     } catch (ExecutionException failure) {
@@ -57,7 +65,11 @@ public final class Server implements AutoCloseable {
 
   /** Every failure is in the future. Cancelling that cancels the request, and so does its {@code orTimeout}. */
   public CompletableFuture<Response> inferAsync(Request request) {
-    SingleResponse future = new SingleResponse(request.model);
+    return send(request, COMPLETER);
+  }
+
+  private CompletableFuture<Response> send(Request request, Executor completer) {
+    SingleResponse future = new SingleResponse(request.model, completer);
     try {
       Call call = use(server -> new Call(server, request, future));
       future.whenComplete((response, error) -> {
@@ -180,25 +192,35 @@ public final class Server implements AutoCloseable {
   /** A decoupled model will do, if it answers exactly once. */
   private static final class SingleResponse extends CompletableFuture<Response> implements Call.Listener {
     private final String model;
+    private final Executor completer;
     private Response only;
+    private boolean hasFailed;
 
-    SingleResponse(String model) {
+    SingleResponse(String model, Executor completer) {
       this.model = model;
+      this.completer = completer;
     }
 
     @Override
     public void accept(Response response, DespinaException error, boolean isLast) {
+      if (hasFailed) {
+        return;
+      }
       boolean isSecond = response != null && only != null;
       only = response != null ? response : only;
       if (error != null) {
-        completeExceptionally(error);
+        fail(error);
       } else if (isSecond || (isLast && only == null)) {
         String sent = isSecond ? "more than one response" : "no response";
-        completeExceptionally(
-            new DespinaException(Code.UNSUPPORTED, "model '" + model + "' sent " + sent + "; use stream"));
+        fail(new DespinaException(Code.UNSUPPORTED, "model '" + model + "' sent " + sent + "; use stream"));
       } else if (isLast) {
-        complete(only);
+        completer.execute(() -> complete(only));
       }
+    }
+
+    private void fail(DespinaException error) {
+      hasFailed = true;
+      completer.execute(() -> completeExceptionally(error));
     }
   }
 }
