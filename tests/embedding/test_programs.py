@@ -123,6 +123,87 @@ def test_ctrl_c_cancels_a_call_and_harms_nothing(run_program, tmp_path):
     assert result.stdout == "[2.]\n"
 
 
+def test_a_signal_handler_may_stop_it_in_the_midst_of_a_call_or_of_stop(run_program):
+    result = run_program(
+        program("""
+        import signal
+
+        def signal_at(place, frame, event, argument):
+            places.append(frame.f_code.co_name == "post" and event == "line")
+            if places[-1] and sum(places) == place:
+                signal.raise_signal(signal.SIGTERM)
+            return lambda *arguments: signal_at(place, *arguments)
+
+        signal.alarm(20)
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        for use in (lambda: server.model("twice").predict({"X": np.float32([1])}), lambda: server.stop()):
+            for place in range(1, 6):
+                server, places = serve("twice", isolation="thread").start(), []
+                sys.settrace(lambda *arguments: signal_at(place, *arguments))
+                try:
+                    use()
+                except despina.UnavailableError:
+                    pass
+                sys.settrace(None)
+                print(sum(places) >= place)
+                server.stop()
+        """)
+    )
+    assert result.stdout.split() == ["True"] * 10
+
+
+def test_a_finalizer_may_stop_it_on_the_servers_own_thread(run_program):
+    result = run_program(
+        program("""
+        import gc, signal
+
+        class App:
+            def __del__(self):
+                try:
+                    self.server.ready()
+                except despina.UnavailableError as error:
+                    print(error)
+                self.server.stop()
+
+        signal.alarm(20)
+        gc.disable()
+        app = App()
+        app.cycle, app.server = app, serve("twice", isolation="thread").start()
+        host = app.server._running_host()
+        del app
+        host.post(gc.collect)
+        while host.is_serving:
+            time.sleep(0.01)
+        """)
+    )
+    assert "on its own thread" in result.stdout
+
+
+def test_a_forked_child_cannot_write_into_its_parents_tensors(run_program):
+    result = run_program(
+        program("""
+        with serve("twice") as server:
+            model, sevens = server.model("twice"), np.full(2**16, 7, np.float32)
+            readable, writable = os.pipe()
+            if not os.fork():
+                os.close(writable)
+                os.read(readable, 1)
+                for use in (lambda: model.predict({"X": sevens}), lambda: server.empty(2**16, np.float32).fill(7)):
+                    try:
+                        use()
+                    except despina.UnavailableError:
+                        print("refused")
+                sys.exit()
+            ones = server.empty(2**16, np.float32)
+            ones.fill(1)
+            os.close(writable)
+            os.wait()
+            print(ones.max())
+        """)
+    )
+    assert result.stdout.split() == ["refused", "refused", "1.0"]
+
+
 def test_a_forked_child_is_told_and_its_exit_harms_nothing(run_program):
     result = run_program(
         program("""

@@ -67,7 +67,7 @@ def test_use_before_start_and_after_stop_is_an_error(repository, isolation):
     with pytest.raises(InvalidArgumentError, match="not started"):
         server.model("twice")
     with server.start(wait_until_ready=True):
-        assert server.model("twice").predict(ONE)["Y"] == [2]
+        assert server.model("twice").predict(ONE)["Y"] == model.predict(ONE)["Y"] == [2]
     model = use = None
     gc.collect()
     assert (kept == 2).all()
@@ -101,6 +101,14 @@ def test_every_caller_gets_an_ending_when_the_server_stops_under_them(start, iso
         wait_for(lambda: len(answered) > 100)
         server.stop()
         assert len(list(outcomes)) == 8
+
+
+def test_an_argument_of_the_wrong_kind_is_named(start):
+    server = start("twice")
+    with pytest.raises(InvalidArgumentError, match="outputs a list"):
+        server.model("twice").predict(ONE, outputs=3)
+    with pytest.raises(InvalidArgumentError, match="must be a dict, got str"):
+        server.load("twice", "{}")
 
 
 def test_models_load_and_unload(start):
