@@ -32,6 +32,7 @@ CONFIGS = {
     # These cannot run together.
     "gemma2": _DECODER | {"sliding_window": 7},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.4},
     "bart": _BART | {"d_model": 32, "init_std": 0.4, "forced_eos_token_id": EOS},
 }
 

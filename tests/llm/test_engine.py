@@ -68,7 +68,7 @@ def load_tiny(folder, kind="llama", generation=None, **options):
 def test_greedy_tokens_are_those_of_generate_in_chunks_in_a_batch_and_after_preemption(kind, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "despina"):
         loaded = load_tiny(tmp_path, kind, {"eos_token_id": None}, max_num_batched_tokens=13)
-    assert ("take turns" in caplog.text) == (kind in ("gemma2", "bloom", "bart"))
+    assert ("take turns" in caplog.text) == (kind in ("gemma2", "bloom", "mamba", "bart"))
     object.__setattr__(loaded.limits, "cached_tokens", 230)
 
     generations, preemptions = run(loaded, *((each, Parameters(max_tokens=90)) for each in PROMPTS))
@@ -90,6 +90,13 @@ def test_the_models_generation_config_counts_as_in_generate(kind, generation, tm
         load_tiny(tmp_path, kind, generation), *((each, Parameters(max_tokens=30)) for each in PROMPTS)
     )
     assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 30) for each in PROMPTS]
+
+
+def test_weights_are_laid_out_for_the_cpu_unless_the_model_reads_them_itself(tmp_path):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    models = [load_tiny(tmp_path / kind, kind).runner._model for kind in ("llama", "mamba")]
+    assert [each.lm_head.weight.is_mkldnn for each in models] == [True, False]
 
 
 def test_a_models_own_16_bits_still_run_together(tmp_path, caplog):

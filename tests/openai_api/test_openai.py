@@ -10,6 +10,8 @@ from tests.llm.models import byte_tokenizer, generated_text, llm_model, save_tin
 from tests.support.models import python_model, write_model
 from tests.support.server import wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client says so of completions
+
 KEY = "secret"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 CHAT = "[system]Be brief.[user]Hi[assistant]"
@@ -59,7 +61,9 @@ ensemble_scheduling { step {
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("weights"), "llama", max_position_embeddings=50_000)
+    return save_tiny(
+        tmp_path_factory.mktemp("weights"), "llama", {"eos_token_id": None}, max_position_embeddings=50_000
+    )
 
 
 @pytest.fixture(scope="module")

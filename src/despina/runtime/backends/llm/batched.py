@@ -17,7 +17,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
 from despina.core.log import logger
-from despina.runtime.backends.llm.runner import Runner, SeparateRunner, Step
+from despina.runtime.backends.llm.runner import Runner, Step
+from despina.runtime.backends.llm.trial import Trial, Unfit
 
 _NAME = "despina"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -26,16 +27,12 @@ _OTHER_ATTENTIONS = ("softcap", "s_aux", "alibi")  # arguments that change what 
 _current = threading.local()  # `attend`, during a pass
 
 
-class _Unfit(Exception):
-    """Why a model's sequences cannot run together."""
-
-
 def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[torch.Tensor, None]:
     attend = getattr(_current, "attend", None)
     if attend is None:  # an encoder
         return sdpa_attention_forward(module, query, key, value, mask, **options)  # type: ignore[no-any-return]
     if unknown := [name for name in _OTHER_ATTENTIONS if options.get(name) is not None]:
-        raise _Unfit(f"its attention has {unknown[0]}")
+        raise Unfit(f"its attention has {unknown[0]}")
     return attend(module, query, key, value, options), None
 
 
@@ -154,25 +151,18 @@ class _T5Runner:
         return _forward(model, attend, decoder_input_ids=ids, encoder_outputs=BaseModelOutput(encoded))[:, 0]
 
 
-def batched_runner(model: Any, plain: SeparateRunner) -> Runner:
+def batched_runner(model: Any, plain: Runner, trial: Trial) -> Runner:
     """`plain`, with a warning, unless a trial shows that the model gives the same logits both ways."""
     original = model.config._attn_implementation
-    expected = _trial(plain, plain)
     try:
         runner = _candidate(model)
         _use_attention(model, _NAME)
-        actual = _trial(runner, plain)
-        tolerance = 1e-3 if model.dtype == torch.float32 else 0.1
-        if (
-            actual.shape != expected.shape
-            or not (actual - expected).norm() <= tolerance * (expected - expected.mean()).norm()
-        ):
-            raise _Unfit("its results would change")
+        trial.check(runner)
         if isinstance(runner, _DecoderRunner) and _has_window(model.config.get_text_config()) and not runner.saw_window:
-            raise _Unfit("its attention is not told of its sliding window")
+            raise Unfit("its attention is not told of its sliding window")
     except Exception as error:
         _use_attention(model, original)
-        why = error if isinstance(error, _Unfit) else repr(error)
+        why = error if isinstance(error, Unfit) else repr(error)
         logger.warning(
             "this model's requests take turns at each step, and so gain nothing from running together: %s", why
         )
@@ -184,14 +174,14 @@ def _candidate(model: Any) -> Runner:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         if not any(hasattr(module, "compute_bias") for module in model.modules()):
-            raise _Unfit("its decoder cannot be given a position for each row")
+            raise Unfit("its decoder cannot be given a position for each row")
         return _T5Runner(model)
     if not model.is_backend_compatible():
-        raise _Unfit("its attention cannot be replaced")
+        raise Unfit("its attention cannot be replaced")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise _Unfit(f"it has layers of the type {min(others)}")
+        raise Unfit(f"it has layers of the type {min(others)}")
     if "longrope" in str(getattr(config, "rope_parameters", "")):
-        raise _Unfit("its positions are scaled by the longest sequence")
+        raise Unfit("its positions are scaled by the longest sequence")
     return _DecoderRunner(model)
 
 
@@ -205,17 +195,3 @@ def _use_attention(model: Any, name: str) -> None:
     for module in model.modules():
         if hasattr(module, "set_attn_implementation"):
             module.config._attn_implementation = name
-
-
-def _trial(runner: Runner, plain: SeparateRunner) -> torch.Tensor:
-    """The logits of two sequences, of which the second joins late."""
-    sequences = [plain.sample([11, 7, 23, 5, 13]), plain.sample([17, 3, 19])]
-    logits = {}
-    for number in range(4):
-        step = [(each, len(each.tokens) - each.done) for each in sequences[: number + 1]]
-        for group in runner.groups(step):
-            for (sequence, _), row in zip(group, runner.run(group), strict=True):
-                logits[number, sequences.index(sequence)] = row.float()
-                sequence.done = len(sequence.tokens)
-                sequence.tokens.append(8 + number)
-    return torch.stack([logits[key] for key in sorted(logits)])

@@ -16,10 +16,12 @@ from despina.core.limits import MIB
 from despina.core.log import logger
 from despina.core.machine import usable_memory
 from despina.runtime.backends.llm.batched import batched_runner
+from despina.runtime.backends.llm.cpu_weights import prepack
 from despina.runtime.backends.llm.hub import locate
 from despina.runtime.backends.llm.options import Options
 from despina.runtime.backends.llm.runner import Runner, SeparateRunner
 from despina.runtime.backends.llm.scheduler import GROWTH, Limits
+from despina.runtime.backends.llm.trial import Trial
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _SHARE_OF_MEMORY = 1 / 8  # of the machine's
@@ -66,13 +68,17 @@ def load(options: Options, folder: Path, device: torch.device, sharing: int) -> 
     first_token = _first_token(model) if config.is_encoder_decoder else None
     with torch.inference_mode():
         plain = SeparateRunner(model, first_token)
-        runner = batched_runner(model, plain)
+        trial = Trial(plain, model.dtype)
+        runner = batched_runner(model, plain, trial)
+        prepack(model, runner, trial)
     budget = options.kv_cache_memory_bytes or int(_default_budget(device) / sharing)
     limits = Limits(
         options.max_num_seqs,
         options.max_num_batched_tokens or _STEP_TOKENS[device.type],
         budget // plain.token_bytes,
         runner.longest_chunk,
+        # A recurrent layer may take several tokens for the start of a sequence, and forget its state.
+        splits_prompts=not getattr(model, "_is_stateful", False),
     )
     context = _context(options, config.get_text_config(), tokenizer, limits)
     logger.info(

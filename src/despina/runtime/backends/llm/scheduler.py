@@ -13,6 +13,7 @@ class Limits:
     step_tokens: int
     cached_tokens: int  # in all
     chunk: int  # the most tokens of one sequence in a step
+    splits_prompts: bool = True
 
 
 @dataclass(eq=False)
@@ -64,7 +65,8 @@ class Scheduler(Generic[S]):
         generating = {each for each, _ in steps}
         for sequence in self.running:
             if left > 0 and sequence not in generating:
-                count = min(len(sequence.tokens) - sequence.done, left, self._limits.chunk)
+                count = min(len(sequence.tokens) - sequence.done, self._limits.chunk)
+                count = min(count, left) if self._limits.splits_prompts else count
                 steps.append((sequence, count))
                 left -= count + (0 if sequence.done else len(sequence.source))
         return steps

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
-_LONGEST_WAIT = 16  # tokens; no character has so many bytes, so by then they really are not UTF-8
+_MOST_SILENT = 16  # tokens without text that are kept, each to be decoded again
 
 
 class Detokenizer:
@@ -18,8 +18,7 @@ class Detokenizer:
         """Nothing, while a character's bytes are still coming."""
         self._window.append(token)
         text = self._decode(self._window)
-        is_unfinished = text.endswith(_UNFINISHED) and len(self._window) - self._given < _LONGEST_WAIT
-        return "" if is_unfinished else self._take(text)
+        return "" if text.endswith(_UNFINISHED) else self._take(text)
 
     def rest(self) -> str:
         return self._take(self._decode(self._window))
@@ -29,7 +28,7 @@ class Detokenizer:
         if new:
             del self._window[: self._given]
             self._before = self._decode(self._window)
-        elif len(self._window) - self._given >= _LONGEST_WAIT:  # special tokens, which have no text
+        elif len(self._window) - self._given >= _MOST_SILENT:
             del self._window[self._given :]
         self._given = len(self._window) if new else self._given
         return new

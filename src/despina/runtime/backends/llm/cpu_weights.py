@@ -1,0 +1,40 @@
+"""Lays out a model's weights for oneDNN, as `torch.compile` would, but without needing a compiler.
+
+With the few rows of a step, PyTorch's usual matrix product spends much of its time rearranging the weights anew.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from despina.core.log import logger
+from despina.runtime.backends.llm.runner import Runner
+from despina.runtime.backends.llm.trial import Trial
+
+_USUAL_ROWS = 16
+
+
+def prepack(model: Any, runner: Runner, trial: Trial) -> None:
+    """Leaves the model as it was if this PyTorch cannot, or if the model reads a layer's weights by itself."""
+    if model.device.type != "cpu" or model.dtype != torch.float32:
+        return
+    layers = [module for module in model.modules() if type(module) is torch.nn.Linear]
+    try:
+        for layer in layers:
+            _set_weight(layer, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS))
+            layer.forward = functools.partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+        trial.check(runner)
+    except Exception as error:
+        logger.debug("the weights keep their usual layout: %r", error)
+        for layer in layers:
+            vars(layer).pop("forward", None)
+            _set_weight(layer, layer.weight.to_dense())
+
+
+def _set_weight(layer: torch.nn.Linear, weight: torch.Tensor) -> None:
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+
+
+def _linear(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")

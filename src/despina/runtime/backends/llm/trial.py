@@ -1,0 +1,37 @@
+"""Shows at the load whether a faster way to run a model gives its results. No list could cover every architecture."""
+
+import torch
+
+from despina.runtime.backends.llm.runner import Runner, SeparateRunner
+
+
+class Unfit(Exception):
+    """Why a way does not suit a model."""
+
+
+class Trial:
+    """Made while the model is still as transformers has loaded it."""
+
+    def __init__(self, plain: SeparateRunner, dtype: torch.dtype) -> None:
+        self._plain = plain
+        self._tolerance = 1e-3 if dtype == torch.float32 else 0.1
+        self._expected = self._logits(plain)
+
+    def check(self, runner: Runner) -> None:
+        actual, expected = self._logits(runner), self._expected
+        spread = (expected - expected.mean()).norm()
+        if actual.shape != expected.shape or not (actual - expected).norm() <= self._tolerance * spread:
+            raise Unfit("its results would change")
+
+    def _logits(self, runner: Runner) -> torch.Tensor:
+        """Of two sequences, of which the second joins late."""
+        sequences = [self._plain.sample([11, 7, 23, 5, 13]), self._plain.sample([17, 3, 19])]
+        logits = {}
+        for number in range(3):
+            step = [(each, len(each.tokens) - each.done) for each in sequences[: number + 1]]
+            for group in runner.groups(step):
+                for (sequence, _), row in zip(group, runner.run(group), strict=True):
+                    logits[number, sequences.index(sequence)] = row.float()
+                    sequence.done = len(sequence.tokens)
+                    sequence.tokens.append(8 + number)
+        return torch.stack([logits[key] for key in sorted(logits)])
