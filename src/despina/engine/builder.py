@@ -38,7 +38,7 @@ class Builder:
         self._catalog = catalog
         self._context = context
         self._infer = infer
-        self._cpus = usable_cpus()
+        self._cpus = options.cpus or usable_cpus()
         self.environments = Environments()
         self.cache = ResponseCache(options)
         self.rate_limits = RateLimits(options.rate_limit, options.rate_limit_resources)

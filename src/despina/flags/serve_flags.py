@@ -102,6 +102,7 @@ def _engine(
         namespacing=flags.model_namespacing,
         allow_model_upload=flags.allow_model_upload,
         allow_client_shm=flags.allow_client_shm,
+        cpus=flags.cpus or 0,
         isolation=flags.isolation,
         gpu_isolation=flags.gpu_isolation,
         max_queue_seconds=flags.max_queue_seconds,
@@ -165,6 +166,7 @@ def _make_parser() -> _Parser:
     add = group(parser, "server")
     add("id", str, "triton", "the name in the server's metadata", "NAME")
     add("isolation", choice("process", "thread"), "process", "thread runs the models in this process", "KIND")
+    add("cpus", integer(1, 65536), None, "how many CPUs to size the models' thread pools for (default: all usable)")
     add("exit-on-error", boolean, True, "exit if a model fails to load")
     add("strict-readiness", boolean, True, "be ready only while all models are")
     add("exit-timeout-secs", integer(0), 30, "how long requests may take to finish after SIGTERM")

@@ -1,0 +1,1 @@
+"""Running on a platform: what its environment means, and Ray Serve."""
