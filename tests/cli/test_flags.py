@@ -9,7 +9,7 @@ from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.log import LogSettings
 from despina.engine.options import LocalCacheOptions, RedisOptions
 from despina.flags.serve_flags import parse
-from despina.flags.triton_flags import NO_EFFECT, REFUSED
+from despina.flags.triton_flags import NO_EFFECT
 from despina.frontends.endpoints import Address
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
@@ -69,17 +69,11 @@ def refusal(capsys):
     return refuse
 
 
-@pytest.mark.parametrize("flag", sorted(VALUES.keys() - REFUSED.keys() - NOT_ALONE))
+@pytest.mark.parametrize("flag", sorted(VALUES.keys() - NOT_ALONE))
 def test_each_of_tritons_flags_works_or_gets_one_warning(flag):
     parsed = options("--rate-limit=execution_count", f"--{flag}", VALUES[flag])
     assert parsed == options("--rate-limit=execution_count", f"--{flag}={VALUES[flag]}")
     assert parsed.warnings == ((f"--{flag} has no effect: {NO_EFFECT[flag]}",) if flag in NO_EFFECT else ())
-
-
-@pytest.mark.parametrize("flag", REFUSED)
-def test_a_flag_whose_absence_would_matter_is_refused_with_a_way_forward(refusal, flag):
-    message = refusal("--model-repository=models", f"--{flag}={VALUES[flag]}")
-    assert f"--{flag} is not supported in this version; {REFUSED[flag]}" in message
 
 
 @pytest.mark.parametrize("flag", ["--grpc-use-ssl=0", "--allow-sagemaker=FALSE", "--rate-limit=off"])
@@ -209,7 +203,6 @@ def documented(heading):
 
 def test_the_manual_lists_the_flags_that_the_code_does(capsys):
     assert documented("Flags with no effect") == NO_EFFECT.keys()
-    assert documented("Flags that are refused") == REFUSED.keys()
     with pytest.raises(SystemExit, match="0"):
         parse(["--help"])
     shown = set(re.findall(r"(?:^  |, )--([a-z0-9-]+)", capsys.readouterr().out, re.MULTILINE))

@@ -30,8 +30,8 @@ from despina.runtime import scope
 T = TypeVar("T")
 
 _LEAST_FINALIZE_SECONDS = 1.0
-# As in Triton's library, it is the program that says when to poll.
-_DEFAULT_FLAGS = ("--repository-poll-secs=0",)
+# As in Triton's library, it is the program that says when to poll, and which ports to open.
+_DEFAULT_FLAGS = ("--repository-poll-secs=0", "--allow-vertex-ai=false")
 
 _running: "set[Host]" = set()
 _logging: "list[Host]" = []  # those that have asked for a log, of which a process has one: the last one's

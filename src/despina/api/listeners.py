@@ -15,7 +15,7 @@ from despina.frontends.endpoints import EndpointOptions, Endpoints
 
 L = TypeVar("L", bound="_Listener")
 
-_PROTOCOLS = ("http", "grpc", "metrics")
+_PROTOCOLS = ("http", "grpc", "metrics", "sagemaker", "vertex-ai")
 
 
 def _flag(name: str) -> Any:

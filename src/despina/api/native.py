@@ -10,7 +10,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +26,7 @@ from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, ResponseHeader
 from despina.core.tensors import Shape
 from despina.engine.context import PLAIN
+from despina.repository.stores.location import locate
 from despina.runtime.gpu import driver
 from despina.runtime.gpu.arrays import GpuArray, array_at
 
@@ -143,10 +143,10 @@ class Server:
     def add_repository(self, path: bytes, names: dict[str, object]) -> None:
         if not all(isinstance(name, str) for name in names.values()):
             raise invalid(f"a name mapping takes string parameters, got {quote(names)}")
-        self._host.run(self._engine.add_repository, PLAIN, Path(os.fsdecode(path)), names)
+        self._host.run(self._engine.add_repository, PLAIN, locate(os.fsdecode(path)), names)
 
     def remove_repository(self, path: bytes) -> None:
-        self._host.run(self._engine.remove_repository, PLAIN, Path(os.fsdecode(path)))
+        self._host.run(self._engine.remove_repository, PLAIN, locate(os.fsdecode(path)))
 
     def prepare(
         self,

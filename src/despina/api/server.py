@@ -5,13 +5,11 @@ import dataclasses
 import functools
 import math
 import operator
-import os
 import re
 import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +23,8 @@ from despina.api.options import OPTION_NAMES, OPTION_OF_FLAG, Options, PathLike,
 from despina.core.errors import ServingError, quote, suggestion
 from despina.core.tensors import Array
 from despina.engine.context import PLAIN
+from despina.repository.repositories import Place
+from despina.repository.stores.location import locate
 
 _FLAG = re.compile(r"(?:argument )?--([a-z-]+)(?:/--[a-z-]+)?(?: DIR)?")
 
@@ -146,10 +146,10 @@ class Server:
         self, repository_path: PathLike, name_mapping: Mapping[str, str] | None = None
     ) -> None:
         """In explicit mode. `name_mapping` gives the models of some of its folders other names."""
-        self._ask("add_repository", Path(os.fspath(repository_path)), name_mapping or {})
+        self._ask("add_repository", _located(repository_path), name_mapping or {})
 
     def unregister_model_repository(self, repository_path: PathLike) -> None:
-        self._ask("remove_repository", Path(os.fspath(repository_path)))
+        self._ask("remove_repository", _located(repository_path))
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
         """Like `numpy.empty`, in memory that this server's worker processes can read without a copy."""
@@ -183,3 +183,8 @@ def _wait_for(condition: Callable[[], bool], interval: float, timeout: float | N
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(interval)
     return holds
+
+
+def _located(repository: PathLike) -> Place:
+    with translated():
+        return locate(repository)

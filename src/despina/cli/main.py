@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import despina
 from despina.core.errors import quote
 
-_COMMANDS = ("serve", "sdk")
+_COMMANDS = ("serve", "sagemaker", "sdk")
 _USAGE = """\
 usage: despina COMMAND [arguments]
 
@@ -15,6 +15,7 @@ An inference server for Triton model repositories.
 
 commands:
   serve      serve models over HTTP and gRPC: despina serve --model-repository DIR
+  sagemaker  serve inside a SageMaker container, as its variables say
   sdk        build the library that embeds the server in C, C++ and Java programs
 
 `despina COMMAND --help` describes each.

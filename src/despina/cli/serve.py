@@ -26,7 +26,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # requests in flight alone would pass the
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = parse(arguments)
+    return run(parse(arguments))
+
+
+def run(options: ServeOptions) -> int:
     try:
         log.configure(options.engine.log, scope.label_if_any)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from despina.core.errors import Code, ServingError, invalid, listing, quote, suggestion
 from despina.engine.model import Model
@@ -26,6 +27,7 @@ class Entry:
     notes: dict[int | None, str] = field(default_factory=dict)  # the same, where the server is no less ready for it
     origin: Origin | None = None  # of its latest load, until it is unloaded
     is_loading: bool = False
+    is_private: bool = False  # a part of an archive, which only the models of its namespace can see
     is_explicit: bool = False  # asked for by name, rather than as a part of another
 
     @property
@@ -35,6 +37,12 @@ class Entry:
     @property
     def override(self) -> Override | None:
         return self.origin.override if self.origin else None
+
+    def folders_in_use(self) -> set[Path]:
+        """Those that its models run from, or that a load may be reading."""
+        folders = {model.origin.folder for model in (*self.versions.values(), *self.retiring)}
+        is_read = self.is_loading or self.origin
+        return folders | {directory.path for directory in self.directories if is_read}
 
     def rows(self) -> list[dict[str, str]]:
         """For the repository's index."""
@@ -75,11 +83,13 @@ class Catalog:
     def models_and_retiring(self) -> list[Model]:
         return [model for entry in self for model in (*entry.versions.values(), *entry.retiring)]
 
-    def named(self, name: str) -> list[Entry]:
-        return list(self._entries.get(name, {}).values())
+    def named(self, name: str, namespace: str | None = None) -> list[Entry]:
+        """Those that can be seen from `namespace`. Clients have none."""
+        entries = self._entries.get(name, {}).values()
+        return [entry for entry in entries if not entry.is_private or entry.namespace == namespace]
 
     def suggest(self, name: str) -> str:
-        return suggestion(name, [other for other in self._entries if other != name])
+        return suggestion(name, [other for other in self._entries if other != name and self.named(other)])
 
     def add(self, name: str, namespace: str = "") -> Entry:
         return self._entries.setdefault(name, {}).setdefault(namespace, Entry(name, namespace))
@@ -89,7 +99,9 @@ class Catalog:
         for entry in self:
             entry.directories = []
         for directory in directories:
-            self.add(directory.name, str(directory.path.parent) * self._namespacing).directories.append(directory)
+            entry = self.add(directory.name, directory.namespace if self._namespacing or directory.sealed else "")
+            entry.directories.append(directory)
+            entry.is_private = directory.sealed == "part"
         for entry in self:
             if not (entry.directories or entry.origin or entry.failures or entry.retiring or entry.is_loading):
                 del self._entries[entry.name][entry.namespace]
@@ -103,12 +115,13 @@ class Catalog:
             return None
         if namespace in by_namespace:
             return by_namespace[namespace]
-        loaded = [entry for entry in by_namespace.values() if entry.versions or entry.is_loading]
+        visible = self.named(name)
+        loaded = [entry for entry in visible if entry.versions or entry.is_loading]
         if len(loaded) > 1:
             places = listing(entry.namespace for entry in loaded)
             problem = f"There are {len(loaded)} identifiers of model {quote(name)}, in the repositories {places}"
             raise invalid(f"{problem}; only the models beside one can call it, so give this one a name of its own")
-        return loaded[0] if loaded else next(iter(by_namespace.values()))
+        return loaded[0] if loaded else next(iter(visible), None)
 
     def find(self, name: str, version: str, namespace: str | None = None) -> Model:
         """The model that is serving under that name. An empty version means the highest."""

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from despina.core.errors import Code, ServingError, invalid, listing, quote
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.engine.archives import Archives
 from despina.engine.catalog import Catalog, Entry
 from despina.engine.loader import Loader
 from despina.engine.options import EngineOptions
 from despina.engine.polling import Poller
-from despina.repository.layout import check_new_repository, find_renamed_models, root_of, write_llms
+from despina.repository.layout import write_llms
 from despina.repository.overrides import Override
+from despina.repository.repositories import Place, Repositories
 from despina.workers.worker import Worker
 
 
@@ -23,27 +25,25 @@ class ModelControl:
         self._catalog = catalog
         self._loader = loader
         self.jobs = loader.jobs
+        loader.on_settled = self._free_downloads
         self._poller = Poller(catalog, loader, self.scan)
         self._polling: asyncio.Task[None] | None = None
         self._generated: tempfile.TemporaryDirectory[str] | None = None  # the repository of --llm
         self._scanning = asyncio.Lock()
-        self._repositories: dict[Path, Mapping[str, str]] = {root_of(path): {} for path in options.repositories}
+        self._repositories = Repositories(follows=options.control_mode == "poll")
+        self.archives = Archives(catalog, loader, self._scan_what_answers)
 
     async def start(self) -> None:
         """Raises ServingError if a repository is unusable. A model's own failure goes into its entry."""
-        options, catalog = self._options, self._catalog
+        options = self._options
+        self._repositories.add_unchecked(options.repositories)
         if options.llms:
             self._generated = tempfile.TemporaryDirectory(prefix="despina-llm-")
-            self._repositories[write_llms(Path(self._generated.name), options.llms)] = {}
+            self._repositories.add_unchecked([write_llms(Path(self._generated.name), options.llms)])
         await self.scan()
         if options.control_mode == "poll":
             await self._poller.note_start()
-        names = options.startup_models
-        for entry in (
-            catalog
-            if names is None
-            else [e for name in sorted(names) for e in catalog.named(name) or [catalog.add(name)]]
-        ):
+        for entry in self._startup_entries():
             entry.is_explicit = True
             self._loader.load(entry)
         await self.jobs.settle()
@@ -54,13 +54,18 @@ class ModelControl:
         if self._polling:
             self._polling.cancel()
 
+    def stop_transfers(self) -> None:
+        self._repositories.stop_transfers()
+
     def close(self) -> None:
+        self._repositories.close()
         if self._generated:
             self._generated.cleanup()
 
     async def scan(self) -> None:
-        async with self._scanning:
-            self._catalog.list_directories(await asyncio.to_thread(find_renamed_models, dict(self._repositories)))
+        """Raises ServingError if a repository cannot be read."""
+        if outage := await self._scan_what_answers():
+            raise outage
 
     async def poll(self) -> None:
         if self._options.control_mode != "poll":
@@ -68,18 +73,13 @@ class ModelControl:
         await self._poller.poll()
         await self.jobs.settle()
 
-    async def add_repository(self, path: Path, names: Mapping[str, str]) -> None:
-        root = root_of(path)
-        await asyncio.to_thread(check_new_repository, root, names)
-        if root in self._repositories:
-            raise ServingError(Code.ALREADY_EXISTS, f"the model repository {root} has already been registered")
-        self._repositories[root] = dict(names)
-        await self.scan()
+    async def add_repository(self, place: Place, names: Mapping[str, str]) -> None:
+        await asyncio.to_thread(self._repositories.add, place, names)
+        await self._scan_what_answers()
 
-    async def remove_repository(self, path: Path) -> None:
-        if self._repositories.pop(root_of(path), None) is None:
-            raise invalid(f"{path} is not a registered repository; those are {listing(map(str, self._repositories))}")
-        await self.scan()
+    async def remove_repository(self, place: Place) -> None:
+        self._repositories.remove(place)
+        await self._scan_what_answers()
 
     async def load(
         self,
@@ -92,9 +92,11 @@ class ModelControl:
         """Returns once the model serves as its files now are. `waiter` is a model that asks while it is loading."""
         self.require_explicit_mode()
         override = await asyncio.to_thread(Override, name, config, files) if config or files else None
-        await self.scan()
+        outage = await self._scan_what_answers()
         entries = self._entries(name, namespace)
         if not entries and not files:
+            if outage:
+                raise ServingError(outage.code, f"failed to load {quote(name)}: {outage.message}")
             problem = (
                 f"failed to poll from model repository: none has a model of that name{self._catalog.suggest(name)}"
             )
@@ -154,13 +156,29 @@ class ModelControl:
         if entry := self._catalog.entry(name, namespace):
             await self.jobs.wait_for(entry, waiter)
 
+    def _startup_entries(self) -> list[Entry]:
+        catalog, names = self._catalog, self._options.startup_models
+        if names is None:
+            return list(catalog)
+        return [entry for name in sorted(names) for entry in catalog.named(name) or [catalog.add(name)]]
+
+    async def _scan_what_answers(self) -> ServingError | None:
+        """Returns the error of an object store that did not, whose models are listed as they were."""
+        async with self._scanning:
+            directories, outage = await asyncio.to_thread(self._repositories.scan)
+            self._catalog.list_directories([*directories, *self.archives.directories()])
+        return outage
+
+    def _free_downloads(self) -> None:
+        self._repositories.keep_only({folder for entry in self._catalog for folder in entry.folders_in_use()})
+
     def _asker(self, worker: Worker, number: int) -> tuple[str, Entry | None]:
         """Its namespace, and its entry if that is waiting for it to start."""
         source, started = worker.owners[number].source, worker.owners[number].started
         return source.namespace, None if started else self._catalog.entry(source.name, source.namespace)
 
     def _entries(self, name: str, namespace: str | None) -> list[Entry]:
-        entries = self._catalog.named(name)
+        entries = self._catalog.named(name, namespace)
         return [entry for entry in entries if entry.namespace == namespace] or entries
 
     async def _unload(self, entry: Entry, dependents: bool, waiter: Entry | None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import despina
 from despina.core.arena import Heap, OwnedArena
 from despina.core.budget import Budget
-from despina.core.errors import Code, ServingError, invalid, shutting_down
+from despina.core.errors import Code, ServingError, invalid, listing, shutting_down
 from despina.core.limits import MIB
 from despina.core.memo import Memo
 from despina.core.metric_registry import Family
@@ -35,6 +35,7 @@ from despina.engine.shared_memory import SharedMemory
 from despina.engine.statistics import Failure
 from despina.engine.tracing.tracer import Tracer
 from despina.repository.model import ModelDefinition
+from despina.repository.repositories import Place
 from despina.workers.supervisor import WorkerContext
 
 _WARM_BYTES = 64 * MIB
@@ -72,6 +73,7 @@ class Engine:
         builder = Builder(options, self.catalog, workers, self.infer)
         self._loader = Loader(options, self.catalog, builder)
         self._control = ModelControl(options, self.catalog, self._loader)
+        self.archives = self._control.archives
         self.services.serve_control(self._control)
         self.services.on_worker_ended.append(builder.rate_limits.worker_ended)
         self.cache = builder.cache
@@ -107,6 +109,7 @@ class Engine:
     async def stop(self, timeout: float) -> None:
         self.serving, self.draining = False, True
         self._control.stop_polling()
+        self._control.stop_transfers()
         await self._loader.close()
         reason = shutting_down()
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models_and_retiring()))
@@ -142,7 +145,17 @@ class Engine:
     def served_models(self, context: Context) -> list[Model]:
         """The newest version of each."""
         context.require(Api.METADATA)
-        return list({model.name: model for model in self.catalog.models()}.values())
+        return list({model.name: model for model in self.catalog.models() if self.catalog.named(model.name)}.values())
+
+    def only_model(self, context: Context, fix: str) -> str:
+        """For a request that names none."""
+        context.require(Api.INFERENCE)
+        names = sorted({entry.name for entry in self.catalog if entry.versions and not entry.is_private})
+        if not (self.serving or self.draining):
+            raise ServingError(Code.UNAVAILABLE, "the models are still loading", retry_after=1)
+        if len(names) != 1:
+            raise invalid(f"the server has the models {listing(names)}; {fix}" if names else "no model is loaded")
+        return names[0]
 
     def has_route(self, header: RequestHeader) -> bool:
         """Whether requests with this header have passed their checks. May be called from any thread."""
@@ -231,15 +244,23 @@ class Engine:
         context.require(Api.MODEL_REPOSITORY)
         await self._control.poll()
 
-    async def add_repository(self, context: Context, path: Path, names: Mapping[str, str] = {}) -> None:
+    async def add_repository(self, context: Context, place: Place, names: Mapping[str, str] = {}) -> None:
         """`names` are for the models of some of its folders. An empty one hides the model."""
         self._require_control(context)
-        await self._control.add_repository(path, names)
+        await self._control.add_repository(place, names)
 
-    async def remove_repository(self, context: Context, path: Path) -> None:
+    async def remove_repository(self, context: Context, place: Place) -> None:
         """Its models that are loaded stay so."""
         self._require_control(context)
-        await self._control.remove_repository(path)
+        await self._control.remove_repository(place)
+
+    async def load_archive(self, context: Context, key: str, folder: Path, label: str, preferred: str) -> None:
+        self._require_control(context)
+        await self.archives.load(key, folder, label, preferred)
+
+    async def unload_archive(self, context: Context, key: str) -> None:
+        self._require_control(context)
+        await self.archives.unload(key)
 
     def _forget_routes(self) -> None:
         self._plans.clear()
@@ -256,7 +277,7 @@ class Engine:
         try:
             model = self.catalog.find(name, version, namespace)
         except ServingError as error:
-            if not self.catalog.named(name) or error.code is Code.INVALID_ARG:
+            if not self.catalog.named(name, namespace) or error.code is Code.INVALID_ARG:
                 raise
             return False
         return await model.is_ready()

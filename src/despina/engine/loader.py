@@ -36,10 +36,13 @@ class Loader:
         self._catalog = catalog
         self._builder = builder
         self.readings = Readings(options, builder.environments)
-        self.jobs = LoadJobs(options.parallel_loads, self.readings.review)
+        self.jobs = LoadJobs(options.parallel_loads, self._review)
         self._groups = GroupLoads(catalog, builder, lambda entry, group: self._read(entry, entry.override, group))
-        self._retirement = Retirement(catalog, options.exit_timeout_seconds, self.readings.review)
+        self._retirement = Retirement(catalog, options.exit_timeout_seconds, self._review)
         self.on_serving: Callable[[Model], None] = lambda model: None
+        self.on_settled: Callable[[], None] = lambda: (
+            None
+        )  # when a job has ended or a model stopped, and no job is left
 
     def load(self, entry: Entry, override: Override | None = None, renew_steps: bool = False) -> Job:
         """Does nothing if nothing has changed. With `renew_steps`, an ensemble's steps are looked at again too."""
@@ -86,6 +89,11 @@ class Loader:
         await self.jobs.close()
         await self._groups.close()
         self._retirement.close()
+
+    def _review(self) -> None:
+        self.readings.review()
+        if not self.jobs.latest:
+            self.on_settled()
 
     async def _load(self, entry: Entry, override: Override | None, renew_steps: bool) -> None:
         try:

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from despina.core.gpus import VISIBLE_DEVICES
 from despina.core.log import LogSettings
 from despina.engine.metrics_options import MetricsOptions
 from despina.engine.tracing.options import TraceOptions
 from despina.repository.model import ConfigOptions
+from despina.repository.repositories import Place
 from despina.scheduling.rate_limiter import Pool
 from despina.workers.nvml import installed_gpus, visible_gpus
 
@@ -41,7 +41,7 @@ class RedisOptions:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    repositories: tuple[Path, ...]
+    repositories: tuple[Place, ...]
     llms: Mapping[str, str] = field(default_factory=dict)  # Hugging Face models that need no repository, by name
     server_id: str = "triton"
     control_mode: str = "none"  # or "poll" or "explicit"

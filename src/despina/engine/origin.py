@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from despina.repository.agents import AgentRun, Material
 from despina.repository.config_json import to_json
@@ -26,6 +27,7 @@ class Origin:
     files: Snapshot  # empty where models never change
     override: Override | None
     read_at: float  # by the wall clock
+    folder: Path  # the one that was read; its agents may have given the draft another
 
     @staticmethod
     def read(
@@ -36,7 +38,7 @@ class Origin:
         agents_for: Callable[[Material], AgentRun] = AgentRun,
     ) -> "Origin":
         """Raises ServingError. `agents_for` is asked if the config names repository agents."""
-        now = time.time()
+        now, given = time.time(), directory.path
         files = take_snapshot(directory.path) if watch else {}  # first, so that a change meanwhile is seen next time
         config, report = read_written_config(directory, options, override.config if override else None)
         if config.model_repository_agents.agents:
@@ -46,7 +48,7 @@ class Origin:
             directory = replace(directory, path=folder)
             if has_own_config and not override:
                 config, report = read_written_config(directory, options)
-        return Origin(draft_model(directory, options, config, report), files, override, now)
+        return Origin(draft_model(directory, options, config, report), files, override, now, given)
 
     def change_since(self, earlier: "Origin", version: int) -> Change:
         new, old = self.draft, earlier.draft

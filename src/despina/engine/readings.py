@@ -54,6 +54,8 @@ class Readings:
         """Raises ServingError. With a `group`, the caller is only looking for its members."""
         options, reading = self._options, _Reading(entry, asyncio.current_task())
         agents_for = functools.partial(self._agents_for, reading, group)
+        if directory.fetch:
+            await asyncio.get_running_loop().run_in_executor(self._readers, directory.fetch, group)
         reading.origin = origin = await asyncio.get_running_loop().run_in_executor(
             self._readers, Origin.read, directory, override, options.config, options.control_mode != "none", agents_for
         )

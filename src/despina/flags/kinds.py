@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from despina.core.errors import quote
+from despina.core.errors import ServingError, quote
 from despina.core.parameters import parse_seconds
+from despina.repository.repositories import Place
+from despina.repository.stores.location import locate
 
 _BOOLEANS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -40,6 +42,13 @@ def folder(text: str) -> Path:
     if not text:  # an unset shell variable, which Path would take for the working directory
         raise argparse.ArgumentTypeError("expected a folder, got nothing")
     return Path(text)
+
+
+def repository(text: str) -> Place:
+    try:
+        return locate(text) if text else folder(text)
+    except ServingError as error:
+        raise argparse.ArgumentTypeError(error.message) from None
 
 
 def verbosity(text: str) -> int:

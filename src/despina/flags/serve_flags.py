@@ -12,9 +12,17 @@ from typing import NoReturn
 from despina.core.errors import quote, suggestion
 from despina.core.limits import MIB
 from despina.engine.options import EngineOptions, LocalCacheOptions, RedisOptions
-from despina.flags import access_flags, log_flags, metrics_flags, network_flags, trace_flags, triton_flags
+from despina.flags import (
+    access_flags,
+    log_flags,
+    metrics_flags,
+    network_flags,
+    platform_flags,
+    trace_flags,
+    triton_flags,
+)
 from despina.flags.cache_flags import cache_options
-from despina.flags.kinds import boolean, choice, folder, group, integer, seconds
+from despina.flags.kinds import boolean, choice, group, integer, repository, seconds
 from despina.frontends.endpoints import EndpointOptions
 from despina.repository.known_backends import LLM, ONNX, PYTHON
 from despina.repository.model import ConfigOptions
@@ -47,8 +55,8 @@ def parse(arguments: Sequence[str]) -> ServeOptions:
         sys.exit(2)
 
 
-def read(arguments: Sequence[str]) -> ServeOptions:
-    """Raises ValueError if the flags are wrong."""
+def split(arguments: Sequence[str]) -> argparse.Namespace:
+    """Each flag's value. Raises ValueError if one is wrong in itself."""
     parser = _make_parser()
     flags, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -56,20 +64,26 @@ def read(arguments: Sequence[str]) -> ServeOptions:
         if not name.startswith("-"):
             parser.error(f"unexpected argument {quote(name)}; a repository is given as --model-repository DIR")
         parser.error(f"unknown flag {quote(name)}{suggestion(name, parser._option_string_actions)}")
-    if refusal := next(triton_flags.refusals(flags), None):
-        parser.error(refusal)
-    if not (flags.model_repository or flags.llm):
-        parser.error("--model-repository DIR is required, unless a language model is named with --llm MODEL")
+    return flags
+
+
+def read(arguments: Sequence[str]) -> ServeOptions:
+    """Raises ValueError if the flags are wrong."""
+    flags = split(arguments)
+    platform_flags.complete(flags)
+    takes_archives = flags.allow_sagemaker and flags.model_control_mode == "explicit"
+    if not (flags.model_repository or flags.llm or takes_archives):
+        raise ValueError("--model-repository DIR is required, unless a language model is named with --llm MODEL")
     if len(dict(flags.llm)) < len(flags.llm):
-        parser.error("two --llm models would have one name; give each its own, as --llm NAME=MODEL")
+        raise ValueError("two --llm models would have one name; give each its own, as --llm NAME=MODEL")
     if flags.load_model and flags.model_control_mode != "explicit":
-        parser.error("--load-model needs --model-control-mode=explicit; otherwise all models are loaded")
+        raise ValueError("--load-model needs --model-control-mode=explicit; otherwise all models are loaded")
     if "*" in flags.load_model and len(flags.load_model) > 1:
-        parser.error("--load-model='*' loads all models, so it must be the only --load-model")
+        raise ValueError("--load-model='*' loads all models, so it must be the only --load-model")
     warnings = [*triton_flags.warnings(flags), *_warnings(flags)]
     engine = _engine(flags, cache_options(flags.cache_config, flags.response_cache_byte_size, warnings), warnings)
     endpoints = access_flags.apply(flags, network_flags.options(flags, warnings), warnings)
-    return ServeOptions(engine, endpoints, flags.exit_on_error, tuple(warnings))
+    return ServeOptions(engine, platform_flags.apply(flags, endpoints), flags.exit_on_error, tuple(warnings))
 
 
 def _engine(
@@ -139,11 +153,11 @@ def _make_parser() -> _Parser:
         prog="despina serve",
         usage="despina serve (--model-repository DIR | --llm MODEL) [flags]",
         description="Serves Triton model repositories over HTTP and gRPC. A BOOL is true, on, 1, false, off or 0.",
-        epilog="Triton's other flags are known too: each is accepted with a warning, or refused by name.",
+        epilog="Triton's other flags are known too: each is accepted with a warning.",
     )
 
     add = group(parser, "models")
-    add("model-repository model-store", folder, [], "a folder of models", "DIR")
+    add("model-repository model-store", repository, [], "a folder of models, or an s3://, gs:// or as:// URL", "DIR")
     add("llm", _llm, [], "a Hugging Face language model, by its name there or its folder", "[NAME=]MODEL")
     add(
         "model-control-mode",
@@ -197,7 +211,7 @@ def _make_parser() -> _Parser:
     add("rate-limit", choice("off", "execution_count"), "off", "execution_count turns the rate limiter on", "MODE")
     add("rate-limit-resource", _resource, [], "how many there are of a resource", "NAME:COUNT[:DEVICE]")
 
-    for topic in (network_flags, access_flags, metrics_flags, trace_flags, log_flags):
+    for topic in (network_flags, access_flags, metrics_flags, trace_flags, log_flags, platform_flags):
         topic.add_to(parser)
     triton_flags.add_to(parser)
     return parser

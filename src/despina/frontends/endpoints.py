@@ -12,6 +12,7 @@ from despina.engine.engine import Engine
 from despina.frontends.grpc import service as grpc_service
 from despina.frontends.http import routes as http_routes
 from despina.frontends.metrics import metrics_service
+from despina.frontends.platforms.options import SageMakerOptions, VertexOptions
 from despina.transport.grpc import GrpcConnection
 from despina.transport.http1 import HttpConnection
 from despina.transport.listener import Connect, Listener
@@ -37,6 +38,8 @@ class EndpointOptions:
     api_key: str = field(default="", repr=False)
     http_access: PortAccess = field(default_factory=PortAccess)
     grpc_access: PortAccess = field(default_factory=PortAccess)
+    sagemaker: tuple[Address, SageMakerOptions] | None = None
+    vertex: tuple[Address, VertexOptions] | None = None
 
 
 class Endpoints:
@@ -50,6 +53,10 @@ class Endpoints:
             self._bind("HTTP", options.http, self._http)
             self._bind("gRPC", options.grpc, self._grpc)
             self._bind("metrics", options.metrics, self._metrics)
+            if options.sagemaker:
+                self._bind("SageMaker", options.sagemaker[0], functools.partial(self._sagemaker, options.sagemaker[1]))
+            if options.vertex:
+                self._bind("Vertex AI", options.vertex[0], functools.partial(self._vertex, options.vertex[1]))
         except BaseException:
             self.close()
             raise
@@ -100,9 +107,25 @@ class Endpoints:
     def _metrics(self, is_late: bool) -> Connect:
         return functools.partial(HttpConnection, metrics_service(self._engine))
 
+    def _sagemaker(self, platform: SageMakerOptions, is_late: bool) -> Connect:
+        from despina.frontends.platforms.sagemaker import sagemaker_service  # most servers never need it
+
+        options = self._options
+        doorkeeper = Doorkeeper(options.api_key, options.http_access, is_late)
+        service = sagemaker_service(self._engine, doorkeeper, options.max_input_bytes, platform)
+        return functools.partial(HttpConnection, service)
+
+    def _vertex(self, platform: VertexOptions, is_late: bool) -> Connect:
+        from despina.frontends.platforms.vertex import vertex_service
+
+        options = self._options
+        doorkeeper = Doorkeeper(options.api_key, options.http_access, is_late)
+        service = vertex_service(self._engine, doorkeeper, options.max_input_bytes, platform, bool(options.metrics))
+        return functools.partial(HttpConnection, service)
+
     def _bind(self, label: str, address: Address | None, service: Callable[[bool], Connect]) -> None:
         if address:
-            flag = f"--{label.lower()}-port"
+            flag = f"--{label.lower().replace(' ', '-')}-port"
             listener = Listener(
                 label,
                 address.host,

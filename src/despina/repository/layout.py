@@ -3,46 +3,36 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from despina.core.errors import Code, ServingError, invalid, listing
+from despina.core.errors import Code, ServingError, invalid
 
 CONFIG_FILE = "config.pbtxt"
 
 # Besides hidden ones: what archivers, Python and file systems leave behind.
 _LITTER = frozenset({"__MACOSX", "__pycache__", "lost+found"})
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
-_URL = re.compile(r"(s3|gs|as|https?):/")
 
 
 @dataclass(frozen=True)
 class ModelDirectory:
     name: str
     path: Path  # absolute
+    namespace: str = ""  # its repository, or its archive
     renamed: bool = False  # so the name in its config does not count
+    # For a model of an archive, whose namespace always holds: "entry", or "part" if only the archive's models see it.
+    sealed: str = ""
+    # For a model in an object store: brings `path` up to date. It takes the worker group that is being gathered.
+    fetch: Callable[[str], None] | None = field(default=None, compare=False)
 
 
 def find_models(repositories: Iterable[Path]) -> list[ModelDirectory]:
     """The models of all repositories, by name. A name that is in two of them is listed twice."""
     roots = dict.fromkeys(map(root_of, repositories))
-    models = [ModelDirectory(folder.name, folder) for root in roots for folder in _model_folders(root)]
+    models = [ModelDirectory(folder.name, folder, str(root)) for root in roots for folder in _model_folders(root)]
     return sorted(models, key=lambda model: model.name)
-
-
-def find_renamed_models(repositories: Mapping[Path, Mapping[str, str]]) -> list[ModelDirectory]:
-    """Each repository's root comes with the names for some of its folders. An empty one hides the model."""
-    found = (
-        (repositories[each.path.parent].get(each.name, each.name), each.path) for each in find_models(repositories)
-    )
-    return [ModelDirectory(name, path, renamed=name != path.name) for name, path in found if name]
-
-
-def check_new_repository(root: Path, names: Mapping[str, str]) -> None:
-    folders = [folder.name for folder in _model_folders(root)]
-    if unknown := [folder for folder in names if folder not in folders]:
-        raise invalid(f"{root} has no folder {listing(unknown)} to give a name to; it has {listing(folders)}")
 
 
 def write_llms(root: Path, models: Mapping[str, str]) -> Path:
@@ -54,9 +44,6 @@ def write_llms(root: Path, models: Mapping[str, str]) -> Path:
 
 
 def root_of(repository: Path) -> Path:
-    if _URL.match(str(repository)):
-        fix = "copy it to a folder, and pass that"
-        raise ServingError(Code.UNSUPPORTED, f"remote model repositories are not supported in this version; {fix}")
     return repository.resolve() if ".." in repository.parts else repository.absolute()
 
 
@@ -66,6 +53,10 @@ def entries(folder: Path) -> list[Path]:
         return _entries(folder)
     except OSError:
         return []
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in _LITTER
 
 
 def is_version(name: str) -> bool:
@@ -78,7 +69,7 @@ def versions_in(model: Path) -> list[int]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".") and name not in _LITTER]
+    return [folder / name for name in sorted(os.listdir(folder)) if not is_litter(name)]
 
 
 def _model_folders(root: Path) -> list[Path]:
@@ -90,12 +81,12 @@ def _model_folders(root: Path) -> list[Path]:
         raise invalid(f"the model repository {root} is a file; pass a folder that holds NAME/VERSION/FILE") from None
     except OSError as error:
         raise invalid(f"the model repository {root} cannot be read ({error.strerror}); check its permissions") from None
-    if _is_model(root) and not any(versions_in(folder) or os.path.exists(folder / CONFIG_FILE) for folder in folders):
+    if is_model(root) and not any(versions_in(folder) or os.path.exists(folder / CONFIG_FILE) for folder in folders):
         raise invalid(f"{root} is the folder of one model, not a repository of models; pass its parent, {root.parent}")
     return folders
 
 
-def _is_model(folder: Path) -> bool:
+def is_model(folder: Path) -> bool:
     versions = versions_in(folder)
     if versions and os.path.exists(folder / CONFIG_FILE):
         return True

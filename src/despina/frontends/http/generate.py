@@ -12,9 +12,10 @@ from despina.engine.background import INLINE_BYTES, spawn
 from despina.engine.context import Api, Context
 from despina.engine.engine import Engine
 from despina.engine.request import Flow, Request
+from despina.frontends.http.dialect import KSERVE, Dialect
 from despina.frontends.http.generate_request import Decoded, GenerateReader
 from despina.frontends.http.generate_response import EVENT, Templates, error_event, id_member
-from despina.frontends.http.responses import error_headers, error_response, status_of
+from despina.frontends.http.responses import error_headers
 from despina.transport.http1 import HttpConnection, response_start
 from despina.transport.http1_parsing import Head, HttpError
 from despina.transport.http1_stream import ResponseStream
@@ -30,8 +31,9 @@ def event_stream_start(status: int) -> bytes:
 class GenerateService:
     """What all generate routes share."""
 
-    def __init__(self, engine: Engine, max_input_bytes: int) -> None:
+    def __init__(self, engine: Engine, max_input_bytes: int, dialect: Dialect = KSERVE) -> None:
         self.engine = engine
+        self.dialect = dialect
         self.max_input_bytes = max_input_bytes
         self.reader = GenerateReader()
         self.replies = Templates()
@@ -102,7 +104,7 @@ class _GenerateRequest(Request):
             self.submit(decoded)
 
     def fail(self, error: ServingError) -> None:
-        self._connection.respond(*error_response(error))
+        self._connection.respond(*self._service.dialect.error_response(error))
 
 
 class _SingleRequest(_GenerateRequest):
@@ -152,7 +154,7 @@ class _StreamedRequest(_GenerateRequest):
             stream.write(template(self._id_member, buffers))
 
     def send_error(self, error: ServingError) -> None:
-        stream = self._stream or self._begin(status_of(error), error_headers(error))
+        stream = self._stream or self._begin(self._service.dialect.status_of(error), error_headers(error))
         if self._backlog:
             self._backlog.append(error_event(error))
         else:

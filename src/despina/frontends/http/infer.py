@@ -11,10 +11,10 @@ from despina.engine.background import INLINE_BYTES, spawn
 from despina.engine.context import Api, Context
 from despina.engine.engine import Engine
 from despina.engine.request import Request
+from despina.frontends.http.dialect import Dialect
 from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, Form, cut_stencil, read_raw
 from despina.frontends.http.infer_response import Template, Templates
 from despina.frontends.http.json_stencil import Stencil
-from despina.frontends.http.responses import error_response
 from despina.transport import compression
 from despina.transport.http1 import HttpConnection
 from despina.transport.http1_parsing import Head, HttpError
@@ -26,11 +26,12 @@ _WHEN_TO_CUT_STENCIL = frozenset(4**power for power in range(1, 16))  # so ever 
 class InferService:
     """What all infer routes share."""
 
-    def __init__(self, engine: Engine, max_input_bytes: int) -> None:
+    def __init__(self, engine: Engine, max_input_bytes: int, dialect: Dialect) -> None:
         self.engine = engine
+        self.dialect = dialect
         self.max_input_bytes = max_input_bytes
         self.reader = BodyReader()
-        self.templates = Templates()
+        self.templates = Templates(dialect.binary_start)
 
     def over_limit(self, what: str) -> str:
         return (
@@ -153,7 +154,7 @@ class _HttpRequest(Request):
             self.connection.respond(start, text, binary)
 
     def fail(self, error: ServingError) -> None:
-        self.connection.respond(*error_response(error))
+        self.connection.respond(*self._route.service.dialect.error_response(error))
 
     async def _respond_from_thread(self, template: Template, buffers: Buffers) -> None:
         self.connection.respond(*await asyncio.to_thread(self._encode, template, buffers))

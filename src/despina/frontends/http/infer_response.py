@@ -15,13 +15,13 @@ from despina.transport.http1 import response_start
 
 _encode_id = msgspec.json.Encoder().encode
 _JSON = response_start(200)
-_BINARY = response_start(200, "application/octet-stream") + b"Inference-Header-Content-Length: %d\r\n"
 
 
 @dataclass(slots=True, frozen=True)
 class Template:
     text: bytes  # with a place for the id, and one for each output's data or size
     encoders: tuple[Callable[[Buffer], bytes] | None, ...]  # None for a binary output
+    binary_start: bytes  # with a place for the length of the JSON
 
     def fill(self, request_id: bytes, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         """The response's start, its JSON, and the binary outputs that follow."""
@@ -36,14 +36,18 @@ class Template:
                 if buffer:  # as from Triton, a response with no binary bytes at all is plain JSON
                     binary.append(buffer)
         text = self.text % values
-        return _BINARY % len(text) if binary else _JSON, text, binary
+        return self.binary_start % len(text) if binary else _JSON, text, binary
 
     def json_bytes(self, buffers: Buffers) -> int:
         return sum(len(buffer) for encode, buffer in zip(self.encoders, buffers, strict=True) if encode)
 
 
 class Templates(Memo[tuple[ResponseHeader, BinaryOutputs], Template]):
-    __slots__ = ()
+    __slots__ = ("_binary_start",)
+
+    def __init__(self, binary_start: bytes) -> None:
+        super().__init__()
+        self._binary_start = binary_start
 
     def make(self, header: ResponseHeader, binary: BinaryOutputs) -> Template:
         encoders: list[Callable[[Buffer], bytes] | None] = []
@@ -63,7 +67,7 @@ class Templates(Memo[tuple[ResponseHeader, BinaryOutputs], Template]):
         if header.parameters:
             members["parameters"] = header.parameters
         text = b"{%b" + _members(members) + b',"outputs":[' + b",".join(b"{" + each + b"}" for each in outputs) + b"]}"
-        return self.remember((header, binary), Template(text, tuple(encoders)), len(text))
+        return self.remember((header, binary), Template(text, tuple(encoders), self._binary_start), len(text))
 
 
 def _members(members: dict[str, object]) -> bytes:

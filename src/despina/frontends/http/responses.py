@@ -21,8 +21,8 @@ def status_of(error: ServingError | HttpError) -> int:
     return error.status if isinstance(error, HttpError) else _STATUSES.get(error.code, 400)
 
 
-def error_response(error: ServingError | HttpError) -> tuple[bytes, bytes]:
-    start, text = json_response({"error": error.message}, status_of(error))
+def error_response(error: ServingError | HttpError, status: int = 0) -> tuple[bytes, bytes]:
+    start, text = json_response({"error": error.message}, status or status_of(error))
     return start + error_headers(error), text
 
 
@@ -32,6 +32,10 @@ def error_headers(error: ServingError | HttpError) -> bytes:
     if error.code is Code.UNAUTHENTICATED:
         return b"WWW-Authenticate: Bearer\r\n"
     return b"Retry-After: %d\r\n" % error.retry_after if error.retry_after else b""
+
+
+def verdict(healthy: bool) -> tuple[bytes, bytes]:
+    return response_start(200 if healthy else 400, "text/plain"), b""
 
 
 def json_response(value: object, status: int = 200) -> tuple[bytes, bytes]:

@@ -9,14 +9,15 @@ from despina.core.errors import ServingError, quote
 from despina.engine.access import Doorkeeper
 from despina.engine.context import Api, Context
 from despina.engine.engine import Engine
+from despina.frontends.http.dialect import KSERVE, Dialect
 from despina.frontends.http.generate import GenerateRoute, GenerateService
 from despina.frontends.http.infer import InferRoute, InferService
 from despina.frontends.http.plain_route import MODEL, PlainRoute, Refusal, Response, Row, wrong_method
 from despina.frontends.http.repository import repository_rows
-from despina.frontends.http.responses import error_response, json_response
+from despina.frontends.http.responses import error_response, json_response, verdict
 from despina.frontends.http.settings import settings_rows
 from despina.frontends.http.shared_memory import shared_memory_rows
-from despina.transport.http1 import HttpService, Route, response_start
+from despina.transport.http1 import HttpService, Route
 from despina.transport.http1_parsing import Head, HttpError
 
 _INFER = re.compile(MODEL + "/infer")
@@ -25,15 +26,15 @@ _GENERATE = re.compile(MODEL + "/generate(_stream)?")
 
 def kserve_service(engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int) -> HttpService:
     return HttpService(
-        _Routes(engine, doorkeeper, max_input_bytes).find, error_response, engine.allocate, engine.budget
+        KServeRoutes(engine, doorkeeper, max_input_bytes).find, error_response, engine.allocate, engine.budget
     )
 
 
-class _Routes:
-    def __init__(self, engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int) -> None:
+class KServeRoutes:
+    def __init__(self, engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int, dialect: Dialect = KSERVE) -> None:
         self._engine = engine
         self._doorkeeper = doorkeeper
-        self._infer = InferService(engine, max_input_bytes)
+        self._infer = InferService(engine, max_input_bytes, dialect)
         self._generate = GenerateService(engine, max_input_bytes)
         rows = [
             Row("GET", r"/v2", Api.METADATA, self._server_metadata),
@@ -83,13 +84,13 @@ class _Routes:
         return json_response(self._engine.metadata(context))
 
     async def _live(self, context: Context, body: Buffer) -> Response:
-        return _verdict(self._engine.is_live(context))
+        return verdict(self._engine.is_live(context))
 
     async def _ready(self, context: Context, body: Buffer) -> Response:
-        return _verdict(await self._engine.is_ready(context))
+        return verdict(await self._engine.is_ready(context))
 
     async def _model_ready(self, context: Context, name: str, version: str, body: Buffer) -> Response:
-        return _verdict(await self._engine.is_model_ready(context, name, version))
+        return verdict(await self._engine.is_model_ready(context, name, version))
 
     async def _model_metadata(self, context: Context, name: str, version: str, body: Buffer) -> Response:
         return json_response(self._engine.model_metadata(context, name, version))
@@ -104,7 +105,3 @@ class _Routes:
 def _arguments(match: re.Match[str]) -> list[str]:
     # The head was read as Latin-1; a name that was sent unescaped is UTF-8.
     return [unquote(group.encode("latin-1")) for group in match.groups("")]
-
-
-def _verdict(healthy: bool) -> Response:
-    return response_start(200 if healthy else 400, "text/plain"), b""

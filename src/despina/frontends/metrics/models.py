@@ -37,7 +37,7 @@ class _Version:
         # Names that start with two underscores are Prometheus's own.
         self.label_map = {"_" + re.sub(r"[^A-Za-z0-9_]", "_", key).lstrip("_"): value for key, value in tags.items()}
         self.label_map |= {"model": model.name, "version": str(model.version)}
-        if namespacing:
+        if namespacing or model.namespace:  # an archive always has one
             self.label_map["namespace"] = model.namespace
         self.labels = label_text(self.label_map)
 

@@ -37,11 +37,15 @@ def metrics_page(engine: Engine) -> str:
     return "".join(itertools.chain(*sections))
 
 
+def metrics_response(engine: Engine) -> Response:
+    return response_start(200, "text/plain; charset=utf-8"), metrics_page(engine).encode(errors="replace")
+
+
 def metrics_service(engine: Engine) -> HttpService:
     _measure(engine)
 
     async def scrape(body: Buffer) -> Response:
-        return response_start(200, "text/plain; charset=utf-8"), metrics_page(engine).encode(errors="replace")
+        return metrics_response(engine)
 
     def find(head: Head) -> Route:
         if head.path.rstrip("/") != "/metrics":

@@ -1,0 +1,1 @@
+"""The ports that SageMaker and Vertex AI call."""

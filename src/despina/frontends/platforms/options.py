@@ -1,0 +1,19 @@
+"""How the platforms' ports are set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class SageMakerOptions:
+    root: Path  # /opt/ml
+    default_model: str
+    inference_type: str  # infer, generate or generate_stream
+    ping_mode: str  # ready or live
+
+
+@dataclass(frozen=True)
+class VertexOptions:
+    predict_route: str
+    health_route: str
+    default_model: str

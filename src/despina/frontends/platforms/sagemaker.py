@@ -1,0 +1,149 @@
+"""SageMaker's port: /ping, /invocations, and the /models of a multi-model endpoint."""
+
+import asyncio
+import functools
+import os
+import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.engine.access import Doorkeeper
+from despina.engine.archives import Archive
+from despina.engine.context import Api, Context
+from despina.engine.engine import Engine
+from despina.frontends.http import json_text
+from despina.frontends.http.plain_route import PlainRoute, Refusal, Response
+from despina.frontends.http.responses import error_response, json_response, status_of, verdict
+from despina.frontends.platforms.invocation import Invoker, as_kserve, default_model, platform_dialect
+from despina.frontends.platforms.options import SageMakerOptions
+from despina.transport.http1 import HttpService, Route, response_start
+from despina.transport.http1_parsing import Head
+
+_BINARY = "application/vnd.sagemaker-triton.binary+json"
+_MODELS = re.compile(r"/models(?:/([^/]+))?(/invoke)?/?")
+_DONE = response_start(200), b""
+# How frameworks, allocators and our own report of a killed worker put it.
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?memory|MemoryError|(?-i:\bOOM\b)|bad_alloc|ALLOC_FAILED|CUDNN_STATUS_NOT_INITIALIZED"
+    r"|(failed to|cannot|can't|unable to) allocate|(Dst|Src) tensor is not initialized|memory runs out",
+    re.IGNORECASE,
+)
+
+
+class _LoadRequest(msgspec.Struct):
+    model_name: str
+    url: str
+
+
+_LOAD_REQUEST = msgspec.json.Decoder(_LoadRequest)
+
+
+def sagemaker_service(
+    engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int, options: SageMakerOptions
+) -> HttpService:
+    routes = _Routes(engine, doorkeeper, max_input_bytes, options)
+    return HttpService(routes.find, error_response, engine.allocate, engine.budget)
+
+
+class _Routes:
+    def __init__(self, engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int, options: SageMakerOptions) -> None:
+        self._engine = engine
+        self._doorkeeper = doorkeeper
+        self._options = options
+        kind = options.inference_type
+        self._single = Invoker(engine, max_input_bytes, platform_dialect(_BINARY), kind)
+        self._multiple = Invoker(engine, max_input_bytes, platform_dialect(_BINARY, _status_of_invoke), kind)
+
+    def find(self, head: Head) -> Route:
+        try:
+            return self._find(head, self._doorkeeper.context(head.headers))
+        except ServingError as error:
+            return Refusal(error)
+
+    def _find(self, head: Head, context: Context) -> Route:
+        engine, method = self._engine, "GET" if head.method == "HEAD" else head.method
+        if head.path == "/ping" and method in ("GET", "POST"):
+            return PlainRoute(functools.partial(self._ping, context), MAX_DESCRIPTION_BYTES)
+        if (method, head.path) == ("POST", "/invocations"):
+            model = default_model(engine, context, self._options.default_model, "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME")
+            return self._single.route(as_kserve(head, _BINARY), context, model)
+        if match := _MODELS.fullmatch(head.path):
+            key, invokes = unquote((match[1] or "").encode("latin-1")), bool(match[2])
+            if key and invokes and method == "POST":
+                return self._multiple.route(as_kserve(head, _BINARY), context, lambda: engine.archives.find(key).model)
+            handlers: dict[tuple[str, bool], Callable[[Buffer], Awaitable[Response]]] = {
+                ("POST", False): functools.partial(self._load, context, _target(head)),
+                ("GET", False): self._list,
+                ("GET", True): functools.partial(self._describe, key),
+                ("DELETE", True): functools.partial(self._unload, context, key),
+            }
+            if not invokes and (handler := handlers.get((method, bool(key)))):
+                context.require(Api.MODEL_REPOSITORY)
+                return PlainRoute(handler, MAX_DESCRIPTION_BYTES)
+        routes = "GET /ping, POST /invocations, and a multi-model endpoint's /models"
+        raise invalid(f"there is no route {head.method} {quote(head.path)}; this port has {routes}")
+
+    async def _ping(self, context: Context, body: Buffer) -> Response:
+        engine = self._engine
+        return verdict(engine.is_live(context) if self._options.ping_mode == "live" else await engine.is_ready(context))
+
+    async def _list(self, body: Buffer) -> Response:
+        return json_response({"models": [_description(archive) for archive in self._engine.archives.serving()]})
+
+    async def _describe(self, key: str, body: Buffer) -> Response:
+        return json_response(_description(self._engine.archives.find(key)))
+
+    async def _load(self, context: Context, target: str, body: Buffer) -> Response:
+        try:
+            asked = json_text.decode(bytes(body), _LOAD_REQUEST)
+            if not (asked.model_name and asked.model_name.isprintable() and len(asked.model_name) <= 1024):
+                raise invalid(f"model_name must be 1 to 1024 printable characters, got {quote(asked.model_name)}")
+            folder = await asyncio.to_thread(self._folder, asked.url)
+        except ServingError as error:
+            return error_response(error)
+        try:
+            await self._engine.load_archive(context, asked.model_name, folder, target, self._options.default_model)
+        except ServingError as error:
+            return error_response(error, 409 if error.code is Code.ALREADY_EXISTS else _status_of_failure(error))
+        return _DONE
+
+    async def _unload(self, context: Context, key: str, body: Buffer) -> Response:
+        await self._engine.unload_archive(context, key)
+        return _DONE
+
+    def _folder(self, url: str) -> Path:
+        """Loading runs code, so it is only from where the platform unpacks archives."""
+        root = self._options.root / "models"
+        if not (url.isprintable() and Path(os.path.realpath(root)) in Path(os.path.realpath(url)).parents):
+            raise invalid(f"url must be a folder under {root}, got {quote(url)}; --sagemaker-root sets the place")
+        return Path(os.path.abspath(url))
+
+
+def _target(head: Head) -> str:
+    """The archive's name as its owner knows it, which reads better in logs and metrics than the platform's hash."""
+    target = head.headers.get("x-amzn-sagemaker-target-model", "").encode("latin-1").decode(errors="replace")
+    return target if target.isprintable() else ""
+
+
+def _description(archive: Archive) -> dict[str, str]:
+    return {"modelName": archive.key, "modelUrl": str(archive.folder)}
+
+
+def _status_of_failure(error: ServingError) -> int:
+    """At 507 the platform unloads other models, and tries again."""
+    return 507 if _OUT_OF_MEMORY.search(error.message) else 400
+
+
+def _status_of_invoke(error: ServingError) -> int:
+    if error.code is Code.INVALID_ARG:  # its text may be the client's, who must not get other models unloaded
+        return 400
+    if error.code is Code.NOT_FOUND:  # at 404 the platform loads the model again
+        return 404 if error.message.startswith("no model") else 400
+    status = _status_of_failure(error)
+    return status if status == 507 or error.code is Code.INTERNAL else status_of(error)

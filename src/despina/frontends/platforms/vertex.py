@@ -1,0 +1,88 @@
+"""Vertex AI's port: one route for health, and one for predictions through which a header reaches others."""
+
+import functools
+import re
+from dataclasses import replace
+
+from despina.core.buffers import Buffer
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.engine.access import Doorkeeper
+from despina.engine.context import Api, Context
+from despina.engine.engine import Engine
+from despina.frontends.http.plain_route import MODEL, PlainRoute, Refusal, Response
+from despina.frontends.http.responses import error_response, verdict
+from despina.frontends.http.routes import KServeRoutes
+from despina.frontends.metrics.service import metrics_response
+from despina.frontends.platforms.invocation import Invoker, as_kserve, default_model, platform_dialect
+from despina.frontends.platforms.options import VertexOptions
+from despina.transport.http1 import HttpService, Route
+from despina.transport.http1_parsing import Head
+
+_BINARY = "application/vnd.vertex-ai-triton.binary+json"
+_REDIRECT = "X-Vertex-Ai-Triton-Redirect"
+_REGIONS = r"/v2/(system|cuda)sharedmemory(/region/[^/]+)?"
+# The platform sends only POST, so each comes with the method that its route takes.
+_REACHABLE = {
+    "POST": re.compile(rf"{MODEL}/(infer|generate|generate_stream)|/v2/repository/index"),
+    "GET": re.compile(rf"/v2|/v2/health/(live|ready)|{MODEL}(/ready|/config|/stats)?|{_REGIONS}/status"),
+}
+_FORBIDDEN = re.compile(rf"/v2/repository/models/[^/]+/(un)?load|{_REGIONS}/(un)?register")
+
+
+def vertex_service(
+    engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int, options: VertexOptions, has_metrics: bool
+) -> HttpService:
+    routes = _Routes(engine, doorkeeper, max_input_bytes, options, has_metrics)
+    return HttpService(routes.find, error_response, engine.allocate, engine.budget)
+
+
+class _Routes:
+    def __init__(
+        self, engine: Engine, doorkeeper: Doorkeeper, max_input_bytes: int, options: VertexOptions, has_metrics: bool
+    ) -> None:
+        self._engine = engine
+        self._doorkeeper = doorkeeper
+        self._options = options
+        self._has_metrics = has_metrics
+        dialect = platform_dialect(_BINARY)
+        self._invoker = Invoker(engine, max_input_bytes, dialect)
+        self._kserve = KServeRoutes(engine, doorkeeper, max_input_bytes, dialect)
+
+    def find(self, head: Head) -> Route:
+        try:
+            return self._find(head, self._doorkeeper.context(head.headers))
+        except ServingError as error:
+            return Refusal(error)
+
+    def _find(self, head: Head, context: Context) -> Route:
+        options = self._options
+        if head.method in ("GET", "HEAD") and head.path == options.health_route:
+            return PlainRoute(functools.partial(self._health, context), MAX_DESCRIPTION_BYTES)
+        if (head.method, head.path) != ("POST", options.predict_route):
+            routes = f"POST {options.predict_route} and GET {options.health_route}"
+            raise invalid(f"there is no route {head.method} {quote(head.path)}; this port has {routes}")
+        head = as_kserve(head, _BINARY)
+        if target := head.headers.get(_REDIRECT.lower()):
+            return self._redirect(head, context, "/" + target.lstrip("/"))
+        model = default_model(self._engine, context, options.default_model, "--vertex-ai-default-model")
+        return self._invoker.route(head, context, model)
+
+    def _redirect(self, head: Head, context: Context, path: str) -> Route:
+        if path == "/metrics" and self._has_metrics:
+            context.require(Api.STATISTICS)  # unlike the metrics port, this one is open to the endpoint's clients
+            return PlainRoute(self._metrics, MAX_DESCRIPTION_BYTES)
+        for method, pattern in _REACHABLE.items():
+            if pattern.fullmatch(path):
+                return self._kserve.find(replace(head, method=method, path=path))
+        if _FORBIDDEN.fullmatch(path):
+            problem = f"{_REDIRECT} cannot load or unload models, nor register or unregister shared memory"
+            raise ServingError(Code.FORBIDDEN, problem)
+        reachable = "inference, metadata, configs, health, statistics, the index and metrics"
+        raise invalid(f"{_REDIRECT} cannot reach {quote(path[1:])}; it reaches {reachable}, as in v2/models/NAME/infer")
+
+    async def _health(self, context: Context, body: Buffer) -> Response:
+        return verdict(await self._engine.is_ready(context))
+
+    async def _metrics(self, body: Buffer) -> Response:
+        return metrics_response(self._engine)

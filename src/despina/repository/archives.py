@@ -1,0 +1,59 @@
+"""An unpacked archive of models, one of which is called while the others are its parts."""
+
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from despina.core.errors import invalid, listing, quote
+from despina.repository.layout import CONFIG_FILE, entries, find_models, is_model, versions_in
+
+_QUOTED = re.compile(rb"""["']([^"'\n]+)(?=["'])""")
+
+
+def models_of(archive: Path) -> dict[str, Path]:
+    """Raises ServingError if it has none."""
+    if is_model(archive):
+        return {archive.name: archive}
+    models = {model.name: model.path for model in find_models([archive]) if _has_model(model.path)}
+    if not models:
+        raise invalid(f"{archive} holds no model; the archive needs NAME/config.pbtxt and NAME/1/ at its top")
+    return models
+
+
+def entry_model(models: dict[str, Path], preferred: str = "") -> str:
+    """The only one, or the one that no other calls. Raises ServingError if that is not clear."""
+    if preferred in models:
+        return preferred
+    called = {other for name, folder in models.items() for other in _mentions(folder, models) if other != name}
+    candidates = [name for name in models if name not in called]
+    if len(candidates) != 1:
+        raise invalid(
+            f"cannot tell which of the models {listing(candidates or models)} is to be invoked; "
+            "name it in SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"
+            + (f", which now names {quote(preferred)}" if preferred else "")
+        )
+    return candidates[0]
+
+
+def with_parts(name: str, models: dict[str, Path]) -> list[str]:
+    """The model, and those that it may call, directly or not."""
+    found = [name]
+    for each in found:  # grows as it goes
+        found += sorted(_mentions(models[each], models) - set(found))
+    return found
+
+
+def _has_model(folder: Path) -> bool:
+    return bool(versions_in(folder)) or (folder / CONFIG_FILE).exists()
+
+
+def _mentions(folder: Path, names: Collection[str]) -> set[str]:
+    """The names that stand in quotes in a model's config or code. Nothing else tells whom it calls by BLS."""
+    versions = [folder / str(version) for version in versions_in(folder)]
+    code = [file for each in (folder, *versions) for file in entries(each) if file.suffix == ".py"]
+    quoted = set()
+    for file in (folder / CONFIG_FILE, *code):
+        with contextlib.suppress(OSError):  # the model's load will say so
+            quoted |= set(_QUOTED.findall(file.read_bytes().replace(b"\0", b"")))
+    return {name for name in names if name.encode(errors="replace") in quoted}

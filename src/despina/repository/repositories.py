@@ -1,0 +1,86 @@
+"""A server's repositories, be they folders or in object stores."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from despina.core.errors import Code, ServingError, invalid, listing
+from despina.repository.layout import ModelDirectory, find_models, root_of
+from despina.repository.stores.location import Location
+from despina.repository.stores.mirror import Mirror
+
+Place = Path | Location
+
+
+class Repositories:
+    """With `follows`, every change in a store is downloaded. Else a model is, when it is read for a load."""
+
+    def __init__(self, follows: bool) -> None:
+        self._follows = follows
+        # For some of a repository's folders. An empty name hides the model.
+        self._names: dict[Place, Mapping[str, str]] = {}
+        self._mirrors: dict[Location, Mirror] = {}  # also of those removed, whose models may still serve
+
+    def add_unchecked(self, places: Iterable[Place]) -> None:
+        for place in map(_absolute, places):
+            self._names[place] = {}
+            self._open(place)
+
+    def add(self, place: Place, names: Mapping[str, str]) -> None:
+        """Blocks. Raises ServingError."""
+        place = _absolute(place)
+        if mirror := self._open(place):
+            mirror.refresh()
+        folders = [model.name for model in self._models(place)]
+        if unknown := [folder for folder in names if folder not in folders]:
+            raise invalid(f"{place} has no folder {listing(unknown)} to give a name to; it has {listing(folders)}")
+        if self._names.setdefault(place, given := dict(names)) is not given:
+            raise ServingError(Code.ALREADY_EXISTS, f"the model repository {place} has already been registered")
+
+    def remove(self, place: Place) -> None:
+        if self._names.pop(_absolute(place), None) is None:
+            raise invalid(f"{place} is not a registered repository; those are {listing(map(str, self._names))}")
+
+    def scan(self) -> tuple[list[ModelDirectory], ServingError | None]:
+        """Blocks. A store that does not answer is taken to have what it had, and its error comes second.
+
+        Raises ServingError if a folder cannot be read.
+        """
+        found, outage = [], None
+        for place, names in self._names.copy().items():
+            try:
+                if isinstance(place, Location):
+                    self._mirrors[place].refresh()
+            except ServingError as error:
+                outage = outage or error.detached()
+            for model in self._models(place):
+                if name := names.get(model.name, model.name):
+                    found.append(replace(model, name=name, renamed=name != model.name))
+        return sorted(found, key=lambda model: model.name), outage
+
+    def keep_only(self, folders: Collection[Path]) -> None:
+        """Deletes the downloads of other models."""
+        for mirror in list(self._mirrors.values()):
+            mirror.keep_only({folder.name for folder in folders})
+
+    def stop_transfers(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.stop()
+
+    def close(self) -> None:
+        for mirror in self._mirrors.values():
+            mirror.close()
+
+    def _open(self, place: Place) -> Mirror | None:
+        if isinstance(place, Path):
+            return None
+        if place not in self._mirrors:
+            self._mirrors[place] = Mirror(place, self._follows)
+        return self._mirrors[place]
+
+    def _models(self, place: Place) -> list[ModelDirectory]:
+        return find_models([place]) if isinstance(place, Path) else self._mirrors[place].models()
+
+
+def _absolute(place: Place) -> Place:
+    return root_of(place) if isinstance(place, Path) else place

@@ -1,0 +1,45 @@
+"""Google Cloud Storage."""
+
+import os
+from collections.abc import Iterator
+
+import google.auth
+import google.auth.exceptions
+from google.cloud.storage import Client
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from despina.core.log import logger
+from despina.repository.stores.location import Location
+from despina.repository.stores.store import CONNECT_SECONDS, READ_SECONDS, StoredObject
+
+_PATIENCE = {"timeout": (CONNECT_SECONDS, READ_SECONDS), "retry": DEFAULT_RETRY.with_timeout(CONNECT_SECONDS)}
+
+
+class Bucket:
+    def __init__(self, location: Location, key_file: str | None) -> None:
+        self._bucket = _client(location, key_file).bucket(location.bucket)
+
+    def list(self, prefix: str) -> Iterator[StoredObject]:
+        for blob in self._bucket.list_blobs(prefix=prefix, **_PATIENCE):
+            yield StoredObject(blob.name, blob.size, str(blob.generation), blob.content_encoding == "gzip")
+
+    def read(self, stored: StoredObject, start: int, length: int) -> bytes:
+        blob = self._bucket.blob(stored.key, generation=int(stored.revision))
+        # The store has checksums only for whole objects.
+        return bytes(
+            blob.download_as_bytes(start=start, end=start + length - 1, raw_download=True, checksum=None, **_PATIENCE)
+        )
+
+
+def _client(location: Location, key_file: str | None) -> Client:
+    if key_file:
+        return Client(project=None, credentials=google.auth.load_credentials_from_file(key_file)[0])
+    if os.environ.get("STORAGE_EMULATOR_HOST"):
+        return Client.create_anonymous_client()
+    try:
+        return Client(project=None, credentials=google.auth.default()[0])
+    except google.auth.exceptions.DefaultCredentialsError:
+        if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            raise
+    logger.warning("found no Google credentials, so %s is read as a public bucket", location)
+    return Client.create_anonymous_client()

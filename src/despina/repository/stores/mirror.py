@@ -1,0 +1,180 @@
+"""A local copy of the models of a repository in an object store. A model's folder changes whole, or not at all."""
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.log import logger
+from despina.repository.layout import CONFIG_FILE, ModelDirectory, is_litter, is_version
+from despina.repository.stores.location import Location
+from despina.repository.stores.store import Store, StoredObject, open_store
+from despina.repository.stores.transfers import Transfers
+
+_MOUNTS = {"s3": "TRITON_AWS_MOUNT_DIRECTORY", "gs": "TRITON_GCS_MOUNT_DIRECTORY", "as": "TRITON_AZURE_MOUNT_DIRECTORY"}
+
+Files = dict[str, StoredObject]  # by path within a model's folder
+
+
+class Mirror:
+    """A model is downloaded when it is read for a load; with `follows`, whenever the store is listed.
+
+    What asks the store blocks, and raises ServingError.
+    """
+
+    def __init__(self, location: Location, follows: bool) -> None:
+        self._location = location
+        self._follows = follows
+        self._transfers = Transfers()
+        self._store: Store | None = None
+        self._names: list[str] | None = None  # of the models, at the last listing
+        self._held: dict[str, Files] = {}  # what is on the disk
+        self._locks: dict[str, threading.Lock] = {}
+        self._complaints: dict[str, str] = {}
+        variable = _MOUNTS[location.scheme]
+        try:
+            self._temporary = tempfile.TemporaryDirectory(
+                prefix=f"despina-{location.scheme}-", dir=os.environ.get(variable) or None, ignore_cleanup_errors=True
+            )
+        except OSError as error:
+            raise invalid(f"there is no place to download {location} to ({error}); set {variable}") from None
+        self._root = Path(self._temporary.name).absolute()
+
+    def models(self) -> list[ModelDirectory]:
+        """As of the last listing that worked. Does not block."""
+        return [
+            ModelDirectory(name, self._root / name, self._location.url, fetch=functools.partial(self._fetch, name))
+            for name in self._names or ()
+        ]
+
+    def refresh(self) -> None:
+        models = self._list("")
+        if self._names is None:
+            self._check_layout(models)
+        offered = models if self._names is None else self._names
+        # A model that is new is not offered until it is here, so that a failed download spoils no readiness.
+        self._names = [n for n in sorted(models) if not self._follows or self._follow(n, models[n]) or n in offered]
+
+    def keep_only(self, names: Collection[str]) -> None:
+        """Frees the disk of other models, but for those that are followed and in the store. Does not block."""
+        for name in set(self._held) - set(names) - set(self._names or () if self._follows else ()):
+            if (lock := self._lock(name)).acquire(blocking=False):
+                with contextlib.suppress(OSError):
+                    bin_folder = tempfile.mkdtemp(prefix=".", dir=self._root)
+                    os.replace(self._root / name, Path(bin_folder, name))
+                    del self._held[name]
+                    threading.Thread(target=shutil.rmtree, args=(bin_folder, True), daemon=True).start()
+                lock.release()
+
+    def stop(self) -> None:
+        self._transfers.stop()
+
+    def close(self) -> None:
+        self.stop()
+        self._temporary.cleanup()
+
+    def _fetch(self, name: str, group: str) -> None:
+        """With a `group`, the caller is looking for its members, and others are not worth their download."""
+        if self._follows and name in self._held:
+            return  # it is for the poller to say when newer files are loaded
+        files = self._list(f"{name}/").get(name)
+        if files is None:
+            raise ServingError(Code.NOT_FOUND, f"{self._location} has no model {quote(name)} any more")
+        if group and not self._mentions(files, group):
+            raise invalid("it is not in the group")
+        self._update(name, files)
+
+    def _follow(self, name: str, files: Files) -> bool:
+        try:
+            self._update(name, files)
+        except ServingError as error:
+            if self._complaints.get(name) != error.message:
+                self._complaints[name] = error.message
+                logger.warning("%s; model %s stays as it is until the next poll", error.message, quote(name))
+            return False
+        self._complaints.pop(name, None)
+        return True
+
+    def _check_layout(self, models: dict[str, Files]) -> None:
+        location = self._location
+        if not models:  # a store cannot tell an empty folder from a misspelt one
+            problem = f"the model repository {location} does not exist, or has no folder in it"
+            raise ServingError(Code.NOT_FOUND, f"{problem}; check the path")
+        paths = [path for files in models.values() for path in files]
+        if any(map(is_version, models)) and not any(p == CONFIG_FILE or is_version(p.split("/")[0]) for p in paths):
+            raise invalid(f"{location} is the folder of one model, not a repository of models; pass its parent")
+
+    def _list(self, within: str) -> dict[str, Files]:
+        prefix, models = self._location.prefix, dict[str, Files]()
+        with self._reporting(f"cannot list {self._location}/{within}".rstrip("/")):
+            listed = self._transfers.call(lambda: list(self._opened().list(prefix + within)))
+        for stored in listed:
+            name, slash, path = stored.key.removeprefix(prefix).partition("/")
+            # A key is any text, and must not lead out of the model's folder.
+            is_path = "\0" not in stored.key and not {"", ".", ".."} & set(path.removesuffix("/").split("/"))
+            if name and slash and not is_litter(name) and (is_path or not path):
+                models.setdefault(name, {}).update({path: stored} if path else {})
+        return models
+
+    def _opened(self) -> Store:
+        self._store = self._store or open_store(self._location)
+        return self._store
+
+    def _mentions(self, files: Files, word: str) -> bool:
+        configs = [each for path, each in files.items() if path == CONFIG_FILE or path.startswith("configs/")]
+        with self._reporting(f"cannot read {self._location}"):
+            texts = self._transfers.call(lambda: [self._opened().read(c, 0, c.size) for c in configs if c.size])
+        return any(word.encode() in text.replace(b"\0", b"") for text in texts) or any(c.is_gzipped for c in configs)
+
+    def _update(self, name: str, files: Files) -> None:
+        subject = f"{self._location}/{name}"
+        with self._lock(name), self._reporting(f"cannot download {subject}"):
+            held = self._held.get(name)
+            if held == files:
+                return
+            changed = [path for path in files if not path.endswith("/") and (held or {}).get(path) != files[path]]
+            with tempfile.TemporaryDirectory(prefix=".", dir=self._root, ignore_cleanup_errors=True) as staging:
+                staged = {path: Path(staging, str(number)) for number, path in enumerate(changed)}
+                self._transfers.download(self._opened(), {staged[path]: files[path] for path in changed}, subject)
+                if self._list(f"{name}/").get(name) != files:
+                    raise OSError("its files changed meanwhile; try again when the upload has ended")
+                self._held[name] = {}  # if the disk fails us now, all of it is fetched again
+                _install(self._root / name, files, staged)
+                self._held[name] = files
+
+    def _lock(self, name: str) -> threading.Lock:
+        return self._locks.setdefault(name, threading.Lock())
+
+    @contextlib.contextmanager
+    def _reporting(self, failure: str) -> Iterator[None]:
+        try:
+            yield
+        except ServingError:
+            raise
+        except Exception as error:
+            # Azure follows its message with a request's id and time, which would make each report a new one.
+            words = str(error).partition("\nRequestId:")[0].strip()
+            raise ServingError(Code.UNAVAILABLE, f"{failure}: {words or type(error).__name__}") from None
+
+
+def _install(folder: Path, files: Files, staged: dict[str, Path]) -> None:
+    """By renaming, so that a worker which has mapped an old file keeps it."""
+    folders = {folder / parent for path in files for parent in Path(f"{path}x").parents} | {folder}
+    wanted = {folder / path for path in files} - folders  # some tools mark a folder with an empty object of its name
+    for parent, below, names in os.walk(folder, topdown=False):
+        for path in (Path(parent, name) for name in names):
+            if path not in wanted:
+                path.unlink()
+        for path in (Path(parent, name) for name in below):
+            if path not in folders:
+                shutil.rmtree(path)
+    for path in folders:
+        path.mkdir(parents=True, exist_ok=True)
+    for name, file in staged.items():
+        if folder / name in wanted:
+            os.replace(file, folder / name)

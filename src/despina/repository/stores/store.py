@@ -1,0 +1,68 @@
+"""What is asked of an object store, and how one is opened."""
+
+import importlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from despina.core.errors import Code, ServingError, invalid
+from despina.repository.stores.location import Location
+
+# Short, so that an outage is reported within a minute. The SDKs' own defaults wait for up to ten.
+CONNECT_SECONDS = 5
+READ_SECONDS = 20
+ATTEMPTS = 3
+
+_CREDENTIALS_VARIABLE = "TRITON_CLOUD_CREDENTIAL_PATH"
+_EXTRAS = {"s3": "s3", "gs": "gcs", "as": "azure"}  # also the names of their modules here
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    key: str
+    size: int
+    revision: str  # changes whenever the content does
+    is_gzipped: bool = False  # it is stored so, and is meant to be read unpacked
+
+
+class Store(Protocol):
+    """One bucket. Called from many threads; raises whatever its SDK does."""
+
+    def list(self, prefix: str) -> Iterator[StoredObject]:
+        """A key that ends in a slash stands for a folder."""
+
+    def read(self, stored: StoredObject, start: int, length: int) -> bytes:
+        """Of that revision, or not at all."""
+
+
+def open_store(location: Location) -> Store:
+    extra = _EXTRAS[location.scheme]
+    try:
+        module = importlib.import_module(f"despina.repository.stores.{extra}")
+    except ImportError as error:
+        fix = f"pip install 'despina[{extra}]'"
+        raise ServingError(Code.UNSUPPORTED, f"{location} needs a package that is missing ({error}); {fix}") from None
+    store: Store = module.Bucket(location, _listed_credentials(location))
+    return store
+
+
+def _listed_credentials(location: Location) -> Any:
+    """The entry with the longest prefix of the URL in Triton's file of credentials. None if there is none."""
+    if not (file := os.environ.get(_CREDENTIALS_VARIABLE)):
+        return None
+    subject, kind = f"{_CREDENTIALS_VARIABLE} names {file}, which", str if location.scheme == "gs" else dict
+    try:
+        listed = json.loads(Path(file).read_bytes())
+    except OSError as error:
+        raise invalid(f"{subject} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise invalid(f"{subject} is not JSON: {error}") from None
+    by_prefix = listed.get(location.scheme, {}) if isinstance(listed, dict) else None
+    if not (isinstance(by_prefix, dict) and all(isinstance(each, kind) for each in by_prefix.values())):
+        value = '"KEY FILE"' if kind is str else "{...}"
+        raise invalid(f'{subject} must have the form {{"{location.scheme}": {{"URL PREFIX": {value}}}}}')
+    prefixes = [prefix for prefix in by_prefix if f"{location.url}/".startswith(prefix)]
+    return by_prefix[max(prefixes, key=len)] if prefixes else None

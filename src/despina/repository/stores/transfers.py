@@ -1,0 +1,117 @@
+"""Calls to a store: several at once, and none that keeps a stopping server waiting."""
+
+import collections
+import contextlib
+import functools
+import gzip
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from despina.core.errors import shutting_down
+from despina.core.limits import MIB
+from despina.core.log import logger
+from despina.repository.stores.store import Store, StoredObject
+
+T = TypeVar("T")
+
+_PART_BYTES = 8 * MIB
+_PARTS_AT_ONCE = 8
+_REPORT_SECONDS = 2.0
+_LOOK_SECONDS = 0.1
+
+
+class Transfers:
+    """The threads are daemons and are left behind at `stop`, since a call into an SDK cannot be cut short."""
+
+    def __init__(self) -> None:
+        self._stopped = threading.Event()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def call(self, function: Callable[[], T]) -> T:
+        results: list[T] = []
+        self._run([lambda: results.append(function())], lambda: None)
+        return results[0]
+
+    def download(self, store: Store, files: Mapping[Path, StoredObject], subject: str) -> None:
+        """A large object comes in parts. Raises what the store or the disk does."""
+        total, arrived = sum(stored.size for stored in files.values()), [0]
+        began = said = time.monotonic()
+
+        def fetch(file: Path, stored: StoredObject, start: int) -> None:
+            part = _read_part(store, stored, start)
+            with file.open("r+b") as opened:
+                opened.seek(start)
+                opened.write(part)
+            arrived.append(len(part))
+
+        def report() -> None:
+            nonlocal said
+            if time.monotonic() - said >= _REPORT_SECONDS:
+                said, done = time.monotonic(), sum(arrived)
+                logger.info("downloading %s: %d%% of %.1f MiB", subject, 100 * done // total, total / MIB)
+
+        for file in files:
+            file.touch()
+        logger.info("downloading %s: %d files, %.1f MiB", subject, len(files), total / MIB)
+        parts = [
+            (file, stored, start) for file, stored in files.items() for start in range(0, stored.size, _PART_BYTES)
+        ]
+        self._run([functools.partial(fetch, *part) for part in parts], report)
+        for file, stored in files.items():
+            if stored.is_gzipped:
+                _unpack(file)
+        logger.info("downloaded %s in %.1f s", subject, time.monotonic() - began)
+
+    def _run(self, jobs: Sequence[Callable[[], None]], meanwhile: Callable[[], None]) -> None:
+        pending, errors = collections.deque(jobs), list[Exception]()
+
+        def work() -> None:
+            while not (errors or self._stopped.is_set()):
+                try:
+                    job = pending.popleft()
+                except IndexError:
+                    return
+                try:
+                    job()
+                except Exception as error:
+                    errors.append(error)
+
+        threads = [threading.Thread(target=work, name="store", daemon=True) for _ in jobs[:_PARTS_AT_ONCE]]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive() and not self._stopped.is_set():
+                thread.join(_LOOK_SECONDS)
+                meanwhile()
+        if self._stopped.is_set():
+            raise shutting_down()
+        if errors:
+            raise errors[0]
+
+
+def _read_part(store: Store, stored: StoredObject, start: int) -> bytes:
+    length = min(_PART_BYTES, stored.size - start)
+
+    def read() -> bytes:
+        part = store.read(stored, start, length)
+        if len(part) != length:
+            raise OSError(f"{len(part)} bytes of {stored.key} came where {length} were asked for")
+        return part
+
+    with contextlib.suppress(Exception):  # not every SDK tries again when a body breaks off
+        return read()
+    return read()
+
+
+def _unpack(file: Path) -> None:
+    unpacked = file.with_suffix(".unpacked")
+    with gzip.open(file) as source, unpacked.open("wb") as target:
+        shutil.copyfileobj(source, target)
+    os.replace(unpacked, file)
