@@ -1,4 +1,5 @@
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,3 +46,11 @@ def test_the_text_ends_at_the_first_stop_however_it_is_cut(pieces, stops, includ
 @pytest.mark.parametrize(("piece", "given"), [("one EN", "one "), ("one ENT", "one ENT")])
 def test_only_what_may_begin_a_stop_is_held_back(piece, given):
     assert StopFinder(["END"], False).add(piece) == given
+
+
+@pytest.mark.parametrize("prompt", ["😀😀", "鬱鬱", "😀\n\n", "éééé"])
+def test_a_prompt_that_ends_in_tokens_of_bytes_does_not_spoil_those_of_the_answer(prompt):
+    def as_llama(tokens):
+        return tokenizers.decoders.ByteFallback().decode([f"<0x{token:02X}>" for token in tokens])
+
+    assert "".join(map(Detokenizer(as_llama, prompt.encode()).add, "\n😀".encode())) == "\n😀"

@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _MOST_SILENT = 16  # tokens without text that are kept, each to be decoded again
 
 
 class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(prompt[-_CONTEXT:])
+        # From a character's start: to Llama's tokenizer, one stray byte spoils all the bytes that follow it.
+        windows = [list(prompt[-_CONTEXT - more :]) for more in range(_LONGEST_CHARACTER)]
+        self._window = next((each for each in windows if not decode(each).startswith(_UNFINISHED)), windows[0])
         self._given = len(self._window)  # how many of the window's tokens have had their text
         self._before = decode(self._window)
 
