@@ -22,6 +22,12 @@ _TOKENS = {"vocab_size": 257, "eos_token_id": EOS, "bos_token_id": EOS, "pad_tok
 _DECODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _DECODER |= {"num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.4, "max_position_embeddings": 512}
 _BART = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in (("layers", 2), ("ffn_dim", 64))}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 4,
+    "long_factor": [1.0, 4.0, 8.0, 16.0],
+}
 CONFIGS = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 7},
@@ -31,6 +37,7 @@ CONFIGS = {
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 3.0},
     # These cannot run together.
     "gemma2": _DECODER | {"sliding_window": 7},
+    "phi3": _DECODER | {"original_max_position_embeddings": 32, "rope_parameters": _LONGROPE},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.4},
     "bart": _BART | {"d_model": 32, "init_std": 0.4, "forced_eos_token_id": EOS},

@@ -68,7 +68,7 @@ def load_tiny(folder, kind="llama", generation=None, **options):
 def test_greedy_tokens_are_those_of_generate_in_chunks_in_a_batch_and_after_preemption(kind, tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "despina"):
         loaded = load_tiny(tmp_path, kind, {"eos_token_id": None}, max_num_batched_tokens=13)
-    assert ("take turns" in caplog.text) == (kind in ("gemma2", "bloom", "mamba", "bart"))
+    assert ("take turns" in caplog.text) == (kind in ("gemma2", "phi3", "bloom", "mamba", "bart"))
     object.__setattr__(loaded.limits, "cached_tokens", 230)
 
     generations, preemptions = run(loaded, *((each, Parameters(max_tokens=90)) for each in PROMPTS))

@@ -34,6 +34,8 @@ class SeparateRunner:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        self._rescales_after = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         self.token_bytes = self._measure()
 
     def groups(self, step: Step) -> list[Step]:
@@ -42,7 +44,10 @@ class SeparateRunner:
     def run(self, group: Step) -> torch.Tensor:
         ((sequence, count),) = group
         model, (cache, encoded) = self._model, sequence.cache or (None, None)
-        ids = torch.tensor([sequence.tokens[sequence.done : sequence.done + count]], device=model.device)
+        start, end = sequence.done, sequence.done + count
+        if start <= self._rescales_after < end:  # from here on all positions are scaled otherwise, the cached ones too
+            start, cache = 0, None
+        ids = torch.tensor([sequence.tokens[start:end]], device=model.device)
         inputs: dict[str, Any] = {"input_ids": ids}
         if sequence.source:
             encoded = encoded or model.get_encoder()(input_ids=torch.tensor([sequence.source], device=model.device))
