@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from despina.backend import BackendError
 from despina.runtime.backends.llm.engine import Engine
 from despina.runtime.backends.llm.generation import Generation
 from despina.runtime.backends.llm.loading import load
@@ -103,6 +104,21 @@ def test_a_models_own_16_bits_still_run_together(tmp_path, caplog):
     with caplog.at_level(logging.WARNING, "despina"):
         (generation,), _ = run(load_tiny(tmp_path, dtype="bfloat16"), ("a", Parameters(max_tokens=5, ignore_eos=True)))
     assert (generation.generated, caplog.text) == (5, "")
+
+
+def test_a_model_without_a_cache_or_a_tokenizer_is_refused_at_the_load(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "openai-gpt", CONFIGS["gpt2"])
+    with pytest.raises(BackendError, match="'openai-gpt' gives no cache"):
+        load_tiny(tmp_path / "old", "openai-gpt")
+    for file in save_tiny(tmp_path, "qwen3").glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(BackendError, match="has no tokenizer"):
+        load(Options(str(tmp_path)), Path(), CPU, 1)
+
+
+def test_the_context_is_found_under_mpts_name(tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "mpt", {"d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": 64})
+    assert load_tiny(tmp_path, "mpt").context == 64
 
 
 @pytest.fixture(scope="module")

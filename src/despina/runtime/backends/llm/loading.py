@@ -59,6 +59,9 @@ def load(options: Options, folder: Path, device: torch.device, sharing: int) -> 
     except (OSError, ValueError) as error:
         reason = str(error).partition("\nModel type should be")[0]  # and then come hundreds of them
         raise BackendError(f"transformers cannot load {quote(options.model)} to generate text: {reason}") from None
+    if not any(Path(tokenizer_source, name).is_file() for name in _tokenizer_files(tokenizer)):
+        # transformers then makes one without a vocabulary, to which every prompt is empty.
+        raise BackendError(f"{tokenizer_source} has no tokenizer; save it there too, or name one with `tokenizer`")
     if options.chat_template:
         tokenizer.chat_template = _template(options.chat_template, folder)
     generation = model.generation_config
@@ -89,6 +92,10 @@ def load(options: Options, folder: Path, device: torch.device, sharing: int) -> 
     return Loaded(tokenizer, generation, runner, limits, context, vocabulary, first_token)
 
 
+def _tokenizer_files(tokenizer: Any) -> list[str]:
+    return ["tokenizer_config.json", "tokenizer.json", *tokenizer.vocab_files_names.values()]
+
+
 def _template(given: str, folder: Path) -> str:
     if "{" in given:
         return given
@@ -112,7 +119,7 @@ def _default_budget(device: torch.device) -> float:
 
 
 def _context(options: Options, config: Any, tokenizer: Any, limits: Limits) -> int:
-    positions = None
+    positions = getattr(config, "max_seq_len", None)  # MPT's name
     with contextlib.suppress(AttributeError, NotImplementedError):
         positions = config.max_position_embeddings
     if positions and options.max_model_len and options.max_model_len > positions:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from despina.backend import BackendError
+from despina.core.errors import quote
 from despina.runtime.backends.llm.scheduler import Sequence
 
 Step = list[tuple[Any, int]]  # sequences, each with how many of its tokens are to run
@@ -53,6 +55,11 @@ class SeparateRunner:
             encoded = encoded or model.get_encoder()(input_ids=torch.tensor([sequence.source], device=model.device))
             inputs = {"decoder_input_ids": ids, "encoder_outputs": encoded}
         outputs = model(**inputs, **self._options, **{self._cache_name: cache})
+        if getattr(outputs, self._cache_name, None) is None:
+            raise BackendError(
+                f"a model of the type {quote(model.config.model_type)} gives no cache that could be kept for each "
+                "request, so the llm backend cannot serve it; call its `generate` from a model.py"
+            )
         sequence.cache = getattr(outputs, self._cache_name), encoded
         logits: torch.Tensor = outputs.logits[:, -1]
         return logits
