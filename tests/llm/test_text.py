@@ -1,9 +1,10 @@
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from despina.runtime.backends.llm.text import Detokenizer, StopFinder
+from despina.runtime.backends.llm.text import Detokenizer, StopFinder, token_text
 
 SPECIAL = 256
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -54,3 +55,10 @@ def test_a_prompt_that_ends_in_tokens_of_bytes_does_not_spoil_those_of_the_answe
         return tokenizers.decoders.ByteFallback().decode([f"<0x{token:02X}>" for token in tokens])
 
     assert "".join(map(Detokenizer(as_llama, prompt.encode()).add, "\n😀".encode())) == "\n😀"
+
+
+def test_a_tokens_own_text_keeps_its_leading_space():
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁is": 1, "is": 2}, "is"))
+    inner.decoder = tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    assert [token_text(tokenizer, token, after=[0]) for token in (1, 2)] == [" is", "is"]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from despina.runtime.backends.llm.generation import Generation, News
 from despina.runtime.backends.llm.loading import Loaded
 from despina.runtime.backends.llm.parameters import Parameters, parse_json, read_parameters
 from despina.runtime.backends.llm.ports import EXTRAS, LISTS
+from despina.runtime.backends.llm.text import token_text
 from despina.runtime.pb_utils.errors import TritonError
 from despina.runtime.pb_utils.messages import InferenceRequest, InferenceResponse, InferenceResponseSender
 from despina.runtime.pb_utils.tensor import Tensor
@@ -36,6 +38,8 @@ class Reader:
     def __init__(self, loaded: Loaded, defaults: Defaults, device: torch.device) -> None:
         self._loaded, self._defaults, self._device = loaded, defaults, device
         self._longest_token = max(map(len, loaded.tokenizer.get_vocab()))
+        word = loaded.tokenizer("a", add_special_tokens=False)["input_ids"]
+        self._text_of = functools.partial(token_text, loaded.tokenizer, after=word)
 
     def read(self, request: InferenceRequest) -> Generation:
         """Raises ServingError."""
@@ -57,7 +61,7 @@ class Reader:
 
         text, tokens = self._prompt(prompts)
         echoes = not any(excludes) if excludes else self._defaults.echoes and not streams and "text_input" in prompts
-        client = _Client(request.get_response_sender(), loaded.tokenizer, streams, text if echoes else "", extras)
+        client = _Client(request.get_response_sender(), self._text_of, streams, text if echoes else "", extras)
         return Generation(loaded, tokens, Parameters(**values), client, self._device)
 
     def _prompt(self, given: dict[str, Any]) -> tuple[str, list[int]]:
@@ -132,15 +136,10 @@ class _Client:
     """One that reads slowly gets fewer and longer pieces, and holds up nobody."""
 
     def __init__(
-        self, sender: InferenceResponseSender, tokenizer: Any, streams: bool, echo: str, extras: set[str]
+        self, sender: InferenceResponseSender, text_of: Callable[[int], str], streams: bool, echo: str, extras: set[str]
     ) -> None:
-        self._sender, self._tokenizer, self._streams, self._echo, self._extras = (
-            sender,
-            tokenizer,
-            streams,
-            echo,
-            extras,
-        )
+        self._sender, self._text_of = sender, text_of
+        self._streams, self._echo, self._extras = streams, echo, extras
         self.is_gone = sender.is_cancelled
         self.fail = functools.partial(send_error, sender)
 
@@ -164,6 +163,6 @@ class _Client:
 
     def _logprobs(self, news: News) -> str:
         def describe(token: int, logprob: float, rank: int) -> dict[str, object]:
-            return {"logprob": logprob, "rank": rank, "decoded_token": self._tokenizer.decode([token])}
+            return {"logprob": logprob, "rank": rank, "decoded_token": self._text_of(token)}
 
         return json.dumps([{each[0]: describe(*each) for each in step} for step in news.logprobs])

@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, giving out only what can no longer change."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
@@ -35,6 +36,12 @@ class Detokenizer:
             del self._window[self._given :]
         self._given = len(self._window) if new else self._given
         return new
+
+
+def token_text(tokenizer: Any, token: int, after: list[int]) -> str:
+    """As it reads after a word. Alone, a token of SentencePiece's would lose its leading space."""
+    before, both = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (after, [*after, token]))
+    return str(both[len(before) :])
 
 
 class StopFinder:
