@@ -113,6 +113,12 @@ def test_an_answer_ends_at_a_stop_string_a_stop_token_or_the_context(server, wei
     assert (reply["num_input_tokens"], reply["num_output_tokens"]) == (12, 116)
 
 
+def test_a_list_or_an_object_may_be_a_plain_parameter(server):
+    assert generate(server, max_tokens=3, logit_bias='{"64": 100}', n="1")["text_output"] == "aaa"
+    for stops in ({"stop_token_ids": [1, 64]}, {"end_id": "[1, 64]"}):
+        assert generate(server, logit_bias='{"64": 100}', return_stop_reason=True, **stops)["stop_reason"] == "64"
+
+
 def test_log_probabilities_are_the_models(server, weights):
     model, tokenizer = reference(weights)
     ids = generated_ids(weights, PROMPT, 4)

@@ -1,5 +1,6 @@
 """What a request asks for, under any of the names that vLLM and TensorRT-LLM have for it."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -61,7 +62,7 @@ def read_parameters(given: Mapping[str, Any], vocabulary: int, strict: bool) -> 
             except (ValueError, TypeError, OverflowError):
                 raise invalid(f"{quote(written)} must be {_CHECKS[name].__doc__}, got {quote(value)}") from None
         elif name in _LACKING:
-            if value is not None and value not in _LACKING[name]:
+            if value is not None and _unquoted(value) not in _LACKING[name]:
                 raise invalid(f"{quote(written)} is not supported, got {quote(value)}; leave it out")
         elif name not in _WITHOUT_EFFECT and ((hint := suggestion(name, NAMES, cutoff=0.8)) or strict):
             raise invalid(f"there is no sampling parameter {quote(written)}{hint or f'; there are {listing(NAMES)}'}")
@@ -78,6 +79,13 @@ def parse_json(what: str, text: str, kind: type[Any]) -> Any:
     return value
 
 
+def _unquoted(value: Any) -> Any:
+    """A request parameter can hold a list or an object only as JSON, and Triton's vLLM client quotes all values."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
 Check = Callable[[Any, int], Any]  # of a value, given the vocabulary's size; its docstring says what it takes
 
 
@@ -88,8 +96,7 @@ def _described(check: Check, description: str) -> Check:
 
 def _number(lowest: float, highest: float, description: str, whole: bool = False) -> Check:
     def check(value: Any, vocabulary: int) -> float:
-        # Triton's own vLLM client sends its numbers as strings.
-        number = json.loads(value) if isinstance(value, str) and len(value) < 100 else value
+        number = _unquoted(value)
         if type(number) not in (int, float) or not lowest <= number <= highest or (whole and number != int(number)):
             raise ValueError
         return int(number) if whole else float(number)
@@ -111,12 +118,12 @@ def _strings(value: Any, vocabulary: int) -> tuple[str, ...]:
 
 
 def _token_ids(value: Any, vocabulary: int) -> tuple[int, ...]:
-    check = _number(0, vocabulary - 1, "", whole=True)
+    check, value = _number(0, vocabulary - 1, "", whole=True), _unquoted(value)
     return tuple(check(each, vocabulary) for each in (value if isinstance(value, list) else [value]))
 
 
 def _biases(value: Any, vocabulary: int) -> dict[int, float]:
-    if not isinstance(value, dict):
+    if not isinstance(value := _unquoted(value), dict):
         raise ValueError
     check = _number(-100, 100, "")
     return dict(zip(_token_ids([*value], vocabulary), (check(each, 0) for each in value.values()), strict=True))

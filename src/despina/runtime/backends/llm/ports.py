@@ -13,7 +13,10 @@ EXTRAS = {
 }
 _OUTPUTS = {"text_output": "STRING", **EXTRAS}
 
-LISTS = {"input_ids": "INT32", "stop": "STRING", "stop_words": "STRING", "sampling_param_stop": "STRING"}
+LISTS = {
+    **dict.fromkeys(("input_ids", "stop_token_ids"), "INT32"),
+    **dict.fromkeys(("stop", "stop_words", "sampling_param_stop"), "STRING"),
+}
 _SINGLES = {
     "STRING": "text_input messages sampling_parameters",
     "BOOL": "stream streaming exclude_input_in_output sampling_param_exclude_input_from_output "
