@@ -1,6 +1,7 @@
 """The OpenAI API, through the official client."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -224,6 +225,19 @@ def test_any_model_from_text_to_text_completes(client):
     assert client.completions.create(model="bytewise", prompt="é€").choices[0].text == "é€"
     chunks = client.completions.create(model="bytewise", prompt="é€", stream=True)
     assert [each.choices[0].text for each in chunks] == ["é", "€", ""]
+
+
+@pytest.mark.skipif(not Path("/proc").is_dir(), reason="it reads the peak of memory from /proc")
+def test_a_large_prompt_is_not_copied_for_all_its_choices_at_once(client, server):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
+
+    before = peak()
+    with pytest.raises(openai.BadRequestError, match="9000000 characters"):
+        client.completions.create(model="tiny", prompt="a" * 9_000_000, n=64)
+    assert peak() - before < 20 * 9_000_000
+    with pytest.raises(openai.BadRequestError, match="up to 128 prompts"):
+        client.completions.create(model="tiny", prompt=["a"] * 129)
 
 
 def test_an_error_in_the_middle_of_a_stream_reaches_the_client(client):

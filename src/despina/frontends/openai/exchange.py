@@ -1,11 +1,13 @@
 """The engine's requests that one call makes, and their responses in one queue."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Iterable, Mapping
+
+import msgspec
 
 from despina.core import datatypes
 from despina.core.errors import Code, ServingError
+from despina.core.limits import MIB
 from despina.core.requests import Buffers, ResponseHeader
 from despina.core.tensors import Array, bfloat16_to_float32
 from despina.engine.background import INLINE_BYTES
@@ -16,6 +18,7 @@ from despina.frontends.http.generate import GenerateService
 from despina.runtime.backend import to_array
 
 _MOST_OPEN = 64  # of one call at a time, so that it cannot fill a model's queue alone
+_MOST_OPEN_BYTES = 8 * MIB  # each choice has a copy of its prompt
 
 Outputs = dict[str, Array]
 _Event = tuple["_Part", Outputs | ServingError, bool]
@@ -43,26 +46,30 @@ class Exchange:
         self, model: Model, bodies: Iterable[Mapping[str, object]]
     ) -> AsyncIterator[tuple[int, Outputs, bool]]:
         """Sends each body as `generate` would. Gives its number, a response, and whether that is its last."""
-        waiting, owed = enumerate(bodies), 0
+        waiting = enumerate(map(msgspec.json.encode, bodies))
+        owed: dict[int, int] = {}  # the size of each body that has not had its last response
         while True:
-            while owed < _MOST_OPEN and (following := next(waiting, None)):
+            while len(owed) < _MOST_OPEN and sum(owed.values()) < _MOST_OPEN_BYTES:
+                if not (following := next(waiting, None)):
+                    break
                 await self._submit(model, *following)
-                owed += 1
+                owed[following[0]] = len(following[1])
             if not owed:
                 return
             part, outcome, is_last = await self.events.get()
             if isinstance(outcome, ServingError):
                 raise outcome.detached()
-            owed -= is_last
+            if is_last:
+                del owed[part.number]
             yield part.number, outcome, is_last
 
     def cancel(self) -> None:
         for part in list(self.open):
             part.cancel()
 
-    async def _submit(self, model: Model, number: int, body: Mapping[str, object]) -> None:
-        arguments = model.signature, "", json.dumps(body).encode()
-        is_large = len(arguments[2]) > INLINE_BYTES
+    async def _submit(self, model: Model, number: int, body: bytes) -> None:
+        arguments = model.signature, "", body
+        is_large = len(body) > INLINE_BYTES
         decoded = await asyncio.to_thread(self._reader.read, *arguments) if is_large else self._reader.read(*arguments)
         part = _Part(self, number)
         part.header, part.id, part.buffers = decoded

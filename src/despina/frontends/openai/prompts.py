@@ -118,9 +118,15 @@ def _as_members(sampling: Mapping[str, Any], inputs: Mapping[str, object]) -> di
 
 def _prompts(given: str | list[Any]) -> list[dict[str, Any]]:
     def is_tokens(value: object) -> bool:
-        return isinstance(value, list) and bool(value) and all(type(each) is int for each in value)
+        return isinstance(value, list) and set(map(type, value)) == {int}
 
-    each_one = [given] if isinstance(given, str) or is_tokens(given) else given
+    if is_tokens(given):
+        return [{"input_ids": given}]
+    each_one = [given] if isinstance(given, str) else given
+    if len(each_one) > _MOST_CHOICES:  # before any work on them, since it holds up the server's loop
+        raise BadParameter(
+            "prompt", f"'prompt' must be token ids, or up to {_MOST_CHOICES} prompts; got {quote(given)}"
+        )
     if each_one and all(isinstance(each, str) for each in each_one):
         return [{"text_input": each} for each in each_one]
     if each_one and all(map(is_tokens, each_one)):
