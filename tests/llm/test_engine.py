@@ -70,6 +70,7 @@ def test_greedy_tokens_are_those_of_generate_in_chunks_in_a_batch_and_after_pree
     with caplog.at_level(logging.WARNING, "despina"):
         loaded = load_tiny(tmp_path, kind, {"eos_token_id": None}, max_num_batched_tokens=13)
     assert ("take turns" in caplog.text) == (kind in ("gemma2", "phi3", "bloom", "mamba", "bart"))
+    assert loaded.limits.splits_prompts == (kind != "mamba")
     object.__setattr__(loaded.limits, "cached_tokens", 230)
 
     generations, preemptions = run(loaded, *((each, Parameters(max_tokens=90)) for each in PROMPTS))

@@ -81,7 +81,7 @@ def load(options: Options, folder: Path, device: torch.device, sharing: int) -> 
         budget // plain.token_bytes,
         runner.longest_chunk,
         # A recurrent layer may take several tokens for the start of a sequence, and forget its state.
-        splits_prompts=not getattr(model, "_is_stateful", False),
+        splits_prompts=not plain.is_recurrent,
     )
     context = _context(options, config.get_text_config(), tokenizer, limits)
     logger.info(

@@ -38,7 +38,8 @@ class SeparateRunner:
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rescales_after = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
-        self.token_bytes = self._measure()
+        self.token_bytes, fixed_bytes = self._measure()
+        self.is_recurrent = first_token is None and fixed_bytes >= self.token_bytes
 
     def groups(self, step: Step) -> list[Step]:
         return [[each] for each in step]
@@ -68,8 +69,8 @@ class SeparateRunner:
         """A sequence that is good for trying the model."""
         return Sequence(tokens, []) if self.first_token is None else Sequence([self.first_token], tokens)
 
-    def _measure(self) -> int:
-        """The bytes that a token adds to a cache. A state of one size, as of a recurrent layer, is not counted."""
+    def _measure(self) -> tuple[int, int]:
+        """The bytes that a token adds to a cache, and those that it has anyway, such as a recurrent layer's state."""
         sequence = self.sample([1, 2])
         sizes = []
         for _ in range(2):
@@ -77,7 +78,8 @@ class SeparateRunner:
             sizes.append(_bytes_in(sequence.cache[0], set()))
             sequence.done = len(sequence.tokens)
             sequence.tokens.append(3)
-        return max(sizes[1] - sizes[0], 1)
+        growth = sizes[1] - sizes[0]
+        return max(growth, 1), sizes[0] - 2 * growth
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:
