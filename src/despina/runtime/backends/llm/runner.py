@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from despina.backend import BackendError
+from despina.core.errors import quote
 from despina.runtime.backends.llm.scheduler import Sequence
 
 Step = list[tuple[Any, int]]  # sequences, each with how many of its tokens are to run
@@ -34,7 +36,10 @@ class SeparateRunner:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
-        self.token_bytes = self._measure()
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        self._rescales_after = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        self.token_bytes, fixed_bytes = self._measure()
+        self.is_recurrent = first_token is None and fixed_bytes >= self.token_bytes
 
     def groups(self, step: Step) -> list[Step]:
         return [[each] for each in step]
@@ -42,12 +47,20 @@ class SeparateRunner:
     def run(self, group: Step) -> torch.Tensor:
         ((sequence, count),) = group
         model, (cache, encoded) = self._model, sequence.cache or (None, None)
-        ids = torch.tensor([sequence.tokens[sequence.done : sequence.done + count]], device=model.device)
+        start, end = sequence.done, sequence.done + count
+        if start <= self._rescales_after < end:  # from here on all positions are scaled otherwise, the cached ones too
+            start, cache = 0, None
+        ids = torch.tensor([sequence.tokens[start:end]], device=model.device)
         inputs: dict[str, Any] = {"input_ids": ids}
         if sequence.source:
             encoded = encoded or model.get_encoder()(input_ids=torch.tensor([sequence.source], device=model.device))
             inputs = {"decoder_input_ids": ids, "encoder_outputs": encoded}
         outputs = model(**inputs, **self._options, **{self._cache_name: cache})
+        if getattr(outputs, self._cache_name, None) is None:
+            raise BackendError(
+                f"a model of the type {quote(model.config.model_type)} gives no cache that could be kept for each "
+                "request, so the llm backend cannot serve it; call its `generate` from a model.py"
+            )
         sequence.cache = getattr(outputs, self._cache_name), encoded
         logits: torch.Tensor = outputs.logits[:, -1]
         return logits
@@ -56,8 +69,8 @@ class SeparateRunner:
         """A sequence that is good for trying the model."""
         return Sequence(tokens, []) if self.first_token is None else Sequence([self.first_token], tokens)
 
-    def _measure(self) -> int:
-        """The bytes that a token adds to a cache. A state of one size, as of a recurrent layer, is not counted."""
+    def _measure(self) -> tuple[int, int]:
+        """The bytes that a token adds to a cache, and those that it has anyway, such as a recurrent layer's state."""
         sequence = self.sample([1, 2])
         sizes = []
         for _ in range(2):
@@ -65,7 +78,8 @@ class SeparateRunner:
             sizes.append(_bytes_in(sequence.cache[0], set()))
             sequence.done = len(sequence.tokens)
             sequence.tokens.append(3)
-        return max(sizes[1] - sizes[0], 1)
+        growth = sizes[1] - sizes[0]
+        return max(growth, 1), sizes[0] - 2 * growth
 
 
 def _bytes_in(value: Any, seen: set[int]) -> int:

@@ -1,16 +1,20 @@
 """Turns tokens into text as they come, giving out only what can no longer change."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _MOST_SILENT = 16  # tokens without text that are kept, each to be decoded again
 
 
 class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._window = list(prompt[-_CONTEXT:])
+        # From a character's start: to Llama's tokenizer, one stray byte spoils all the bytes that follow it.
+        windows = [list(prompt[-_CONTEXT - more :]) for more in range(_LONGEST_CHARACTER)]
+        self._window = next((each for each in windows if not decode(each).startswith(_UNFINISHED)), windows[0])
         self._given = len(self._window)  # how many of the window's tokens have had their text
         self._before = decode(self._window)
 
@@ -32,6 +36,12 @@ class Detokenizer:
             del self._window[self._given :]
         self._given = len(self._window) if new else self._given
         return new
+
+
+def token_text(tokenizer: Any, token: int, after: list[int]) -> str:
+    """As it reads after a word. Alone, a token of SentencePiece's would lose its leading space."""
+    before, both = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (after, [*after, token]))
+    return str(both[len(before) :])
 
 
 class StopFinder:
