@@ -1,0 +1,40 @@
+# docker build --tag despina .
+# The build arguments are described in docs/kubernetes.md.
+ARG BASE=python:3.12-slim
+
+FROM ${BASE} AS build
+ARG EXTRAS=onnx,s3,gcs,azure
+ARG GPU=false
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_PYTHON=/opt/despina/bin/python
+WORKDIR /checkout
+COPY pyproject.toml README.md LICENSE ./
+COPY src src
+RUN case "$GPU" in true | false) ;; *) echo "GPU is '$GPU', and must be true or false" >&2; exit 1 ;; esac
+RUN python -m venv --without-pip /opt/despina \
+    && pip install ".${EXTRAS:+[$EXTRAS]}"
+# pip only warns of an extra that does not exist.
+RUN for extra in $(echo "$EXTRAS" | tr , ' '); do \
+        grep -qx "Provides-Extra: $extra" /opt/despina/lib/*/site-packages/despina-*.dist-info/METADATA \
+        || { echo "EXTRAS names '$extra', which is no extra in pyproject.toml" >&2; exit 1; }; \
+    done
+# ONNX Runtime's two builds overwrite each other's files, and more than one extra brings the CPU's.
+RUN if [ "$GPU" = true ] && pip show --quiet onnxruntime onnxruntime-gpu; then \
+        pip uninstall --yes onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'; \
+    fi
+COPY deploy/docker/serve /opt/despina/bin/serve
+# A checkout made on Windows has lost the script's mode.
+RUN chmod 755 /opt/despina/bin/serve \
+    && ln -s despina /opt/despina/bin/tritonserver
+
+FROM ${BASE}
+ARG USER_ID=10001
+LABEL com.amazonaws.sagemaker.capabilities.multi-models=true \
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+COPY --from=build /opt/despina /opt/despina
+# The user has no entry in /etc/passwd, so libraries that want a name, or a home for their caches, are told.
+ENV PATH=/opt/despina/bin:$PATH HOME=/tmp USER=despina
+# A number, since Kubernetes cannot tell that a name is not root's.
+USER ${USER_ID}:${USER_ID}
+EXPOSE 8000 8001 8002
+# No ENTRYPOINT: SageMaker runs the command `serve`, and launch scripts run `tritonserver`.
+CMD ["despina", "serve", "--model-repository=/models"]
