@@ -52,6 +52,7 @@ NOT_ALONE = {
     *(f"grpc-{name}" for name in ("use-ssl", "use-ssl-mutual", "root-cert", "server-cert", "server-key")),
     *(f"trace-{name}" for name in ("count", "file", "level", "log-frequency", "rate")),
     "grpc-max-connection-age-grace",
+    "allow-vertex-ai",
 }
 
 

@@ -28,9 +28,7 @@ def test_models_are_sorted_and_litter_is_ignored(tmp_path, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "phrase"), [("absent", "does not exist"), ("file", "is a file")]
-)
+@pytest.mark.parametrize(("name", "phrase"), [("absent", "does not exist"), ("file", "is a file")])
 def test_a_repository_that_is_no_folder(tmp_path, monkeypatch, name, phrase):
     touch(tmp_path, "file")
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,65 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from despina.core.errors import ServingError
+from despina.repository.stores.location import locate
+from despina.repository.stores.store import open_store
+
+
+@pytest.mark.parametrize(
+    ("url", "host", "bucket", "prefix"),
+    [
+        ("s3://b", "", "b", ""),
+        ("s3://my.bucket/a/b c/", "", "my.bucket", "a/b c/"),
+        ("s3://minio:9000/b/a", "http://minio:9000", "b", "a/"),
+        ("s3://https://s3.example.com:443/b", "https://s3.example.com:443", "b", ""),
+        ("s3://https://s3.example.com/b/a", "https://s3.example.com", "b", "a/"),
+        ("s3://b/at:12/a", "", "b", "at:12/a/"),
+        ("gs://b/a", "", "b", "a/"),
+        ("as://account/container/a", "account", "container", "a/"),
+        ("as://account.blob.core.windows.net/container", "account", "container", ""),
+    ],
+)
+def test_the_forms_of_a_url(url, host, bucket, prefix):
+    location = locate(url)
+    assert (location.host, location.bucket, location.prefix) == (host, bucket, prefix)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("s3://", "s3://BUCKET/PATH"),
+        ("s3://minio:9000", "HOST:PORT/BUCKET"),
+        ("s3://user:hunter2@minio:9000/b", "credentials in the environment"),
+        ("as://account", "ACCOUNT/CONTAINER"),
+        ("as://account/c/a?sig=hunter2", "credentials in the environment"),
+        ("https://example.com/models", "one of s3://, gs://, as://"),
+        (Path("s3://b/a"), "as a string"),
+    ],
+)
+def test_a_wrong_url_is_explained_and_no_secret_is_repeated(given, words):
+    with pytest.raises(ServingError, match=words) as failure:
+        locate(given)
+    assert "hunter2" not in failure.value.message
+
+
+def test_a_missing_sdk_names_its_extra(monkeypatch):
+    monkeypatch.delitem(sys.modules, "despina.repository.stores.s3", raising=False)
+    monkeypatch.setitem(sys.modules, "boto3", None)
+    with pytest.raises(ServingError, match=r"pip install 'despina\[s3\]'"):
+        open_store(locate("s3://b"))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "cannot be read"), ("{", "not JSON"), ("[]", "must have the form"), (json.dumps({"s3": {"": 1}}), "form")],
+)
+def test_a_wrong_file_of_credentials(tmp_path, monkeypatch, content, words):
+    if content:
+        (tmp_path / "file").write_text(content)
+    monkeypatch.setenv("TRITON_CLOUD_CREDENTIAL_PATH", str(tmp_path / "file"))
+    with pytest.raises(ServingError, match=words):
+        open_store(locate("s3://b"))
