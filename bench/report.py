@@ -14,7 +14,7 @@ import psutil
 from bench import overload_report
 from bench.figures import Figure, Ratio, Sample
 from bench.rounds import Results
-from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, Row, T5Row
+from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, RayRow, Row, T5Row
 from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
@@ -40,6 +40,7 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     "The texts must be equal.",
     EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
     "bare ONNX Runtime in the same round.",
+    RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bench import embedded, frameworks, llm, t5
+from bench import embedded, frameworks, llm, ray_proxy, t5
 from bench.figures import Figure, Sample
 from bench.models import ModelFolder
 from bench.overload import OverloadResults
@@ -22,6 +22,7 @@ from bench.rows import (
     InstancesRow,
     LlmRow,
     LoadRow,
+    RayRow,
     Row,
     T5Row,
 )
@@ -67,6 +68,11 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
         added = embedded.measure(by_name[SUBJECT], ways, rounds, seconds)
         for each in embedded_rows:
             results.samples[each] = {SUBJECT: added[each.way], REFERENCE: added[each.reference]}
+    if ray_rows := [row for row in rows if isinstance(row, RayRow)]:
+        sides = ray_proxy.measure(by_name[SUBJECT], [row.load for row in ray_rows], rounds, seconds)
+        for ray_row in ray_rows:
+            results.samples[ray_row] = dict(zip((SUBJECT, REFERENCE), sides[ray_row.load], strict=True))
+        results.versions |= {package: version(package) for package in (SUBJECT, "ray")}
     return results
 
 

@@ -71,6 +71,12 @@ class EmbeddedRow(Row):
 
 
 @dataclass(frozen=True)
+class RayRow(Row):
+    load: TritonClient
+    baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
 class LlmRow(Row):
     scene: Scene
     baseline: ClassVar[str] = BARE
@@ -155,6 +161,8 @@ ROWS: tuple[Row | OverloadRow, ...] = (
     _embedded("infer", Way.INFER, Way.TRITONCLIENT, 1 / 2),
     _embedded("h2load", Way.PREDICT, Way.H2LOAD, None),
     _embedded("c", Way.C, Way.PREDICT, 1.5),
+    RayRow("ray-http", "`tiny` through Ray Serve, HTTP binary", Figure.LATENCY, None, TritonClient("http")),
+    RayRow("ray-grpc", "`tiny` through Ray Serve, gRPC", Figure.LATENCY, None, TritonClient("grpc")),
     _llm(Scene.MANY, Figure.TOKENS, 3),
     _llm(Scene.ONE, Figure.TOKENS, 0.95),
     _llm(Scene.LATE, Figure.FIRST_TOKEN, None),

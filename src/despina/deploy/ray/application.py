@@ -1,0 +1,44 @@
+"""The application builder."""
+
+import math
+from collections.abc import Mapping
+
+from ray import serve
+
+from despina.api.host import read_flags
+from despina.core.errors import ServingError
+from despina.deploy.ray import refusals
+from despina.deploy.ray.arguments import read_arguments
+from despina.deploy.ray.replica import Replica
+
+# Ray's own limit of 5 would keep requests in the proxy, where no batch can be made of them.
+_LEAST_ONGOING_REQUESTS = 256
+_ONGOING_PER_TARGET = 4
+_FINALIZE_SECONDS = 10
+
+
+def build(args: Mapping[str, object]) -> serve.Application:
+    """A Serve application of one deployment, named "despina". Raises ValueError if the arguments are wrong."""
+    try:
+        arguments = read_arguments(args)
+        options = read_flags(arguments.all_flags)
+        refusals.check_options(options)
+        refusals.check_written_models(arguments.model_repository, options.engine)
+    except ServingError as error:
+        raise ValueError(error.message) from None
+    deployment = serve.deployment(
+        name="despina",
+        ray_actor_options={"num_cpus": arguments.num_cpus, "num_gpus": arguments.num_gpus},
+        # A request is ongoing for Ray until it is answered, so that count includes the engine's queues.
+        autoscaling_config={
+            "min_replicas": arguments.min_replicas,
+            "max_replicas": arguments.max_replicas,
+            "target_ongoing_requests": arguments.target_queue_depth,
+        },
+        max_ongoing_requests=max(
+            _LEAST_ONGOING_REQUESTS, math.ceil(_ONGOING_PER_TARGET * arguments.target_queue_depth)
+        ),
+        graceful_shutdown_timeout_s=options.engine.exit_timeout_seconds + _FINALIZE_SECONDS,
+    )(Replica)
+    application: serve.Application = deployment.bind(arguments.all_flags, needs_key=bool(options.endpoints.api_key))
+    return application

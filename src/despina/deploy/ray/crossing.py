@@ -1,0 +1,68 @@
+"""Between Ray's event loop and the engine's, which are on two threads."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from despina.api.host import Host
+from despina.core.buffers import LARGE_BYTES, Buffer
+from despina.core.errors import Code, ServingError
+from despina.core.log import logger
+
+T = TypeVar("T")
+
+_ALIGNMENT = 64
+
+
+class Mailbox(Generic[T]):
+    """Made and read on Ray's loop, and filled from the engine's."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[T] = asyncio.Queue()
+        self.get = self._queue.get
+
+    def put(self, item: T) -> None:
+        with contextlib.suppress(RuntimeError):  # Ray's loop has closed
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+
+
+async def ask(host: Host, function: Callable[[], T]) -> T:
+    """As `Host.run`, but Ray's loop goes on meanwhile. Raises ServingError."""
+    mailbox: Mailbox[T | ServingError] = Mailbox()
+
+    def call() -> None:
+        try:
+            mailbox.put(function())
+        except Exception as error:
+            mailbox.put(internal_error(error))
+
+    host.post(call)
+    if isinstance(outcome := await mailbox.get(), ServingError):
+        raise outcome
+    return outcome
+
+
+def tell(host: Host, callback: Callable[..., object], *arguments: object) -> None:
+    """For news that an engine which has stopped can do without."""
+    with contextlib.suppress(ServingError):
+        host.post(callback, *arguments)
+
+
+def internal_error(error: Exception) -> ServingError:
+    logger.exception("cannot handle a request from Ray")
+    return ServingError(Code.INTERNAL, f"internal error: {error!r}")
+
+
+def join(host: Host, pieces: Sequence[bytes], aligned_offset: int = 0) -> Buffer:
+    """As from a socket: a large message lies in the arena, so its tensors reach a worker with no further copy."""
+    size = sum(map(len, pieces))
+    if size < LARGE_BYTES:
+        return b"".join(pieces)
+    padding = -aligned_offset % _ALIGNMENT
+    whole, at = host.allocate(padding + size)[padding:], 0
+    for piece in pieces:
+        whole[at : at + len(piece)] = piece
+        at += len(piece)
+    return whole

@@ -1,0 +1,126 @@
+"""From Ray's unary gRPC calls to the methods of the gRPC port."""
+
+import urllib.parse
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
+
+import grpc
+from ray.serve.grpc_util import RayServegRPCContext
+
+from despina.api.host import Host
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError
+from despina.deploy.ray import crossing
+from despina.deploy.ray.refusals import refuse_change
+from despina.engine.access import Doorkeeper
+from despina.engine.context import Api
+from despina.frontends.grpc import calls
+from despina.frontends.grpc.service import kserve_service
+from despina.transport.grpc import Call, Status
+from despina.transport.grpc_wire import MAX_STATUS_MESSAGE_BYTES
+
+_SETTINGS = {"TraceSetting": Api.TRACE, "LogSettings": Api.LOGGING}
+_KEPT_BYTES = MAX_STATUS_MESSAGE_BYTES // 7  # at each end of a long message; escaping may triple them
+
+
+class Reply(NamedTuple):
+    """What Ray takes for a response message."""
+
+    data: bytes
+    status: Status = Status.OK
+    problem: str = ""
+
+    def SerializeToString(self) -> bytes:
+        return self.data
+
+
+class GrpcBridge:
+    """Made on the engine's loop, and called on Ray's."""
+
+    def __init__(self, host: Host) -> None:
+        options = host.options.endpoints
+        self._host = host
+        self._doorkeeper = Doorkeeper(options.api_key, options.grpc_access)
+        self._handlers = kserve_service(host.engine, self._doorkeeper, options.max_input_bytes, False).unary
+
+    async def call(self, path: str, message: bytes, context: RayServegRPCContext) -> Reply:
+        replies: crossing.Mailbox[Reply] = crossing.Mailbox()
+        call = _Call(_metadata(path, context), replies.put)
+        try:
+            self._host.post(self._handle, call, crossing.join(self._host, [message]))
+        except ServingError as error:
+            calls.fail(cast(Call, call), error)
+        try:
+            reply = await replies.get()
+        except BaseException:  # Ray cancels this task when the client does, or its deadline has come
+            crossing.tell(self._host, call.cancel)
+            raise
+        if reply.status is not Status.OK:
+            context.set_code(grpc.StatusCode[reply.status.name])
+            context.set_details(_shortened(reply.problem))
+        return reply
+
+    def _handle(self, stand_in: "_Call", message: Buffer) -> None:
+        call, path = cast(Call, stand_in), stand_in.metadata[":path"]
+        try:
+            if api := _changed_api(path.rpartition("/")[2], message):
+                calls.fail(call, refuse_change(self._doorkeeper.context(call.metadata), api))
+            else:
+                self._handlers[path](call, message)
+        except ServingError as error:
+            calls.fail(call, error)
+        except Exception as error:
+            calls.fail(call, crossing.internal_error(error))
+
+
+class _Call:
+    """What unary handlers use of `Call`."""
+
+    deadline_ns = 0  # Ray does not pass it on
+
+    def __init__(self, metadata: Mapping[str, str], deliver: Callable[[Reply], None]) -> None:
+        self.metadata = metadata
+        self.on_cancel: Callable[[], None] | None = None
+        self._deliver = deliver
+
+    def reply(self, head: bytes, *parts: Buffer) -> None:
+        self.on_cancel = None
+        self._deliver(Reply(b"".join((head, *parts))))
+
+    def finish(self, status: Status = Status.OK, message: str = "") -> None:
+        self.on_cancel = None
+        self._deliver(Reply(b"", status, message))
+
+    def resize(self, size: int) -> None:
+        """A message that is in memory already has no ticket."""
+
+    def cancel(self) -> None:
+        on_cancel, self.on_cancel = self.on_cancel, None
+        if on_cancel:
+            on_cancel()
+
+
+def _changed_api(method: str, message: Buffer) -> Api | None:
+    if method in ("RepositoryModelLoad", "RepositoryModelUnload"):
+        return Api.MODEL_REPOSITORY
+    if "SharedMemory" in method:
+        return Api.SHARED_MEMORY
+    if method in _SETTINGS and calls.parse(f"inference.{method}Request", message).settings:
+        return _SETTINGS[method]
+    return None
+
+
+def _metadata(path: str, context: RayServegRPCContext) -> dict[str, str]:
+    metadata = {":path": path}
+    for key, value in context.invocation_metadata():
+        if isinstance(value, str):  # those of "-bin" keys are bytes
+            metadata[key] = f"{metadata[key]}, {value}" if key in metadata else value
+    return metadata
+
+
+def _shortened(problem: str) -> str:
+    """A client refuses long metadata, and would report that and not the error."""
+    data = problem.encode(errors="replace")
+    if len(urllib.parse.quote(data, safe=" /:,'\"()")) > MAX_STATUS_MESSAGE_BYTES:
+        data = data[:_KEPT_BYTES] + b" [...] " + data[-_KEPT_BYTES:]
+    return data.decode(errors="ignore")

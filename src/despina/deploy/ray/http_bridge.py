@@ -1,0 +1,111 @@
+"""From ASGI to the routes of the HTTP port."""
+
+import re
+
+from starlette.types import Message, Receive, Scope, Send
+
+from despina.api.host import Host
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError
+from despina.deploy.ray import crossing
+from despina.deploy.ray.http_connection import Connection, Piece
+from despina.deploy.ray.refusals import refuse_change
+from despina.engine.access import Doorkeeper
+from despina.engine.context import Api
+from despina.frontends.http.plain_route import Refusal
+from despina.frontends.http.responses import error_response
+from despina.frontends.http.routes import kserve_service
+from despina.transport.http1 import Route
+from despina.transport.http1_parsing import Head, HttpError
+
+# Matched against "METHOD PATH".
+_CHANGES = {
+    Api.MODEL_REPOSITORY: re.compile(r"POST /v2/repository/models/[^/]+/(un)?load"),
+    Api.SHARED_MEMORY: re.compile(r"\w+ /v2/(system|cuda)sharedmemory/.*"),
+    Api.LOGGING: re.compile(r"POST /v2/logging"),
+    Api.TRACE: re.compile(r"POST /v2(/models/[^/]+)?/trace/setting"),
+}
+
+
+class HttpBridge:
+    """An ASGI application. Made on the engine's loop, and called on Ray's."""
+
+    def __init__(self, host: Host) -> None:
+        options = host.options.endpoints
+        self._host = host
+        self._doorkeeper = Doorkeeper(options.api_key, options.http_access)
+        self._service = kserve_service(host.engine, self._doorkeeper, options.max_input_bytes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        host, head = self._host, _head(scope)
+        pieces: crossing.Mailbox[Piece | None] = crossing.Mailbox()
+        try:
+            route = await crossing.ask(host, lambda: self._find_route(head))
+            body = await self._read_body(head, route, receive)
+            if body is None:
+                return
+            connection = Connection(route, host.engine.budget, pieces.put)
+            host.post(connection.handle, body)
+        except (ServingError, HttpError) as error:
+            await _send_piece(send, Piece(*error_response(error), is_last=True))
+            return
+        del body  # or a long stream would hold its block of the arena
+        try:
+            while piece := await pieces.get():
+                await _send_piece(send, piece)
+                if piece.is_last:
+                    return
+                crossing.tell(host, connection.taken, len(piece.body))
+            raise ConnectionAbortedError("the response was broken off; the log has the reason")
+        except BaseException:  # Ray cancels this task when the client hangs up, or its time is over
+            crossing.tell(host, connection.hang_up)
+            raise
+
+    def _find_route(self, head: Head) -> Route:
+        line = f"{head.method} {head.path}"
+        for api, pattern in _CHANGES.items():
+            if pattern.fullmatch(line):
+                return Refusal(refuse_change(self._doorkeeper.context(head.headers), api))
+        return self._service.find_route(head)
+
+    async def _read_body(self, head: Head, route: Route, receive: Receive) -> Buffer | None:
+        """None if the client has gone."""
+        if head.content_length == 0:  # each `receive` waits for a call to the proxy
+            return b""
+        parts, size = [], 0
+        while max(size, head.content_length or 0) <= route.body_limit:
+            message = await receive()
+            if message["type"] != "http.request":
+                return None
+            parts.append(message.get("body", b""))
+            size += len(parts[-1])
+            if not message.get("more_body") and size <= route.body_limit:
+                return crossing.join(self._host, parts, route.aligned_offset)
+        raise route.too_large()
+
+
+def _head(scope: Scope) -> Head:
+    headers: dict[str, str] = {}
+    for name, value in scope["headers"]:
+        key, text = name.decode("latin-1").lower(), value.decode("latin-1")
+        headers[key] = f"{headers[key]}, {text}" if key in headers else text
+    # The application's route_prefix goes by its number of parts, since the raw path may spell it with escapes.
+    path, prefix = scope["raw_path"].decode("latin-1"), scope.get("root_path", "").rstrip("/")
+    if prefix and scope["path"].startswith(prefix):
+        path = "/" + "/".join(path.split("/")[prefix.count("/") + 1 :])
+    length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+    return Head(scope["method"], path, headers, length, keep_alive=True, is_http10=False, expects_continue=False)
+
+
+async def _send_piece(send: Send, piece: Piece) -> None:
+    if piece.start:
+        await send(_start_message(piece))
+    await send({"type": "http.response.body", "body": piece.body, "more_body": not piece.is_last})
+
+
+def _start_message(piece: Piece) -> Message:
+    status_line, *lines = piece.start.splitlines()
+    headers = [(name.lower(), value) for name, _, value in (line.partition(b": ") for line in lines)]
+    if piece.is_last:
+        headers.append((b"content-length", b"%d" % len(piece.body)))
+    return {"type": "http.response.start", "status": int(status_line.split()[1]), "headers": headers}

@@ -1,0 +1,129 @@
+"""What an HTTP route takes for a connection. It runs on the engine's loop, and posts what is written to Ray's."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+from despina.core.budget import Budget, Ticket
+from despina.core.buffers import Buffer
+from despina.core.errors import ServingError
+from despina.core.limits import KIB
+from despina.deploy.ray.crossing import internal_error
+from despina.frontends.http.responses import error_response
+from despina.transport.http1 import HttpConnection, Route
+
+_CONGESTED_BYTES = 64 * KIB
+
+
+class Piece(NamedTuple):
+    start: bytes  # the status line and headers in a response's first piece, and otherwise empty
+    body: bytes
+    is_last: bool
+
+
+class Connection:
+    """For one request. It has what routes use of `HttpConnection`."""
+
+    def __init__(self, route: Route, budget: Budget, deliver: Callable[[Piece | None], None]) -> None:
+        """`deliver` gets None if the response has to be broken off."""
+        self._route = route
+        self._budget = budget
+        self._deliver = deliver
+        self._ticket: Ticket | None = None
+        self._stream: Stream | None = None
+        self.closed = False
+        self.on_disconnect: Callable[[], None] | None = None
+
+    def handle(self, body: Buffer) -> None:
+        try:
+            self._route.handle(cast(HttpConnection, self), body)
+        except Exception as error:
+            self.respond(*error_response(internal_error(error)))
+
+    def taken(self, size: int) -> None:
+        """Ray has that much more of the stream."""
+        if self._stream and not self.closed:
+            self._stream.count(-size)
+
+    def hang_up(self) -> None:
+        on_disconnect = self.on_disconnect
+        self._close()
+        if on_disconnect:
+            on_disconnect()
+
+    # What routes call.
+
+    def respond(self, start: bytes, body: bytes, more: Sequence[Buffer] = ()) -> None:
+        self._send(Piece(start, b"".join((body, *more)), is_last=True))
+
+    def respond_in_pieces(self, start: bytes) -> "Stream":
+        self._stream = Stream(start, self._send)
+        return self._stream
+
+    def reserve(self, size: int, then: Callable[[], None]) -> None:
+        """Only for what decompression will make: the body itself is in memory already."""
+        self._ticket = self._ticket or self._budget.ticket(self._route.account)
+        if self._ticket.reserve(size, functools.partial(self._ticket_ready, then)):
+            then()
+
+    def resize(self, size: int) -> None:
+        if self._ticket:
+            self._ticket.resize(size)
+
+    def abort(self) -> None:
+        self._deliver(None)
+        self.hang_up()
+
+    def _ticket_ready(self, then: Callable[[], None], refusal: ServingError | None) -> None:
+        if refusal:
+            self.respond(*error_response(refusal))
+        else:
+            then()
+
+    def _send(self, piece: Piece) -> None:
+        if not self.closed:
+            self._deliver(piece)
+            if piece.is_last:
+                self._close()
+
+    def _close(self) -> None:
+        self.closed = True
+        self.on_disconnect = self._stream = None
+        if self._ticket:
+            self._ticket.release()
+
+
+class Stream:
+    """In the place of `ResponseStream`. All that one turn of the loop writes crosses as one piece."""
+
+    def __init__(self, start: bytes, send: Callable[[Piece], None]) -> None:
+        self._start = start  # empty once it is sent
+        self._send = send
+        self._pending: list[bytes] = []
+        self._untaken = 0
+        self.congested = False
+        self.on_pressure: Callable[[], None] | None = None
+
+    def write(self, data: bytes) -> None:
+        if not self._pending:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._pending.append(data)
+        self.count(len(data))
+
+    def end(self) -> None:
+        self.on_pressure = None
+        self._flush(is_last=True)
+
+    def count(self, size: int) -> None:
+        self._untaken += size
+        if self.congested != (self._untaken > _CONGESTED_BYTES):
+            self.congested = not self.congested
+            if self.on_pressure:
+                self.on_pressure()
+
+    def _flush(self, is_last: bool = False) -> None:
+        if self._pending or is_last:
+            piece = Piece(self._start, b"".join(self._pending), is_last)
+            self._start, self._pending = b"", []
+            self._send(piece)

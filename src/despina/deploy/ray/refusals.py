@@ -1,0 +1,79 @@
+"""What cannot work when any replica may get any request, and why."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from despina.api.host import read_flags
+from despina.core.errors import Code, ServingError, invalid, listing
+from despina.engine.context import Api, Context
+from despina.engine.engine import Engine
+from despina.engine.options import EngineOptions
+from despina.flags.serve_flags import ServeOptions
+from despina.repository.layout import find_models
+from despina.repository.model import ConfigError, read_written_config
+
+_ONE_REPLICA = "under Ray Serve, since it would reach only one replica"
+_CHANGES = {
+    Api.MODEL_REPOSITORY: f"loading or unloading a model is not supported {_ONE_REPLICA}; deploy the application anew",
+    Api.SHARED_MEMORY: f"shared memory is not supported {_ONE_REPLICA}; send the tensors in the request",
+    Api.LOGGING: f"a change of log settings is not supported {_ONE_REPLICA}; deploy with the --log-* flags",
+    Api.TRACE: f"a change of trace settings is not supported {_ONE_REPLICA}; deploy with --trace-config",
+}
+NO_GRPC_STREAMS = "ModelStreamInfer is not supported under Ray Serve; use ModelInfer, or generate_stream over HTTP"
+
+
+def refuse_change(context: Context, api: Api) -> ServingError:
+    """A caller who may not use the API at all is told only that."""
+    return context.denied.get(api) or ServingError(Code.UNSUPPORTED, _CHANGES[api])
+
+
+def check_options(options: ServeOptions) -> None:
+    given, usual = options.endpoints, read_flags(["--model-repository=."]).endpoints
+    # Ignoring these would leave a port open, or unencrypted, that the user believes is not.
+    if (
+        (given.http, given.grpc, given.rules) != (usual.http, usual.grpc, usual.rules)
+        or given.metrics not in (None, usual.metrics)
+        or given.compress_grpc_responses
+    ):
+        raise invalid(
+            "a replica opens no port, so the flags for ports, TLS, connections and gRPC compression cannot hold; "
+            "leave them out, and set Ray's http_options and grpc_options"
+        )
+    if options.engine.allow_client_shm:
+        raise invalid(f"--allow-client-shm: {_CHANGES[Api.SHARED_MEMORY]}")
+    if options.engine.control_mode == "poll":
+        raise invalid(
+            "--model-control-mode=poll is not supported under Ray Serve, since each replica would change at its own "
+            "time; leave it out, and deploy the application anew to change its models"
+        )
+
+
+def check_written_models(repositories: Iterable[str], options: EngineOptions) -> None:
+    """Only what can be read from here. The replicas judge the rest, and report any other fault."""
+    names = []
+    for repository in repositories:
+        if "://" in repository:
+            continue
+        with contextlib.suppress(ServingError):
+            for model in find_models([Path(repository)]):
+                if options.startup_models is None or model.name in options.startup_models:
+                    with contextlib.suppress(ConfigError):
+                        if read_written_config(model, options.config)[0].HasField("sequence_batching"):
+                            names.append(model.name)
+    _refuse_sequences(names)
+
+
+def check_loaded_models(engine: Engine) -> None:
+    models = engine.catalog.models()
+    _refuse_sequences([model.name for model in models if model.definition.message.HasField("sequence_batching")])
+
+
+def _refuse_sequences(names: list[str]) -> None:
+    if names:
+        raise ServingError(
+            Code.UNSUPPORTED,
+            f"models with sequence_batching cannot be deployed on Ray Serve: {listing(dict.fromkeys(names))}. "
+            "A sequence's state is in one replica, and Ray sends each request to any. Serve them with `despina serve`, "
+            "and leave them out here: from the repository, or with --model-control-mode=explicit and --load-model",
+        )

@@ -1,0 +1,85 @@
+"""A Ray Serve replica: an embedded engine, with the share of a machine that Ray gave it."""
+
+import math
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+
+import grpc
+import ray
+from ray.serve.grpc_util import RayServegRPCContext
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from despina.api.host import Host, read_flags
+from despina.core.errors import invalid, shutting_down
+from despina.core.gpus import VISIBLE_DEVICES
+from despina.deploy.ray import crossing, refusals
+from despina.deploy.ray.grpc_bridge import GrpcBridge, Reply
+from despina.deploy.ray.http_bridge import HttpBridge
+from despina.deploy.ray.servicer import UNARY_METHODS
+from despina.flags.access_flags import KEY_VARIABLE
+
+
+class Replica:
+    def __init__(self, flags: Sequence[str], needs_key: bool) -> None:
+        if needs_key and not read_flags(flags).endpoints.api_key:
+            raise invalid(
+                f"{KEY_VARIABLE} was set where the application was built, but not for this replica, which would let "
+                "anyone in; set it on every node, or in the application's runtime_env"
+            )
+        # Asked of Ray, since a config file may override what `build` requested.
+        context = ray.get_runtime_context()
+        cpus = max(1, math.ceil(context.get_assigned_resources().get("CPU", 0)))
+        # Ray leaves the variable as it is for an actor with no GPU, which would then use those of others.
+        os.environ[VISIBLE_DEVICES] = ",".join(sorted(context.get_accelerator_ids().get("GPU", [])))
+        self._host = host = Host([f"--cpus={cpus}", *flags])
+        try:
+            host.run(refusals.check_loaded_models, host.engine)
+            self._http = host.run(HttpBridge, host)
+            self._grpc = host.run(GrpcBridge, host)
+        except BaseException:
+            host.stop()
+            raise
+
+    async def __call__(self, request: Request) -> Response:
+        return _Delegated(self._http)
+
+    async def ModelStreamInfer(self, messages: object, grpc_context: RayServegRPCContext) -> AsyncIterator[Reply]:
+        grpc_context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        grpc_context.set_details(refusals.NO_GRPC_STREAMS)
+        raise NotImplementedError(refusals.NO_GRPC_STREAMS)
+        yield  # Ray wants a generator
+
+    async def check_health(self) -> None:
+        """Whether the engine's loop answers. A model's crash is no reason for a new replica: the engine restarts it."""
+        if not await crossing.ask(self._host, lambda: self._host.is_serving):
+            raise shutting_down()
+
+    def __del__(self) -> None:
+        """Ray calls this when the replica's requests have ended, and also after a failed start."""
+        if host := vars(self).pop("_host", None):
+            host.stop()
+
+
+class _Delegated(Response):
+    """Ray runs a Response as an ASGI application."""
+
+    def __init__(self, application: ASGIApp) -> None:
+        super().__init__()
+        self._application = application
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._application(scope, receive, send)
+
+
+def _unary_method(path: str) -> Callable[[Replica, bytes, RayServegRPCContext], Awaitable[Reply]]:
+    async def method(self: Replica, message: bytes, grpc_context: RayServegRPCContext) -> Reply:  # Ray goes by the name
+        return await self._grpc.call(path, message, grpc_context)
+
+    method.__name__ = path.rpartition("/")[2]
+    return method
+
+
+for _method in map(_unary_method, UNARY_METHODS):
+    setattr(Replica, _method.__name__, _method)
