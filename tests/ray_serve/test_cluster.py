@@ -94,11 +94,11 @@ def ray(tmp_path_factory):
         yield deployed
 
 
-def infer(client, model, x, binary=True, **options):
+def infer(client, model, x, binary=True, headers=KEY, **options):
     library = LIBRARIES["http" if isinstance(client, tritonclient.http.InferenceServerClient) else "grpc"]
     tensor = library.InferInput("X", list(x.shape), "INT32")
     tensor.set_data_from_numpy(x.astype(np.int32), **({} if binary else {"binary_data": False}))
-    return client.infer(model, [tensor], **{"headers": KEY, **options})
+    return client.infer(model, [tensor], headers=dict(headers), **options)  # the HTTP client adds to them
 
 
 def where(result):
@@ -201,6 +201,7 @@ def test_events_come_one_by_one(ray):
         assert list(words) == many
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client says so of completions
 def test_openai_streams(ray):
     with openai.OpenAI(base_url=f"http://{ray.http}/v1", api_key="sesame") as client:
         chunks = client.completions.create(model="words", prompt="one wait-openai", stream=True)
@@ -236,14 +237,15 @@ def test_a_replica_has_only_its_share_and_no_port(ray):
     with ray.client("http") as client:
         place = where(infer(client, "double", np.zeros(1)))
     assert (place["gpus"], place["threads"]) == ("", "1")
-    beyond_loopback = set()
+    listening = [each for each in psutil.Process(place["replica"]).net_connections() if each.status == "LISTEN"]
+    assert not {8000, 8001, 8002} & {each.laddr.port for each in listening}
+
+
+def test_the_cluster_connects_only_to_loopback(ray):
     for process in ray.cluster.root.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            for each in process.net_connections():
-                address = ipaddress.ip_address((each.raddr or each.laddr).ip)
-                if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
-                    beyond_loopback.add(each.laddr.port)
-    assert beyond_loopback <= {ray.ports["grpc"]}
+            for address in (ipaddress.ip_address(each.raddr.ip) for each in process.net_connections() if each.raddr):
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def test_it_scales_up_and_outlives_a_replica(ray):

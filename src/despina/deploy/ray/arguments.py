@@ -1,10 +1,10 @@
 """The arguments of `build`: strings from `serve run`, or values from a config file."""
 
 import math
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 
 from despina.core.errors import invalid, listing, quote, suggestion
 
@@ -56,9 +56,9 @@ def read_arguments(given: Mapping[str, object]) -> Arguments:
 
 def _repositories(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    if not all(item and isinstance(item, str | os.PathLike) for item in items):
+    if not all(item and isinstance(item, str | Path) for item in items):
         raise invalid(f"model_repository must be a folder or URL, or several in a list or with commas: {quote(value)}")
-    return tuple(map(os.fspath, items))
+    return tuple(map(str, items))
 
 
 def _flags(value: object) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from despina.deploy.ray import crossing, refusals
 from despina.deploy.ray.grpc_bridge import GrpcBridge, Reply
 from despina.deploy.ray.http_bridge import HttpBridge
 from despina.deploy.ray.servicer import UNARY_METHODS
-from despina.flags.access_flags import KEY_VARIABLE
+from despina.workers.process import KEY_VARIABLE
 
 
 class Replica:
@@ -30,7 +30,7 @@ class Replica:
             )
         # Asked of Ray, since a config file may override what `build` requested.
         context = ray.get_runtime_context()
-        cpus = max(1, math.ceil(context.get_assigned_resources().get("CPU", 0)))
+        cpus = max(1, math.ceil(context.get_assigned_resources().get("CPU", 0)))  # type: ignore[no-untyped-call]
         # Ray leaves the variable as it is for an actor with no GPU, which would then use those of others.
         os.environ[VISIBLE_DEVICES] = ",".join(sorted(context.get_accelerator_ids().get("GPU", [])))
         self._host = host = Host([f"--cpus={cpus}", *flags])
