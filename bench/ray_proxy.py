@@ -42,7 +42,7 @@ _NODES = """
 import json, sys
 from ray.cluster_utils import Cluster
 
-cluster = Cluster(enable_token_auth=False)
+cluster = Cluster(enable_token_auth=True)
 for node in json.loads(sys.argv[1]):
     cluster.add_node(**node)
 print(cluster.address, flush=True)
@@ -73,13 +73,16 @@ def measure(
                     turns = list(zip((proxied, plain), samples[load], strict=True))
                     for running, taken in reversed(turns) if number % 2 else turns:
                         # Without CPU time: Ray's processes are not in the driver's tree.
-                        taken.append({Figure.LATENCY: load.run(running, TINY, seconds)[Figure.LATENCY]})
+                        taken.append({Figure.LATENCY: load.run(running, TINY, seconds / 2)[Figure.LATENCY]})
     return samples
 
 
 @contextmanager
 def local_cluster(*nodes: Mapping[str, Any], variables: Mapping[str, str] = {}) -> Iterator[Cluster]:
-    """A node for each set of options. Only Serve's gRPC port, which has no setting for it, listens beyond loopback."""
+    """A node for each set of options. It connects only to loopback.
+
+    Serve's gRPC port, and a port of Ray's own in each replica, listen on all interfaces: Ray has no setting for them.
+    """
     # A short path, since Ray's Unix sockets lie deep inside it.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder:
         environment = _secluded_environment(Path(folder)) | dict(variables)
@@ -122,7 +125,7 @@ def _secluded_environment(folder: Path) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
         "HOME": str(folder),
         "RAY_TMPDIR": str(folder),
-        "RAY_AUTH_MODE": "disabled",
+        "RAY_AUTH_MODE": "token",  # for the replicas' ports; the head writes a token into that home
         "RAY_USAGE_STATS_ENABLED": "0",
         # The head would still report that they are turned off. This is no URL, so that fails before it connects.
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",
