@@ -28,7 +28,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("sagemaker-root", folder, Path("/opt/ml"), "archives are loaded only from its models/", "DIR")
     add("sagemaker-default-model", str, "", "for /invocations (default: $SAGEMAKER_TRITON_DEFAULT_MODEL_NAME)", "NAME")
     add(
-        "sagemaker-ping-mode", _PING_MODES, "", "ready or live (default: $SAGEMAKER_TRITON_PING_MODE, or ready)", "MODE"
+        "sagemaker-ping-mode",
+        _PING_MODES,
+        None,
+        "ready or live (default: $SAGEMAKER_TRITON_PING_MODE, or ready)",
+        "MODE",
     )
 
     add = group(parser, "Vertex AI")
