@@ -128,6 +128,22 @@ def test_the_status_tells_a_lack_of_memory_from_other_failures(container, code, 
     assert container.invoke("h").status == status
 
 
+def test_a_clients_words_do_not_pass_for_a_lack_of_memory(container):
+    moody(container.folder("h"), initialize="1 / 0")
+    assert container.load("h", headers={"X-Amzn-SageMaker-Target-Model": "OOM-predictor.tar.gz"}).status == 400
+    moody(container.folder("out_of_memory"), initialize="raise OSError(f'cannot read {HERE}')")
+    assert container.load("out_of_memory").status == 400
+
+    folder = moody(container.folder("g"), execute="float(requests[0].request_id())")
+    assert container.load("g").status == 200
+    for words in ("out of memory", "it's out of memory", """'a' "b" out of memory"""):
+        reply = container.invoke("g", {**REQUEST, "id": words})
+        assert (reply.status, "out of memory" in reply.error) == (400, True)
+    for error in ("RuntimeError('CUDA out of memory')", "OSError(12, 'Cannot allocate memory')"):
+        (folder / "execute").write_text(f"raise ValueError(repr({error}))")
+        assert container.invoke("g").status == 507
+
+
 def test_the_platform_makes_room_at_507(container, tmp_path):
     taken = repr(str(tmp_path / "taken"))
     claim = f"if os.path.exists({taken}): raise MemoryError\nopen({taken}, 'w').close()"

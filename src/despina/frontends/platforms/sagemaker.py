@@ -34,6 +34,8 @@ _OUT_OF_MEMORY = re.compile(
     r"|(failed to|cannot|can't|unable to) allocate|(Dst|Src) tensor is not initialized|memory runs out",
     re.IGNORECASE,
 )
+# Names, values and paths, which a client may have chosen. Not an exception's repr, as of OSError(12, '...').
+_QUOTED = re.compile(r"""(?<![\w(\\])(?<!\(12, )b?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|/\S+""")
 
 
 class _LoadRequest(msgspec.Struct):
@@ -137,7 +139,7 @@ def _description(archive: Archive) -> dict[str, str]:
 
 def _status_of_failure(error: ServingError) -> int:
     """At 507 the platform unloads other models, and tries again."""
-    return 507 if _OUT_OF_MEMORY.search(error.message) else 400
+    return 507 if _OUT_OF_MEMORY.search(_QUOTED.sub("", error.message)) else 400
 
 
 def _status_of_invoke(error: ServingError) -> int:
