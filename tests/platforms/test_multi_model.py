@@ -1,5 +1,7 @@
 """A SageMaker multi-model endpoint."""
 
+import contextlib
+import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,6 +30,7 @@ class TritonPythonModel:
         exec((HERE / "finalize").read_text())
 """
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"  # as the kernel does for memory
+WAIT = "(HERE / 'began').touch()\nwhile not (HERE / 'go').exists(): time.sleep(0.01)"
 
 
 def moody(repository, name="moody", **code):
@@ -144,6 +147,26 @@ def test_a_clients_words_do_not_pass_for_a_lack_of_memory(container):
         assert container.invoke("g").status == 507
 
 
+@pytest.mark.parametrize("step", ["initialize", "finalize"])
+def test_a_call_for_a_model_on_its_way_in_or_out_waits_for_it(container, step):
+    """The platform gives up on a slow call, and then takes a 409 for loaded, or a 404 for gone."""
+    folder = moody(container.folder("h"), **{step: WAIT})
+    load = "POST", "/models", json.dumps({"model_name": "h", "url": str(container.folder("h"))})
+    unload = "DELETE", "/models/h"
+    first, second = (load, unload) if step == "initialize" else (unload, load)
+    assert first is load or container.load("h").status == 200
+    with contextlib.closing(http.client.HTTPConnection(container.server.platform, timeout=60)) as connection:
+        connection.request(*first)
+        wait_for((folder / "began").exists)
+        connection.close()
+        connection.request(*second)
+        assert container.call("GET", "/models/h").status == 404  # by now the server has read the second call
+        (folder / "go").touch()
+        assert connection.getresponse().status == 200
+    assert container.invoke("h").status == (200 if second is load else 404)
+    assert len(container.server.workers()) == (second is load)
+
+
 def test_the_platform_makes_room_at_507(container, tmp_path):
     taken = repr(str(tmp_path / "taken"))
     claim = f"if os.path.exists({taken}): raise MemoryError\nopen({taken}, 'w').close()"
@@ -156,10 +179,9 @@ def test_the_platform_makes_room_at_507(container, tmp_path):
 
 
 def test_an_unload_lets_requests_finish_with_their_parts(container):
-    wait = "(HERE / 'began').touch()\nwhile not (HERE / 'go').exists(): time.sleep(0.01)"
     models.bls_archive(container.folder("h"), 2)
     folder = container.folder("h") / "pipeline"
-    source = models.CALLER.replace("        calls =", f"        exec({wait!r})\n        calls =")
+    source = models.CALLER.replace("        calls =", f"        exec({WAIT!r})\n        calls =")
     python_model(folder.parent, "pipeline", models.VECTOR, f"import pathlib\nHERE = pathlib.Path('{folder}')\n{source}")
     assert container.load("h").status == 200
     with ThreadPoolExecutor() as pool:

@@ -47,6 +47,7 @@ class Archives:
 
     async def load(self, key: str, folder: Path, label: str, preferred: str) -> None:
         """Its entry model is named `label` if that is free, and is the one named `preferred` if it has one."""
+        await self._settled(key)
         if key in self._archives:
             raise ServingError(Code.ALREADY_EXISTS, f"the model {quote(key)} is already loaded")
         self._archives[key] = archive = Archive(key, folder)
@@ -64,7 +65,12 @@ class Archives:
 
     async def unload(self, key: str) -> None:
         """Returns when its workers have ended, so that the caller can count on their memory."""
+        await self._settled(key)
         await self._remove(self.find(key))
+
+    async def _settled(self, key: str) -> None:
+        """The platform takes "already loaded" to mean that it serves, and "not loaded" that its memory is free."""
+        await until(lambda: key not in self._archives or self._archives[key].is_serving)
 
     def _name(self, archive: Archive, models: dict[str, Path], entry: str, label: str) -> None:
         taken = {*models, *(other.model for other in self._archives.values()), ""}
