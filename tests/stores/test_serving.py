@@ -249,6 +249,18 @@ def test_the_longest_prefix_chooses_the_credentials(proxied, tmp_path):
     assert "/eu-west-1/" in signed
 
 
+def test_new_keys_in_the_file_of_credentials_end_an_outage(proxied, tmp_path):
+    repository, proxy = proxied
+    repository.add("m")
+    file = tmp_path / "credentials.json"
+    file.write_text(json.dumps({"s3": {"": {"key_id": "old", "secret_key": "s"}}}))
+    server = repository.serve(EXPLICIT, TRITON_CLOUD_CREDENTIAL_PATH=str(file))
+    proxy.fault = lambda path, headers: "deny" if "Credential=old/" in headers["Authorization"] else None
+    assert load(server).status == 503
+    file.write_text(json.dumps({"s3": {"": {"key_id": "new", "secret_key": "s"}}}))
+    assert load(server).status == 200
+
+
 def test_an_embedded_server_registers_a_store(proxied, tmp_path, monkeypatch):
     repository, _ = proxied
     repository.add("m")

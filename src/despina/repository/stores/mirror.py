@@ -13,7 +13,7 @@ from despina.core.errors import Code, ServingError, invalid, quote
 from despina.core.log import logger
 from despina.repository.layout import CONFIG_FILE, ModelDirectory, is_litter, is_version
 from despina.repository.stores.location import Location
-from despina.repository.stores.store import Store, StoredObject, open_store
+from despina.repository.stores.store import Store, StoredObject, listed_credentials, open_store
 from despina.repository.stores.transfers import Transfers
 
 _MOUNTS = {"s3": "TRITON_AWS_MOUNT_DIRECTORY", "gs": "TRITON_GCS_MOUNT_DIRECTORY", "as": "TRITON_AZURE_MOUNT_DIRECTORY"}
@@ -32,6 +32,7 @@ class Mirror:
         self._follows = follows
         self._transfers = Transfers()
         self._store: Store | None = None
+        self._credentials: object = None  # those of the file that it was opened with
         self._names: list[str] | None = None  # of the models, at the last listing
         self._held: dict[str, Files] = {}  # what is on the disk
         self._locks: dict[str, threading.Lock] = {}
@@ -122,7 +123,9 @@ class Mirror:
         return models
 
     def _opened(self) -> Store:
-        self._store = self._store or open_store(self._location)
+        credentials = listed_credentials(self._location)  # read each time, since keys are rotated
+        if self._store is None or credentials != self._credentials:
+            self._store, self._credentials = open_store(self._location), credentials
         return self._store
 
     def _mentions(self, files: Files, word: str) -> bool:

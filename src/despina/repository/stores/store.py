@@ -45,11 +45,11 @@ def open_store(location: Location) -> Store:
     except ImportError as error:
         fix = f"pip install 'despina[{extra}]'"
         raise ServingError(Code.UNSUPPORTED, f"{location} needs a package that is missing ({error}); {fix}") from None
-    store: Store = module.Bucket(location, _listed_credentials(location))
+    store: Store = module.Bucket(location, listed_credentials(location))
     return store
 
 
-def _listed_credentials(location: Location) -> Any:
+def listed_credentials(location: Location) -> Any:
     """The entry with the longest prefix of the URL in Triton's file of credentials. None if there is none."""
     if not (file := os.environ.get(_CREDENTIALS_VARIABLE)):
         return None
