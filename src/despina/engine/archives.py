@@ -11,7 +11,7 @@ from despina.core.log import logger
 from despina.engine.background import until
 from despina.engine.catalog import Catalog, Entry
 from despina.engine.loader import Loader
-from despina.repository.archives import entry_model, models_of
+from despina.repository.archives import NAMESPACE_PREFIX, entry_model, models_of
 from despina.repository.layout import ModelDirectory
 
 _UNLOAD_SECONDS = 350  # SageMaker itself gives up after 360
@@ -76,7 +76,7 @@ class Archives:
         taken = {*models, *(other.model for other in self._archives.values()), ""}
         name = next((name for name in (label, archive.key) if name not in taken and not self._catalog.named(name)), "")
         archive.model = name or f"{archive.key}/{entry}"
-        namespace = f"archive:{archive.key}"
+        namespace = NAMESPACE_PREFIX + archive.key
         archive.directories = [
             ModelDirectory(archive.model, path, namespace, renamed=True, sealed="entry")
             if name == entry

@@ -19,6 +19,7 @@ from despina.engine.model import Model
 from despina.engine.options import EngineOptions, RedisOptions
 from despina.engine.request import Relay, Request, Stage, cancelled, ignore, undeliverable
 from despina.engine.statistics import Failure
+from despina.repository.archives import NAMESPACE_PREFIX
 
 
 class ResponseCache:
@@ -75,6 +76,8 @@ class ResponseCache:
         except OSError as error:
             logger.warning("model '%s' shares no cached responses with other servers: %s", model.name, error)
             return os.urandom(32)
+        if model.namespace.startswith(NAMESPACE_PREFIX):  # the same files in another archive call other models
+            digests.append(model.namespace.encode())
         return hashlib.sha256(b"".join(digests)).digest()
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from despina.core.errors import invalid, listing, quote
 from despina.repository.layout import CONFIG_FILE, entries, find_models, is_model, versions_in
 
+NAMESPACE_PREFIX = "archive:"
+
 _QUOTED = re.compile(rb"""["']([^"'\n]+)(?=["'])""")
 
 
