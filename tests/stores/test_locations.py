@@ -6,7 +6,7 @@ import pytest
 
 from despina.core.errors import ServingError
 from despina.repository.stores.location import locate
-from despina.repository.stores.store import open_store
+from despina.repository.stores.store import listed_credentials, open_store
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,20 @@ def test_a_wrong_file_of_credentials(tmp_path, monkeypatch, content, words):
     monkeypatch.setenv("TRITON_CLOUD_CREDENTIAL_PATH", str(tmp_path / "file"))
     with pytest.raises(ServingError, match=words):
         open_store(locate("s3://b"))
+
+
+@pytest.mark.parametrize(
+    ("url", "entry", "words"),
+    [
+        ("s3://b", {"access_key_id": "k", "secret_access_key": "hunter2"}, "none of the fields 'key_id', "),
+        ("s3://b", {"secret_key": "hunter2"}, "only one of key_id and secret_key"),
+        ("s3://b", {"key_id": 1, "secret_key": "hunter2"}, "key_id that is not a string"),
+        ("as://a/c", {"key": "hunter2"}, "none of the fields 'account_str', "),
+    ],
+)
+def test_a_mistaken_entry_does_not_give_way_to_other_credentials(tmp_path, monkeypatch, url, entry, words):
+    (tmp_path / "file").write_text(json.dumps({url[:2]: {"": entry}}))
+    monkeypatch.setenv("TRITON_CLOUD_CREDENTIAL_PATH", str(tmp_path / "file"))
+    with pytest.raises(ServingError, match=words) as failure:
+        listed_credentials(locate(url))
+    assert "hunter2" not in failure.value.message

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from despina.core.errors import Code, ServingError, invalid
+from despina.core.errors import Code, ServingError, invalid, listing
 from despina.repository.stores.location import Location
 
 # Short, so that an outage is reported within a minute. The SDKs' own defaults wait for up to ten.
@@ -18,6 +18,10 @@ ATTEMPTS = 3
 
 _CREDENTIALS_VARIABLE = "TRITON_CLOUD_CREDENTIAL_PATH"
 _EXTRAS = {"s3": "s3", "gs": "gcs", "as": "azure"}  # also the names of their modules here
+_FIELDS = {
+    "s3": ("key_id", "secret_key", "session_token", "region", "profile"),
+    "as": ("account_str", "account_key", "auth_type", "client_id"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,4 +69,19 @@ def listed_credentials(location: Location) -> Any:
         value = '"KEY FILE"' if kind is str else "{...}"
         raise invalid(f'{subject} must have the form {{"{location.scheme}": {{"URL PREFIX": {value}}}}}')
     prefixes = [prefix for prefix in by_prefix if f"{location.url}/".startswith(prefix)]
-    return by_prefix[max(prefixes, key=len)] if prefixes else None
+    entry = by_prefix[max(prefixes, key=len)] if prefixes else None
+    if isinstance(entry, dict) and (fault := _fault(entry, _FIELDS[location.scheme])):
+        raise invalid(f"{subject} has an entry for {location} with {fault}")
+    return entry
+
+
+def _fault(entry: dict[str, object], fields: tuple[str, ...]) -> str:
+    """An SDK that is given nothing it knows would go on with the machine's own credentials."""
+    given = {field: entry[field] for field in fields if entry.get(field)}
+    if entry and not set(entry) & set(fields):
+        return f"none of the fields {listing(fields)}"
+    if ("key_id" in given) != ("secret_key" in given):
+        return "only one of key_id and secret_key"
+    return next(
+        (f"a value for {field} that is not a string" for field in given if not isinstance(given[field], str)), ""
+    )
