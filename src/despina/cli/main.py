@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import despina
 from despina.core.errors import quote
 
-_COMMANDS = ("serve", "sagemaker", "sdk")
+_COMMANDS = ("serve", "check", "init", "explain", "perf", "analyze", "sagemaker", "sdk")
 _USAGE = """\
 usage: despina COMMAND [arguments]
 
@@ -15,6 +15,11 @@ An inference server for Triton model repositories.
 
 commands:
   serve      serve models over HTTP and gRPC: despina serve --model-repository DIR
+  check      find every fault in a model repository, with no server
+  init       make a repository's entry for a model file, or a Python template
+  explain    say where a live server's time goes, and what would help
+  perf       measure a model's throughput and latency on any KServe v2 server
+  analyze    search for a model's best config, on servers that it starts
   sagemaker  serve inside a SageMaker container, as its variables say
   sdk        build the library that embeds the server in C, C++ and Java programs
 

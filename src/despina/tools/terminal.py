@@ -1,0 +1,63 @@
+"""How the tools write: results to standard output, progress to standard error, and nothing but text into a pipe."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+_PIPE_COLUMNS = 10_000  # so that no line is folded for grep
+
+
+def console(stderr: bool = False) -> Console:
+    """Names and errors come from outside, so nothing in them is taken for markup."""
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else _PIPE_COLUMNS
+    )
+
+
+def table(*headings: str, text_columns: int = 1) -> Table:
+    """The columns after the first `text_columns` hold figures."""
+    made = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, pad_edge=False, show_edge=False)
+    for position, heading in enumerate(headings):
+        made.add_column(heading, justify="left" if position < text_columns else "right", overflow="fold")
+    return made
+
+
+def printable(text: str) -> str:
+    """Outside text, with no control character left that a terminal would obey."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.{2 if seconds < 9.995 * size else 1 if seconds < 99.95 * size else 0}f} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def fail(message: str, code: int = 1) -> int:
+    print(f"despina: {printable(message)}", file=sys.stderr)
+    return code
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Gives what says the step in hand: on a line that is redrawn on a terminal, and else on a line of its own."""
+    if not sys.stderr.isatty():
+        yield lambda step: print(printable(step), file=sys.stderr, flush=True)
+        return
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    # Seldom redrawn, since the CPU may be shared with what is being measured.
+    with Progress(*columns, console=console(stderr=True), transient=True, refresh_per_second=2) as shown:
+        task = shown.add_task("")
+        yield lambda step: shown.update(task, description=printable(step), refresh=True)
