@@ -25,7 +25,7 @@ class BatchDispatcher(Dispatcher):
     def __init__(self, setup: Setup, policy: BatchPolicy) -> None:
         super().__init__(setup)
         self._policy = policy
-        self._batcher: DynamicBatcher[Request] = DynamicBatcher(policy)
+        self._batcher: DynamicBatcher[Request] = DynamicBatcher(policy, setup.statistics.timings.closings)
         has_timeouts = any(queue.timeout_us for queue in (policy.default_queue, *policy.queues.values()))
         self._has_timers = has_timeouts or bool(policy.max_delay_ns)
         self._judges_all = has_timeouts or bool(setup.max_queue_seconds)

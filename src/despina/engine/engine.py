@@ -22,6 +22,7 @@ from despina.engine.catalog import Catalog
 from despina.engine.context import PLAIN, Api, Context
 from despina.engine.control import ModelControl
 from despina.engine.custom_metrics import host_custom_metrics
+from despina.engine.explain.recorder import Recorder
 from despina.engine.instance_report import report_instances
 from despina.engine.loader import Loader
 from despina.engine.log_settings import LogControl
@@ -67,6 +68,7 @@ class Engine:
         self._with_forwarded: Memo[tuple[RequestHeader, object], RequestHeader] = Memo()
         self.generation = 0  # grows whenever a name may come to mean another model
         self.catalog = Catalog(options.namespacing, on_change=self._forget_routes)
+        self.recorder = Recorder(self.catalog, options.cpus)
         self.budget: Budget = make_budget(options, self.catalog)
         self.services = ModelServices(self.catalog, self.infer, self._is_model_ready)
         workers = WorkerContext(arena, heap, self.services, options.log)
@@ -110,6 +112,7 @@ class Engine:
         self.serving, self.draining = False, True
         self._control.stop_polling()
         self._control.stop_transfers()
+        self.recorder.close()
         await self._loader.close()
         reason = shutting_down()
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.catalog.models_and_retiring()))
@@ -121,7 +124,9 @@ class Engine:
 
     def infer(self, request: Request) -> None:
         """The request is ended exactly once, perhaps before this returns."""
-        request.arrival_ns = monotonic_ns()
+        request.arrival_ns = arrival_ns = monotonic_ns()
+        if self.recorder.sleeps:
+            self.recorder.wake()
         context = request.context
         if context is not PLAIN and request.header.namespace is None and not self._let_in(request):
             return
@@ -135,12 +140,28 @@ class Engine:
             except ServingError as error:
                 model.dispatcher.fail(request, error, Failure.OTHER)
                 return
+        if request.began_ns:
+            model.timings.receiving_ns += arrival_ns - request.began_ns
         request.terms = plan.terms
         request.work_header = plan.work_header
         if model.is_traced or context.trace:
             self.tracer.submit(model, request)
         else:
             model.entrance.submit(request)
+
+    def count_late_sending(self, header: RequestHeader, duration_ns: int) -> None:
+        """For a front end that went on writing a response after `succeed` had returned."""
+        if route := self._plans.get(header):
+            route[0].timings.late_sending_ns += duration_ns
+
+    async def explain(self, context: Context, name: str = "") -> dict[str, Any]:
+        """Where the time goes and what would help: for all models, or for one and those that it calls."""
+        from despina.engine.explain.report import make_report  # most servers are never asked
+
+        context.require(Api.STATISTICS)
+        context.require(Api.MODEL_CONFIG)
+        server = {"name": self.options.server_id, "version": despina.__version__, "serving": self.serving}
+        return await make_report(self.recorder, self.catalog, server, name, Api.MODEL_REPOSITORY not in context.denied)
 
     def served_models(self, context: Context) -> list[Model]:
         """The newest version of each."""

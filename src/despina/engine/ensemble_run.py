@@ -38,6 +38,7 @@ class EnsembleScheduler:
         self.wiring = Wiring(graph, namespace)
         self.outputs = setup.outputs
         self.statistics = setup.statistics
+        self.step_times = {number: setup.statistics.timings.calls_to(model.name) for number, model in models.items()}
         self.infer = infer
         self.open_runs = 0
         self._sequences: dict[int | str, bool] = {}  # that may be open, and whether their END has come
@@ -283,6 +284,10 @@ class _StepCall(Request):
         if error and run.is_open:
             reason = Failure.REJECTED if error.retry_after else Failure.OTHER
             run.abort(run.scheduler.wiring.explain(self.step, error), reason)
+        elif not error:
+            times = run.scheduler.step_times[self.step.number]
+            times[0] += 1
+            times[1] += monotonic_ns() - self.arrival_ns
         if run.scheduler.limits:
             run.scheduler.limits[self.step.number].leave(self)
 

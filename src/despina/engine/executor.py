@@ -46,6 +46,7 @@ class Run:
 
     __slots__ = (
         "answer",
+        "back_ns",
         "cancelled",
         "crowded",
         "first_serial",
@@ -55,6 +56,8 @@ class Run:
         "streamed",
         "taken_ns",
     )
+
+    back_ns: int  # when its answer came
 
     def __init__(self, instance: Instance, requests: list[Request], now_ns: int, crowded: bool) -> None:
         self.instance = instance
@@ -147,7 +150,8 @@ class Executor:
         if self._watchdogs and (watchdog := self._watchdogs.pop(run, None)):
             watchdog.cancel()
         if type(answer) is not ServingError:
-            self.pace.batches.append((run.taken_ns, run.sent_ns, monotonic_ns(), len(run.requests), run.crowded))
+            run.back_ns = back_ns = monotonic_ns()
+            self.pace.batches.append((run.taken_ns, run.sent_ns, back_ns, len(run.requests), run.crowded))
         instance = run.instance
         instance.running = False
         if self._gate:
@@ -244,7 +248,7 @@ class Executor:
                 arrivals_ns.append(request.arrival_ns)
         if rows:
             stages_ns = TIMES.unpack(parts[-1])
-            self._statistics.count_batch(rows, arrivals_ns, run.sent_ns, monotonic_ns(), stages_ns)
+            self._statistics.count_batch(rows, arrivals_ns, run.sent_ns, monotonic_ns(), stages_ns, run.back_ns)
 
     def _count_late(
         self, request: Request, sent_ns: int, stages_ns: tuple[int, ...], error: ServingError | None

@@ -58,6 +58,7 @@ class Model:
         self.version = seat.version
         self.policy = BatchPolicy.from_config(definition.config)
         self.statistics = seat.statistics
+        self.timings = seat.statistics.timings
         self.decoupled: bool = using_decoupled_model_transaction_policy(definition.config)
         self.labels = definition.labels
         self.steps: Mapping[int, Model] = {}  # of an ensemble, by number

@@ -43,8 +43,7 @@ class OverloadLog:
     def _counts(self) -> tuple[int, int]:
         """Of the requests that have arrived, and of those that were refused."""
         statistics = self._statistics
-        ended = statistics.successes + sum(statistics.failures.values())
-        return ended + self._queue.waiting, sum(statistics.refusals.values())
+        return statistics.ended + self._queue.waiting, sum(statistics.refusals.values())
 
     def _report(self, began: float, arrived_before: int, refused_before: int) -> None:
         queue, seconds = self._queue, monotonic() - began

@@ -69,6 +69,7 @@ class Request:
     # A subclass that sets these adds their slots.
     flow: Flow | None = None
     caller: Caller | None = None
+    began_ns = 0  # when its first bytes came
 
     # The engine sets these.
     arrival_ns: int

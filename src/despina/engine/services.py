@@ -16,6 +16,7 @@ from despina.engine.background import spawn
 from despina.engine.catalog import Catalog
 from despina.engine.context import Context
 from despina.engine.control import ModelControl
+from despina.engine.model import Model
 from despina.engine.model_call import ModelCall
 from despina.engine.request import Request
 from despina.engine.statistics import Failure
@@ -26,6 +27,7 @@ from despina.workers.worker import Worker
 Topic = Callable[[Worker, Any], Any]
 
 _SWEEP_SECONDS = 1.0
+_LONGEST_NAME = 255  # that a folder can have
 
 
 class ModelServices:
@@ -40,7 +42,7 @@ class ModelServices:
         self._catalog = catalog
         self.infer = infer  # a model's unit test puts its own in front
         self._is_ready = is_ready
-        self.topics: dict[str, Topic] = {"is_model_ready": self._is_model_ready, "direct_calls": self._count_direct}
+        self.topics: dict[str, Topic] = {"is_model_ready": self._is_model_ready, "calls": self._count_calls}
         self.on_worker_ended: list[Callable[[Worker], None]] = []
         self._calls: dict[Worker, dict[int, ModelCall]] = {}
         self._headers: Memo[tuple[str, bytes], RequestHeader] = Memo()  # by namespace and text
@@ -151,15 +153,30 @@ class ModelServices:
                 raise
             return False
 
-    def _count_direct(self, worker: Worker, payload: list[Any]) -> None:
-        """Calls within a worker group, by callee and rows."""
-        for name, version, rows, count, total_ns, infer_ns in payload:
-            entry = self._catalog.entry(name, _namespace(worker))
-            if entry and (model := entry.versions.get(version)):
+    def _count_calls(self, worker: Worker, payload: list[Any]) -> None:
+        """Those within a worker group, which the engine never saw; and how long callers waited for the others."""
+        direct, through_engine = payload
+        for name, version, rows, caller, count, total_ns, infer_ns in direct:
+            self._count_waits(worker, caller, name, count, total_ns, direct=count)
+            if model := self._model(worker, name, version):
                 if rows > 0:
                     model.statistics.count_direct(rows, count, total_ns, infer_ns)
                 for _ in range(0 if rows > 0 else count):
                     model.statistics.count_failure(Failure.BACKEND if rows == FAILED else Failure.OTHER, 0)
+        for caller, name, count, total_ns in through_engine:
+            self._count_waits(worker, caller, name, count, total_ns, direct=0)
+
+    def _count_waits(self, worker: Worker, caller: int, callee: str, count: int, total_ns: int, direct: int) -> None:
+        owner = worker.owners.get(caller)
+        if owner and (model := self._model(worker, owner.source.name, owner.source.version)):
+            times = model.timings.calls_to(callee[:_LONGEST_NAME])
+            times[0] += count
+            times[1] += total_ns
+            times[2] += direct
+
+    def _model(self, worker: Worker, name: str, version: int) -> Model | None:
+        entry = self._catalog.entry(name, _namespace(worker))
+        return entry.versions.get(version) if entry else None
 
 
 def _namespace(worker: Worker) -> str:

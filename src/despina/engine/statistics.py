@@ -17,7 +17,7 @@ from despina.engine.totals import STAGES, Totals
 # Fewer, and NumPy's cost for a call shows in each request. More, and a fold holds up the event loop.
 _JOURNAL_ENTRIES = 1024
 _MOST_ARRIVALS = 4096
-_BATCH_FIELDS = 7  # rows, successes, when it was sent and answered, and each stage's time
+_BATCH_FIELDS = 8  # rows, successes, when it was sent, came back and was answered, and each stage's time
 _SINGLE_FIELDS = 3  # of an ensemble's request, or of a cache hit
 _pack_batch = struct.Struct(f"{_BATCH_FIELDS}q").pack
 _pack_single = struct.Struct(f"{_SINGLE_FIELDS}q").pack
@@ -51,8 +51,9 @@ class Statistics:
         self.refusals = dict.fromkeys(Refusal, 0)
         self.restarts = 0  # of workers
         self.has_cache = False
-        self._failure_ns = 0
+        self._failure_ns = self._last_failure_ns = 0
         self._totals = Totals(config, with_summaries=bool(options and options.summary_latencies))
+        self.timings = self._totals.timings  # complete only after `totals`
         self.responses = ResponseStatistics(self._totals.histograms[FIRST_RESPONSE_MS])
         self._batches: list[bytes] = []
         self._arrivals: list[int] = []  # of the successes of `_batches`
@@ -62,6 +63,15 @@ class Statistics:
     @property
     def successes(self) -> int:
         return self.totals().successes
+
+    @property
+    def ended(self) -> int:
+        """How many requests have."""
+        return self.successes + sum(self.failures.values())
+
+    @property
+    def last_ended_ns(self) -> int:
+        return max(self.totals().last_ns, self._last_failure_ns)
 
     def totals(self) -> Totals:
         """Up to date until the next request is counted."""
@@ -74,11 +84,15 @@ class Statistics:
         return self._totals
 
     def count_batch(
-        self, rows: int, arrivals: list[int], sent_ns: int, now_ns: int, stages_ns: tuple[int, ...]
+        self, rows: int, arrivals: list[int], sent_ns: int, now_ns: int, stages_ns: tuple[int, ...], back_ns: int = 0
     ) -> None:
-        """`arrivals` has the arrival time of each request that succeeded. With no `rows`, they ended after it."""
+        """`arrivals` has the arrival time of each request that succeeded. With no `rows`, they ended after it.
+
+        `back_ns` is when its results came from the worker, if that was before now.
+        """
         input_ns, infer_ns, output_ns = stages_ns
-        self._batches.append(_pack_batch(rows, len(arrivals), sent_ns, now_ns, input_ns, infer_ns, output_ns))
+        entry = _pack_batch(rows, len(arrivals), sent_ns, back_ns or now_ns, now_ns, input_ns, infer_ns, output_ns)
+        self._batches.append(entry)
         self._arrivals += arrivals
         if len(self._batches) >= _JOURNAL_ENTRIES or len(self._arrivals) >= _MOST_ARRIVALS:
             self._fold_batches()
@@ -119,6 +133,7 @@ class Statistics:
     def count_failure(self, reason: Failure, duration_ns: int) -> None:
         self.failures[reason] += 1
         self._failure_ns += duration_ns
+        self._last_failure_ns = time.monotonic_ns()
 
     def report(self) -> dict[str, Any]:
         """In the form of the statistics extension."""
@@ -149,9 +164,11 @@ class Statistics:
         fields = _take(self._batches, _BATCH_FIELDS)
         arrivals = np.frombuffer(struct.Struct(f"{len(self._arrivals)}q").pack(*self._arrivals), np.int64)
         self._arrivals.clear()
-        rows, successes, sent, ends = fields[:4]
-        self._totals.add_batches(rows, fields[4:])
-        self._totals.add_shared(successes, ends, **dict(zip(STAGES, fields[4:], strict=True)))
+        rows, successes, sent, backs, ends = fields[:5]
+        self.timings.sending_ns += int((ends - backs) @ successes)
+        self.timings.occupied_ns += int((backs - sent) @ (rows > 0))
+        self._totals.add_batches(rows, fields[5:])
+        self._totals.add_shared(successes, ends, **dict(zip(STAGES, fields[5:], strict=True)))
         sent, ends = sent.repeat(successes), ends.repeat(successes)
         self._totals.add_requests(ends, request=ends - arrivals, queue=sent - arrivals)
 

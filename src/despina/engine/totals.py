@@ -7,6 +7,7 @@ import numpy as np
 
 from despina.engine.buckets import BATCH_SIZE, QUEUE_SECONDS, REQUEST_SECONDS, make_histograms
 from despina.engine.distributions import Summary, Values
+from despina.engine.timings import Timings
 
 STAGES = ("compute_input", "compute_infer", "compute_output")
 PHASES = ("request", "queue", *STAGES)
@@ -19,6 +20,7 @@ class Totals:
         self.last_ns = 0
         self.ns = dict.fromkeys((*PHASES, "cache_hit", "cache_miss"), 0)
         self.batches: dict[int, list[int]] = {}  # by rows: how many, then each stage's time
+        self.timings = Timings()
         self.histograms = make_histograms(config)
         self.summaries = {phase: Summary() for phase in self.ns if with_summaries}
         self._histogram_of = {"request": self.histograms[REQUEST_SECONDS], "queue": self.histograms[QUEUE_SECONDS]}
@@ -29,6 +31,7 @@ class Totals:
             return
         self.successes += len(ends_ns)
         self.last_ns = max(self.last_ns, int(ends_ns[-1]))
+        self.timings.add_requests(ends_ns, phases_ns["request"])
         for phase, durations_ns in phases_ns.items():
             self.ns[phase] += int(durations_ns.sum())
             if histogram := self._histogram_of.get(phase):
@@ -45,6 +48,7 @@ class Totals:
 
     def add_alike(self, count: int, now_ns: int, **totals_ns: int) -> None:
         """Durations of which only the sum is known. Each is taken to be the mean."""
+        self.timings.add_alike(count, now_ns, totals_ns["request"])
         for phase, total_ns in totals_ns.items():
             self.ns[phase] += total_ns
             if histogram := self._histogram_of.get(phase):

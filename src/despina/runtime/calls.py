@@ -8,6 +8,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from math import inf
+from time import monotonic_ns
 from typing import Any
 
 from despina.core import datatypes, wire
@@ -33,6 +34,7 @@ from despina.core.tensors import pack_strings
 from despina.core.wire import TRACED, ResultHeader, WorkHeader
 from despina.runtime import scope
 from despina.runtime.backend import Answer, Batch, Output, to_array
+from despina.runtime.call_times import CallTimes
 from despina.runtime.channel import Answers, Channel
 from despina.runtime.direct import Callee, DirectCalls, header_of
 from despina.runtime.gpu.handover import back_on_gpus
@@ -58,6 +60,7 @@ class ServerLink:
         self.channel = channel
         self.members: list[scope.Member] = []
         self.direct = DirectCalls()
+        self.call_times = CallTimes()
         self.result_headers: Memo[bytes, ResultHeader] = Memo()
         self._heap = heap
         self._numbers = itertools.count(1)
@@ -85,6 +88,7 @@ class ServerLink:
         streamed: bool,
         blocks: bool = False,
     ) -> "Call":
+        began_ns = monotonic_ns()
         try:
             buffers, shared = self._buffers(inputs, inf if streamed else TINY_BYTES if blocks else LARGE_BYTES)
             key = (shared, callee, terms, *[(name, datatype, array.shape) for name, datatype, array in inputs])
@@ -105,6 +109,7 @@ class ServerLink:
         for _, number in stack:
             waiters += _pack_number(number)
         call = Call(self, next(self._numbers))
+        call.timed = member.number, callee[0], began_ns
         if stack:
             if (runner := scope.running.runner) and (batch := runner.batch):
                 serials = range(batch.first_serial, batch.first_serial + len(batch.requests))
@@ -131,7 +136,17 @@ class ServerLink:
         return wire.decode_reply(call.next_parts()[1])["value"]
 
     def counts_frame(self) -> Frame:
-        return _notice("direct_calls", self.direct.take_counts())
+        return _notice("calls", [self.direct.take_counts(), self.call_times.take()])
+
+    def has_counts(self) -> bool:
+        """That should go with a batch's results."""
+        return bool(self.direct.uncounted or (self.call_times.ended and self.call_times.is_due()))
+
+    def count_wait(self, caller: int, callee: str, began_ns: int) -> None:
+        times, runner = self.call_times, scope.running.runner
+        times.ended.append((caller, callee, monotonic_ns() - began_ns))
+        if len(times.ended) > _MOST_UNCOUNTED or (not (runner and runner.batch) and times.is_due()):
+            self.channel.send_soon(*self.counts_frame())
 
     def _in_callers_trace(self, request_id: bytes) -> bytes:
         """A call is part of the only request of its caller's batch, or else of the only one that has the same id."""
@@ -173,13 +188,14 @@ class ServerLink:
 class Call:
     """Its answers, in order. Letting go of it before the last one cancels it."""
 
-    __slots__ = ("_link", "_read", "answers", "ended", "number")
+    __slots__ = ("_link", "_read", "answers", "ended", "number", "timed")
 
     def __init__(self, link: ServerLink, number: int) -> None:
         self._link = link
         self._read = 0
         self.number = number
         self.ended = False
+        self.timed: tuple[int, str, int] | None = None  # its caller's instance, its callee, and when it began
         self.answers: Answers = collections.deque()
         link.channel.answers[number] = self.answers
 
@@ -207,6 +223,8 @@ class Call:
         flags, parts = self.answers.popleft()
         if flags & FINAL:
             self.ended = True
+            if self.timed:
+                self._link.count_wait(*self.timed)
         else:
             self._read += credits_for(parts)
             if self._read >= WINDOW // 4:

@@ -123,8 +123,8 @@ class DirectCalls:
 
     def __init__(self) -> None:
         self.models: dict[Callee, _Model] = {}
-        # Of each call: the callee, its rows or its fault, and its total and model time.
-        self.uncounted: collections.deque[tuple[_Model, int, int, int]] = collections.deque()
+        # Of each call: the callee, its rows or its fault, the caller's instance or -1, and its total and model time.
+        self.uncounted: collections.deque[tuple[_Model, int, int, int, int]] = collections.deque()
         self._handovers: dict[Batch, _Handover] = {}
 
     def add(self, member: scope.Member, config: Config, instance: Instance, lock: threading.Lock) -> None:
@@ -150,6 +150,7 @@ class DirectCalls:
             return None
         began_ns = monotonic_ns()
         stack = scope.running.stack
+        caller = stack[-1][1] if stack else -1
         stack.append(model.frame)
         try:
             key = [callee, terms]
@@ -172,7 +173,7 @@ class DirectCalls:
             if type(outcome) is tuple:
                 answer = model.for_caller(header, outcome)
                 self.uncounted.append(
-                    (model, header.rows, monotonic_ns() - began_ns, batch.ended_ns - batch.started_ns)
+                    (model, header.rows, caller, monotonic_ns() - began_ns, batch.ended_ns - batch.started_ns)
                 )
                 return answer
             assert isinstance(outcome, ServingError)
@@ -182,22 +183,22 @@ class DirectCalls:
         finally:
             stack.pop()
             model.lock.release()
-        self.uncounted.append((model, fault, 0, 0))
+        self.uncounted.append((model, fault, caller, 0, 0))
         return outcome
 
     def take_counts(self) -> list[Any]:
-        """For each callee and number of rows: how many calls, and their total and model time."""
-        sums: dict[tuple[_Model, int], list[int]] = {}
+        """For each callee, number of rows and caller: how many calls, and their total and model time."""
+        sums: dict[tuple[_Model, int, int], list[int]] = {}
         with contextlib.suppress(IndexError):
             while True:
-                model, rows, total_ns, infer_ns = self.uncounted.popleft()
-                totals = sums.get((model, rows)) or sums.setdefault((model, rows), [0, 0, 0])
+                model, rows, caller, total_ns, infer_ns = self.uncounted.popleft()
+                totals = sums.get((model, rows, caller)) or sums.setdefault((model, rows, caller), [0, 0, 0])
                 totals[0] += 1
                 totals[1] += total_ns
                 totals[2] += infer_ns
         return [
-            [model.member.source.name, model.member.source.version, rows, *totals]
-            for (model, rows), totals in sums.items()
+            [model.member.source.name, model.member.source.version, rows, caller, *totals]
+            for (model, rows, caller), totals in sums.items()
         ]
 
     def is_cancelled(self, batch: Batch, position: int) -> bool:

@@ -124,7 +124,7 @@ class _Slot:
                 if self._runner.has_failed:
                     self._end_if_gpu_is_lost(results)
                 del frame  # so that its loans go back with the results
-                channel.send(RESULTS, number, results, link.counts_frame() if link.direct.uncounted else None)
+                channel.send(RESULTS, number, results, link.counts_frame() if link.has_counts() else None)
                 del results
                 channel.return_loans()
             else:

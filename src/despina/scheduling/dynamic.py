@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Generic, Protocol, TypeVar
 
+from despina.scheduling.closings import DELAY, FULL, NONE_WAITING, PREFERRED_SIZE, SHAPES, Closings
 from despina.scheduling.policy import BatchPolicy, Terms
 from despina.scheduling.timeouts import Timeouts
 
@@ -25,10 +26,13 @@ T = TypeVar("T", bound=Waiting)
 # 2 * level + 1 for those whose timeout has passed under the DELAY action. No lane is empty.
 Lanes = dict[int, deque[T]]
 
+_SHAPES_KEPT = 8
+
 
 class DynamicBatcher(Generic[T]):
-    def __init__(self, policy: BatchPolicy) -> None:
+    def __init__(self, policy: BatchPolicy, closings: Closings | None = None) -> None:
         self._policy = policy
+        self._closings = closings or Closings()
         self._by_shape = policy.max_rows > 0 and not policy.preserve_ordering
         self._largest_preferred = max(policy.preferred_sizes, default=policy.max_rows)
         self._delay_ns = policy.max_delay_ns
@@ -108,20 +112,24 @@ class DynamicBatcher(Generic[T]):
         self._delay_ns = 0
 
     def _batch_length(self, lanes: Lanes[T], now_ns: int) -> int:
+        """0 to wait. Where there was a choice, it counts why the batch is no larger."""
         max_rows, preferred_sizes = self._policy.max_rows, self._policy.preferred_sizes
         if not max_rows or (self.waiting == 1 and not self._delay_ns):
             return 1
         count = rows = preferred_count = 0
         oldest_ns = now_ns
         shape_key = None
-        blocked = False
+        closed_by = ""
         for item in _in_order(lanes):
             terms = item.terms
             if count:
                 if not preferred_count and rows + terms.rows > self._largest_preferred:
                     preferred_count = count
-                if rows + terms.rows > max_rows or not (self._by_shape or terms.shape_key == shape_key):
-                    blocked = True
+                if rows + terms.rows > max_rows:
+                    closed_by = FULL
+                    break
+                if not (self._by_shape or terms.shape_key == shape_key):
+                    closed_by, self._closings.shapes = SHAPES, (shape_key, terms.shape_key)
                     break
             shape_key = terms.shape_key
             count += 1
@@ -132,14 +140,25 @@ class DynamicBatcher(Generic[T]):
                 oldest_ns = item.arrival_ns
 
         due_ns = oldest_ns + self._delay_ns
-        if self._delay_ns and now_ns >= due_ns:
-            return count
-        if preferred_count:
-            return preferred_count
-        if blocked or rows >= self._largest_preferred or not self._delay_ns:
-            return count
-        self._gathering_until = min(due_ns, self._gathering_until or due_ns)
-        return 0
+        is_due = self._delay_ns and now_ns >= due_ns
+        if preferred_count and not is_due:
+            if preferred_count < count:
+                closed_by = PREFERRED_SIZE
+            count = preferred_count
+        elif self._delay_ns and not (is_due or closed_by or rows >= self._largest_preferred):
+            self._gathering_until = min(due_ns, self._gathering_until or due_ns)
+            return 0
+        self._closings.counts[closed_by or self._why_no_more(rows, bool(is_due))] += 1
+        return count
+
+    def _why_no_more(self, rows: int, is_due: bool) -> str:
+        """For a batch that takes all the requests of its shape."""
+        if rows == self._policy.max_rows:
+            return FULL
+        if len(self._groups) > 1:
+            self._closings.shapes = (*itertools.islice(self._groups, _SHAPES_KEPT),)
+            return SHAPES
+        return DELAY if is_due else PREFERRED_SIZE if self._delay_ns else NONE_WAITING
 
     def _take(self, key: Hashable, lanes: Lanes[T], count: int) -> list[T]:
         batch: list[T] = []

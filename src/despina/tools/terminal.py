@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from despina.core.durations import duration as duration
+
 _PIPE_COLUMNS = 10_000  # so that no line is folded for grep
 
 
@@ -32,13 +34,6 @@ def table(*headings: str, text_columns: int = 1) -> Table:
 def printable(text: str) -> str:
     """Outside text, with no control character left that a terminal would obey."""
     return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= 0.9995 * size:
-            return f"{seconds / size:.{2 if seconds < 9.995 * size else 1 if seconds < 99.95 * size else 0}f} {unit}"
-    return f"{seconds * 1e6:.0f} µs"
 
 
 def print_json(value: object) -> None:

@@ -153,6 +153,7 @@ class Call(Stream):
         "_reader",
         "_receiver",
         "_session",
+        "began_ns",
         "deadline_ns",
         "on_cancel",
         "pacer",
@@ -161,6 +162,7 @@ class Call(Stream):
     def __init__(self, session: Session, stream_id: int, metadata: Headers, receiving: bool) -> None:
         Stream.__init__(self, stream_id, metadata, receiving, session.sender.initial_window)
         self.deadline_ns = 0  # by the monotonic clock; 0 for none
+        self.began_ns = 0  # when a request that comes in pieces began to
         if "grpc-timeout" in metadata and (timeout := self.timeout) is not None:
             deadline = session.clock() + timeout
             self.deadline_ns = int(deadline * 1e9) or 1
@@ -292,6 +294,7 @@ class Call(Stream):
                 except Exception:
                     self._handler_failed()
                 return
+            self.began_ns = int(self._session.clock() * 1e9)
             encoding = self.metadata.get("grpc-encoding", "identity")
             self._reader = MessageReader(self, self._session.intake, encoding, unary=self._handler is not None)
         self._session.arriving = self.id

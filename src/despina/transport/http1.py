@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from time import monotonic_ns
 from typing import Any, Protocol
 
 from despina.core.budget import Budget, Ticket
@@ -93,6 +94,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._last_request = False
         self._refused = False  # so the client may still be sending
         self._linger: asyncio.TimerHandle | None = None
+        self.began_ns = 0  # while a request whose body came after its head is handed over: when the head did
         self.closed = False  # no answer can be sent any more
         self.on_disconnect: Callable[[], None] | None = None  # for the request that is being answered
 
@@ -286,6 +288,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
         self._unread = data = data[start:]
         if is_new:
+            self.began_ns = monotonic_ns()
             self._expect_body(head)
         if self._chunked:
             return self._take_chunks(self._chunked, data)
@@ -385,6 +388,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         except Exception as error:
             logger.exception("cannot handle an HTTP request")
             self._refuse(HttpError(500, f"internal error: {error!r}"))
+        self.began_ns = 0
 
     def _refuse(self, error: HttpError, retry_after: int = 0) -> None:
         """Where the next request would start is not known, so this is the connection's last."""

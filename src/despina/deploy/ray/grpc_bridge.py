@@ -76,7 +76,7 @@ class GrpcBridge:
 class _Call:
     """What unary handlers use of `Call`."""
 
-    deadline_ns = 0  # Ray does not pass it on
+    began_ns = deadline_ns = 0  # Ray does not pass them on
 
     def __init__(self, metadata: Mapping[str, str], deliver: Callable[[Reply], None]) -> None:
         self.metadata = metadata

@@ -25,6 +25,8 @@ class Piece(NamedTuple):
 class Connection:
     """For one request. It has what routes use of `HttpConnection`."""
 
+    began_ns = 0  # Ray has the whole body by now
+
     def __init__(self, route: Route, budget: Budget, deliver: Callable[[Piece | None], None]) -> None:
         """`deliver` gets None if the response has to be broken off."""
         self._route = route

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic_ns
 
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
@@ -53,10 +54,11 @@ class InferMethod:
 
 
 class _GrpcRequest(Request):
-    __slots__ = ("_call", "_descriptions")
+    __slots__ = ("_call", "_descriptions", "began_ns")
 
     def __init__(self, call: Call, descriptions: Descriptions) -> None:
         self._call = call
+        self.began_ns = call.began_ns or monotonic_ns()
         self._descriptions = descriptions
 
     def succeed(self, header: ResponseHeader, buffers: Buffers) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import functools
 from collections.abc import Callable
+from time import monotonic_ns
 
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid, quote
@@ -81,7 +82,7 @@ class GenerateRoute:
 
 
 class _GenerateRequest(Request):
-    __slots__ = ("_admitted", "_connection", "_id_member", "_service")
+    __slots__ = ("_admitted", "_connection", "_id_member", "_service", "began_ns")
 
     _id_member: bytes
 
@@ -89,6 +90,7 @@ class _GenerateRequest(Request):
         self._service = service
         self._connection = connection
         self._admitted = False
+        self.began_ns = connection.began_ns or monotonic_ns()
 
     def submit(self, decoded: Decoded) -> None:
         self.header, self.id, self.buffers = decoded

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from time import monotonic_ns
 
 from despina.core.buffers import LARGE_BYTES, Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
@@ -121,7 +122,7 @@ class InferRoute:
 
 
 class _HttpRequest(Request):
-    __slots__ = ("_binary_outputs", "_route", "connection")
+    __slots__ = ("_binary_outputs", "_route", "began_ns", "connection")
 
     _binary_outputs: BinaryOutputs
 
@@ -129,6 +130,7 @@ class _HttpRequest(Request):
         self._route = route
         self.context = route.context
         self.connection = connection
+        self.began_ns = connection.began_ns or monotonic_ns()
 
     def submit(self, decoded: Decoded) -> None:
         form, self.id, self.buffers = decoded
@@ -157,7 +159,9 @@ class _HttpRequest(Request):
         self.connection.respond(*self._route.service.dialect.error_response(error))
 
     async def _respond_from_thread(self, template: Template, buffers: Buffers) -> None:
+        began_ns = monotonic_ns()
         self.connection.respond(*await asyncio.to_thread(self._encode, template, buffers))
+        self._route.service.engine.count_late_sending(self.header, monotonic_ns() - began_ns)
 
     def _encode(self, template: Template, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         start, text, binary = template.fill(self.id, buffers)

@@ -45,6 +45,8 @@ class KServeRoutes:
             Row("GET", MODEL + "/ready", Api.HEALTH, self._model_ready),
             Row("GET", MODEL + "/config", Api.MODEL_CONFIG, self._model_config),
             Row("GET", MODEL + "/stats", Api.STATISTICS, self._statistics),
+            Row("GET", r"/v2()/explain", Api.STATISTICS, self._explain),
+            Row("GET", r"/v2/models/([^/]+)/explain", Api.STATISTICS, self._explain),
             *repository_rows(engine, max_input_bytes),
             *settings_rows(engine),
             *shared_memory_rows(engine),
@@ -71,6 +73,10 @@ class KServeRoutes:
             return wrong_method(head, "POST") or GenerateRoute(
                 self._generate, head, context, model, version, bool(suffix)
             )
+        if head.path in ("/ui", "/ui/"):
+            from despina.frontends.ui.page import page_route  # most servers are never asked
+
+            return wrong_method(head, "GET") or page_route(context)
         for pattern, rows in self._table.items():
             if match := pattern.fullmatch(head.path):
                 if refusal := wrong_method(head, *rows):
@@ -100,6 +106,9 @@ class KServeRoutes:
 
     async def _statistics(self, context: Context, name: str, version: str, body: Buffer) -> Response:
         return json_response(self._engine.statistics(context, name, version))
+
+    async def _explain(self, context: Context, name: str, body: Buffer) -> Response:
+        return json_response(await self._engine.explain(context, name))
 
 
 def _arguments(match: re.Match[str]) -> list[str]:

@@ -1,0 +1,8 @@
+"""Durations for people to read."""
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.{2 if seconds < 9.995 * size else 1 if seconds < 99.95 * size else 0}f} {unit}"
+    return f"{seconds * 1e6:.0f} µs"

@@ -1,0 +1,1 @@
+"""Where each model's time goes, and what would help."""

@@ -1,0 +1,144 @@
+"""Advice on the time that requests spend in the queue."""
+
+import ast
+import math
+from collections.abc import Iterator
+
+from despina.core.durations import duration
+from despina.core.parameters import MAX_QUEUE_SECONDS
+from despina.engine.explain.case import Advice, Case, parameter, text
+from despina.scheduling.closings import DELAY, FULL, PREFERRED_SIZE, SHAPES
+
+_MOST = 0.5  # of the batches
+_NEARLY_ALL = 0.8
+_MOST_GROWTH = 4  # in one step; then it is time to measure again
+_LARGEST_FIRST_BATCH = 64
+
+
+def batching(case: Case) -> Iterator[Advice]:
+    window, limit = case.window, case.config["max_batch_size"]
+    if not case.backlog or case.batching is not None or "sequence_batching" in case.config:
+        return
+    waiting = _waiting(case)
+    size = _power_of_two(min(max(waiting, 2), _LARGEST_FIRST_BATCH) * max(window.rows_a_batch, 1))
+    lines = [f"max_batch_size: {size}"] * (limit < 2 * window.rows_a_batch) + ["dynamic_batching { }"]
+    why = f"{_backlog(case)} They run one at a time, though about {waiting:.0f} wait for each instance."
+    if case.is_python:
+        why += " It helps if `execute` computes its requests together."
+    if not limit and all(port["dims"][:1] == [-1] for port in (*case.config["input"], *case.config["output"])):
+        lines.append("# and take the first -1 out of each `dims`, if that is the batch dimension")
+    elif not limit:
+        why += " The model and its clients then need a batch dimension before each tensor's `dims`."
+    yield Advice("batching", "Turn on dynamic batching", why, case.backlog, [(case.name, "\n".join(lines))])
+
+
+def batch_size(case: Case) -> Iterator[Advice]:
+    if not (case.backlog and case.batching is not None):
+        return
+    closed_by, limit = case.window.closed_by, case.config["max_batch_size"]
+    if closed_by.get(FULL, 0) >= _MOST:
+        why = (
+            f"{_backlog(case)} {closed_by[FULL]:.0%} of the batches were full. "
+            "It helps if twice the batch takes less than twice the time, and fits in memory."
+        )
+        lines = f"max_batch_size: {2 * limit}"
+        if case.batching["preferred_batch_size"] not in ([], [limit]):
+            lines += "\n# and take preferred_batch_size out of dynamic_batching"
+        yield Advice("batch_size", "Allow larger batches", why, case.backlog / 2, [(case.name, lines)])
+    elif closed_by.get(PREFERRED_SIZE, 0) >= _MOST:
+        why = f"{_backlog(case)} {closed_by[PREFERRED_SIZE]:.0%} of the batches stopped at a preferred size."
+        lines = f"dynamic_batching {{ preferred_batch_size: [{limit}] }}"
+        yield Advice("preferred_size", f"Let batches grow to {limit}", why, case.backlog / 2, [(case.name, lines)])
+
+
+def delay(case: Case) -> Iterator[Advice]:
+    window = case.window
+    if not case.delay or case.backlog or window.closed_by.get(DELAY, 0) < _NEARLY_ALL:
+        return
+    # A delay that gathers is worth its time, unless the instances could take each request by itself.
+    is_in_vain = window.requests_a_batch < 1.2
+    if not (is_in_vain or case.busy_share * window.requests_a_batch < 0.5):
+        return
+    why = f"{window.closed_by[DELAY]:.0%} of the batches waited out the delay of {duration(case.delay)}"
+    why += f", and held {window.requests_a_batch:.1f} requests on average. "
+    why += f"The instances were busy {case.busy_share:.0%} of the time. With no delay, batches still form under load."
+    title = "Remove the queue delay: it " + ("gathers no batch" if is_in_vain else "keeps idle instances waiting")
+    lines = "dynamic_batching { max_queue_delay_microseconds: 0 }"
+    yield Advice("delay", title, why, min(window.queue, case.delay), [(case.name, lines)])
+
+
+def shapes(case: Case) -> Iterator[Advice]:
+    window = case.window
+    share = window.closed_by.get(SHAPES, 0)
+    if share < _MOST or not (case.backlog or case.delay):
+        return
+    seen = [dict(ast.literal_eval(str(key))) for key in case.shapes]
+    varied = {
+        port["name"]: sorted({each[port["name"]] for each in seen if port["name"] in each})
+        for port in case.config["input"]
+    }
+    varied = {name: found for name, found in varied.items() if len(found) > 1}
+    why = (
+        f"{share:.0%} of the batches left requests waiting that could not join them, "
+        f"and held {window.requests_a_batch:.1f} requests on average. "
+    )
+    lines = []
+    for name, found in varied.items():
+        why += f"The input {name} came as {' and '.join(str(list(shape)) for shape in found[:3])}. "
+        if case.is_python:
+            lines.append(f"input {{ name: {text(name)} allow_ragged_batch: true }}")
+        else:
+            lines.append(
+                f"input {{ name: {text(name)} dims: {[_power_of_two(max(d)) for d in zip(*found, strict=True)]} }}"
+            )
+    if not varied:
+        why += "They differ in which optional inputs they have: have every client send the same ones."
+    elif case.is_python:
+        why += "A ragged input may have any shape in a batch, and `execute` can pad it."
+    else:
+        why += "Have clients pad to one size that holds their longest, or to a few sizes."
+    config = [(case.name, "\n".join(lines))] if lines else []
+    yield Advice("shapes", "Let requests of different shapes share a batch", why, window.queue, config)
+
+
+def instances(case: Case) -> Iterator[Advice]:
+    """Or, where there is no room for them, more machines."""
+    window = case.window
+    callees = filter(None, (case.callee(each.model) for each in window.calls if each.share > 0.25))
+    if not case.backlog or case.busy_share < 0.6 or any(callee.backlog for callee in callees):
+        return  # they wait for something else: a rate limit, their own sequence, or another model
+    growth = min(1 + case.backlog / window.service, _MOST_GROWTH)
+    why = f"{_backlog(case)} The instances were busy {case.busy_share:.0%} of the time"
+    if case.is_on_gpu:
+        growth, why = 2, f"{why}. It helps if they leave the GPU idle in between, and each takes its memory."
+    elif not window.sums["cpu_span_ns"]:
+        growth, why = 2, f"{why}. It helps if the machine has cores to spare."
+    else:
+        own = window.cpu("ran") + window.cpu("waited") * (window.cpu("ran") > 0.1)
+        spare = case.cores - window.cpu("demand") - window.loop_share
+        growth = min(growth, 1 + max(spare, 0) / max(own, 1e-3))
+        why += f", and used {window.cpu('ran'):.1f} of the {case.cores} cores."
+    # All groups grow alike, so only the first one's lines are given.
+    group = case.config["instance_group"][0]
+    count = math.floor(group["count"] * growth + 0.25)
+    if count > group["count"]:
+        gpus = f" gpus: {group['gpus']}" if group["gpus"] else ""
+        lines = f"instance_group [{{ count: {count} kind: {group['kind']}{gpus} }}]"
+        at_stake = case.backlog * (1 - group["count"] / count)
+        yield Advice("instances", f"Run {count} instances, not {group['count']}", why, at_stake, [(case.name, lines)])
+    else:
+        why += " The rest are taken, so more instances would not help. Meanwhile, a limit refuses what would wait long."
+        lines = parameter(MAX_QUEUE_SECONDS, f"{max(case.delay + 4 * window.service, 0.1):.2g}")
+        yield Advice("capacity", "Add cores or replicas", why, case.backlog / 3, [(case.name, lines)])
+
+
+def _waiting(case: Case) -> float:
+    return case.backlog / case.window.service + 1
+
+
+def _backlog(case: Case) -> str:
+    return f"A request waits {duration(case.backlog)} for an instance, and runs for {duration(case.window.service)}."
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (max(math.ceil(least), 1) - 1).bit_length()

@@ -1,0 +1,156 @@
+"""Cuts each model's running totals into slices of a second. It sleeps while no model has work."""
+
+import asyncio
+import collections
+import weakref
+from dataclasses import dataclass, field
+from time import monotonic_ns, thread_time_ns
+
+import numpy as np
+
+from despina.core.machine import usable_cpus
+from despina.engine.background import start_task
+from despina.engine.catalog import Catalog
+from despina.engine.explain.cpu_time import CpuUse, Reading, read_threads, use_between
+from despina.engine.model import Model
+from despina.engine.statistics import Statistics
+from despina.workers.worker import Worker
+
+_TICK_SECONDS = 1.0
+_SLICES = 60
+
+Sums = collections.Counter[str | tuple[str, str | int]]  # a tuple is a family, and a member of it
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    start_ns: int
+    end_ns: int
+    sums: Sums
+
+
+@dataclass
+class _History:
+    definition: object  # that the slices are of
+    slices: collections.deque[Slice] = field(default_factory=lambda: collections.deque(maxlen=_SLICES))
+    totals: Sums = field(default_factory=Sums)  # at the end of the last slice
+    cpu: Sums = field(default_factory=Sums)  # since then
+    ended: int = 0
+
+
+class Recorder:
+    def __init__(self, catalog: Catalog, cpus: int) -> None:
+        self.sleeps = True
+        self.cores = cpus or usable_cpus()
+        self._catalog = catalog
+        self._histories: weakref.WeakKeyDictionary[Statistics, _History] = weakref.WeakKeyDictionary()
+        self._readings: weakref.WeakKeyDictionary[Worker, Reading] = weakref.WeakKeyDictionary()
+        self._task: asyncio.Task[None] | None = None
+        self._ticked_ns = self._loop_cpu_ns = 0
+
+    def wake(self) -> None:
+        self.sleeps = False
+        self._ticked_ns, self._loop_cpu_ns = monotonic_ns(), thread_time_ns()
+        self._task = start_task(self._run(), lambda error: None)  # which has been logged
+
+    def close(self) -> None:
+        self.sleeps = False  # so that nothing wakes it
+        if self._task:
+            self._task.cancel()
+
+    def slices(self, model: Model) -> list[Slice]:
+        """Up to now, the latest last, and only of its present config."""
+        history = self._history(model)
+        latest = _slice_since(model, history, _totals(model.statistics))
+        return [*history.slices, *([latest] if latest else [])]
+
+    async def _run(self) -> None:
+        while not self.sleeps:
+            await asyncio.sleep(_TICK_SECONDS)
+            active = [model for model in self._catalog.models() if self._is_active(model)]
+            self.sleeps = not active
+            await self._tick(active)
+
+    def _is_active(self, model: Model) -> bool:
+        return model.is_busy or model.statistics.ended != self._history(model).ended
+
+    async def _tick(self, models: list[Model]) -> None:
+        """Gives way between steps, so that no request waits for all of them."""
+        now_ns, loop_cpu_ns = monotonic_ns(), thread_time_ns()
+        span_ns, loop_ns = now_ns - self._ticked_ns, loop_cpu_ns - self._loop_cpu_ns
+        self._ticked_ns, self._loop_cpu_ns = now_ns, loop_cpu_ns
+        uses: dict[Worker, CpuUse] = {}
+        for worker in {instance.worker for model in models for instance in model.instances}:
+            if worker.pid and (reading := read_threads(worker.pid)):
+                if worker in self._readings:  # the first reading includes the load
+                    uses[worker] = use_between(self._readings[worker], reading, span_ns)
+                self._readings[worker] = reading
+            await asyncio.sleep(0)
+        demand_ns = sum(use.ran_ns + use.waited_ns for use in uses.values())
+        for model in models:
+            history, workers = self._history(model), {instance.worker for instance in model.instances}
+            history.cpu.update({"loop_span_ns": span_ns, "loop_ns": loop_ns})
+            if workers and workers <= uses.keys():
+                history.cpu.update({"cpu_span_ns": span_ns, "demand_ns": demand_ns, "workers_ns": len(uses) * span_ns})
+                for use in map(uses.__getitem__, workers):
+                    history.cpu.update(
+                        {"ran_ns": use.ran_ns, "waited_ns": use.waited_ns, "threads_ns": use.threads * span_ns}
+                    )
+            _cut(model, history)
+            await asyncio.sleep(0)
+
+    def _history(self, model: Model) -> _History:
+        """A model's statistics go on across a reload, but what was measured before it no longer holds."""
+        history = self._histories.get(model.statistics)
+        if history is None:
+            history = self._histories[model.statistics] = _History(model.definition)
+        elif history.definition is not model.definition:
+            _cut(model, history)
+            history.slices.clear()
+            history.definition = model.definition
+        return history
+
+
+def _cut(model: Model, history: _History) -> None:
+    totals = _totals(model.statistics)
+    if made := _slice_since(model, history, totals):
+        history.slices.append(made)
+        history.totals, history.cpu, history.ended = totals, Sums(), model.statistics.ended
+        model.timings.first_arrival_ns = 0
+
+
+def _slice_since(model: Model, history: _History, totals: Sums) -> Slice | None:
+    """None until a request has ended: a slow model's slice is as long as its request."""
+    sums = totals - history.totals
+    if not (sums["requests"] or sums["failures"]):
+        return None
+    end_ns = model.statistics.last_ended_ns
+    start_ns = max(model.timings.first_arrival_ns or end_ns, history.slices[-1].end_ns if history.slices else 0)
+    return Slice(start_ns, end_ns, sums + history.cpu)
+
+
+def _totals(statistics: Statistics) -> Sums:
+    totals, timings = statistics.totals(), statistics.timings
+    sums = Sums({f"{phase}_ns": ns for phase, ns in totals.ns.items()})
+    sums.update(
+        {
+            "requests": totals.successes,
+            "failures": sum(statistics.failures.values()),
+            "refusals": sum(statistics.refusals.values()),
+            "cache_hits": totals.cache_hits,
+            "batches": totals.executions,
+            "rows": totals.rows,
+            "batch_infer_ns": sum(times[2] for times in totals.batches.values()),
+            "receiving_ns": timings.receiving_ns,
+            "sending_ns": timings.sending_ns,
+            "late_sending_ns": timings.late_sending_ns,
+            "occupied_ns": timings.occupied_ns,
+        }
+    )
+    for reason, count in timings.closings.counts.items():
+        sums["closed", reason] = count
+    for callee, times in timings.calls.items():
+        sums["calls", callee], sums["call_ns", callee], sums["direct_calls", callee] = times
+    for number in np.flatnonzero(timings.latencies).tolist():
+        sums["latency", number] = int(timings.latencies[number])
+    return sums

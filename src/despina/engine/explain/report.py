@@ -1,0 +1,218 @@
+"""The document of GET /v2/explain. docs/explain.md describes it."""
+
+import asyncio
+import functools
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import Any
+
+from despina.core.durations import duration
+from despina.core.errors import ServingError
+from despina.engine.catalog import Catalog, Entry
+from despina.engine.explain.advice import FEWEST_REQUESTS, advise
+from despina.engine.explain.case import Advice, Case
+from despina.engine.explain.recorder import Recorder, Slice
+from despina.engine.explain.window import Window, latest_activity
+from despina.engine.model import Model
+from despina.repository.backends import backend_of
+from despina.workers.placement import group_of
+from despina.workers.worker import Instance
+
+_FORMAT_VERSION = 1
+_NOW_NS = 3 * 10**9
+_PLACES = {
+    "receiving": "to receiving and decoding it",
+    "cache": "to the cache",
+    "queue": "to waiting in the queue",
+    "compute": "to the model's own work",
+    "copies": "to copies, and the trip to the worker",
+    "sending": "to sending the response",
+}
+
+
+async def make_report(
+    recorder: Recorder, catalog: Catalog, server: dict[str, Any], name: str, may_see_index: bool
+) -> dict[str, Any]:
+    """With a `name`, of that model and all that it calls. Raises ServingError."""
+    cases = _Cases(recorder, catalog)
+    asked = catalog.entry(name) if name else None
+    if name and not (asked and may_see_index):
+        catalog.find(name, "")  # for its error
+    entries = [asked] if asked else list(catalog)
+    rows: list[dict[str, Any]] = []
+    advice: list[tuple[float, dict[str, Any]]] = []
+    for entry in entries:  # grows as it goes
+        for state in entry.rows():
+            model = entry.versions.get(int(state.get("version", -1)))
+            if model is None:
+                rows += [{"state": "NOT_LOADED", **state}] * may_see_index
+                continue
+            case = cases.of(model)
+            rows.append({**state, **_describe(model, case, cases.slices[model])})
+            if not may_see_index:
+                rows[-1].pop("reason", None)
+            weight = case.window.requests / case.window.span
+            advice += [(each.at_stake * weight, _advice(model, each)) for each in advise(case)]
+            if name:
+                called = (cases.entry(model, each) for each in _callees(model, case))
+                entries += dict.fromkeys(each for each in called if each and each not in entries)
+            await asyncio.sleep(0)
+    return {
+        "version": _FORMAT_VERSION,
+        "server": {**server, "cores": recorder.cores},
+        "models": rows,
+        "advice": [each for _, each in sorted(advice, key=lambda pair: -pair[0])],
+    }
+
+
+class _Cases:
+    def __init__(self, recorder: Recorder, catalog: Catalog) -> None:
+        self._recorder = recorder
+        self._catalog = catalog
+        self._cases: dict[Model, Case] = {}
+        self.slices: dict[Model, list[Slice]] = {}
+
+    def of(self, model: Model) -> Case:
+        if model not in self._cases:
+            config = model.definition.config
+            self.slices[model] = slices = self._recorder.slices(model)
+            self._cases[model] = Case(
+                name=model.name,
+                config=config,
+                is_python=bool(model.instances) and backend_of(config).is_python,
+                instances=len(model.instances),
+                workers=len({instance.worker for instance in model.instances}),
+                cores=self._recorder.cores,
+                window=Window(latest_activity(slices), model.decoupled),
+                shapes=model.timings.closings.shapes,
+                callee=functools.partial(self._callee, model),
+            )
+        return self._cases[model]
+
+    def entry(self, caller: Model, name: str) -> Entry | None:
+        try:
+            return self._catalog.entry(name, caller.namespace)
+        except ServingError:
+            return None
+
+    def _callee(self, caller: Model, name: str) -> Case | None:
+        entry = self.entry(caller, name)
+        return self.of(entry.versions[max(entry.versions)]) if entry and entry.versions else None
+
+
+def _callees(model: Model, case: Case) -> list[str]:
+    return [*(step.name for step in model.steps.values()), *(calls.model for calls in case.window.calls)]
+
+
+def _describe(model: Model, case: Case, slices: list[Slice]) -> dict[str, Any]:
+    config, window, now_ns = case.config, case.window, monotonic_ns()
+    described = {
+        "backend": "ensemble" if case.is_ensemble else config["backend"],
+        "max_batch_size": config["max_batch_size"],
+        "worker_group": group_of(config) or None,
+        "instances": [*map(_instance, model.instances)],
+        "steps": [*_steps(config)],
+        "restarts": model.statistics.restarts,
+        "now": _now([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, model.dispatcher.waiting),
+        "summary": _summary(case),
+        "measured": None,
+    }
+    if slices:
+        described["measured"] = {
+            "seconds": window.span,
+            "ended_seconds_ago": (now_ns - slices[-1].end_ns) / 1e9,
+            "requests": window.requests,
+            "failures": window.sums["failures"],
+            "refusals": window.sums["refusals"],
+            "cache_hits": window.sums["cache_hits"],
+            "requests_per_second": window.requests / window.span,
+            "latency_seconds": {"mean": window.latency, "p50": window.percentile(0.5), "p99": window.percentile(0.99)},
+            "time": [*_parts(case)],
+            "calls_overlap": window.call_share > 1.1,
+            "batch_size": window.rows_a_batch,
+            "batches_closed_by": window.closed_by if case.batching is not None else {},
+            "busy_share": case.busy_share if case.instances else None,
+            "cpu": _cpu(window),
+        }
+    return described
+
+
+def _instance(instance: Instance) -> dict[str, Any]:
+    spec = instance.spec
+    return {"name": spec.name, "kind": spec.kind, "gpu": spec.gpu and spec.gpu.index, "pid": instance.worker.pid}
+
+
+def _steps(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each with the positions of the steps whose outputs it takes."""
+    steps = config.get("ensemble_scheduling", {}).get("step", ())
+    for step in steps:
+        taken = set(step["input_map"].values())
+        after = [position for position, other in enumerate(steps) if taken & set(other["output_map"].values())]
+        yield {"model": step["model_name"], "after": after}
+
+
+def _now(slices: list[Slice], now_ns: int, waiting: int) -> dict[str, Any]:
+    window = Window(slices)
+    seconds = max((now_ns - slices[0].start_ns) / 1e9, _NOW_NS / 1e9) if slices else 1.0
+    return {
+        "requests_per_second": window.requests / seconds,
+        "failures_per_second": window.sums["failures"] / seconds,
+        "latency_seconds": window.latency if window.requests else None,
+        "batch_size": window.rows_a_batch if window.batches else None,
+        "waiting": waiting,
+    }
+
+
+def _parts(case: Case) -> Iterator[dict[str, Any]]:
+    """In the order of a request's way. They add up to its mean latency."""
+    window = case.window
+    if not window.requests:
+        return
+    yield {"part": "receiving", "seconds": window.receiving}
+    if window.cache:
+        yield {"part": "cache", "seconds": window.cache}
+    own = window.compute - sum(map(window.seconds_in, window.calls))
+    if not case.is_ensemble:
+        yield {"part": "queue", "seconds": window.queue}
+        yield {"part": "compute", "seconds": max(own, 0.0)}
+    order = [step["model"] for step in _steps(case.config)]
+    for calls in sorted(window.calls, key=lambda each: order.index(each.model) if each.model in order else 0):
+        part = "step" if case.is_ensemble else "call"
+        yield {"part": part, "seconds": window.seconds_in(calls), "model": calls.model, "count": calls.count}
+    if case.is_ensemble:  # its own time goes to writing its response
+        yield {"part": "sending", "seconds": window.sending + window.copies + max(own, 0.0)}
+    else:
+        yield {"part": "copies", "seconds": window.copies}
+        yield {"part": "sending", "seconds": window.sending}
+
+
+def _summary(case: Case) -> str:
+    window = case.window
+    if not window.requests:
+        failures = window.sums["failures"]
+        return f"All {failures} requests failed." if failures else "It has answered no request since it was loaded."
+    largest = max(_parts(case), key=lambda part: part["seconds"])
+    place = _PLACES.get(largest["part"]) or f"to {'the step' if case.is_ensemble else 'calls to'} {largest['model']}"
+    summary = (
+        f"A request takes {duration(window.latency)}, of which {largest['seconds'] / window.latency:.0%} goes {place}."
+    )
+    if window.requests < FEWEST_REQUESTS:
+        summary += f" Advice needs {FEWEST_REQUESTS} requests, and there were {window.requests}."
+    return summary
+
+
+def _cpu(window: Window) -> dict[str, float] | None:
+    if not window.sums["cpu_span_ns"]:
+        return None
+    return {"cores_used": window.cpu("ran"), "cores_awaited": window.cpu("waited"), "threads": window.cpu("threads")}
+
+
+def _advice(model: Model, advice: Advice) -> dict[str, Any]:
+    return {
+        "model": model.name,
+        "kind": advice.kind,
+        "title": advice.title,
+        "why": advice.why,
+        "seconds_at_stake": advice.at_stake,
+        "config": [{"model": name, "lines": lines} for name, lines in advice.config],
+    }

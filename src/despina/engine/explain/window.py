@@ -1,0 +1,157 @@
+"""What a model has done in some slices of time. Durations here are in seconds, and a request's is the mean."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from despina.engine.explain.recorder import Slice, Sums
+from despina.engine.timings import latency_in
+from despina.scheduling.closings import NONE_WAITING
+
+_WINDOW_NS = 30 * 10**9
+_ENOUGH_REQUESTS = 20
+
+
+def latest_activity(slices: Sequence[Slice]) -> list[Slice]:
+    """The last half minute in which the model had work, or more if that holds few requests."""
+    chosen: list[Slice] = []
+    requests = 0
+    for each in reversed(slices):
+        if slices[-1].end_ns - each.end_ns > _WINDOW_NS and requests >= _ENOUGH_REQUESTS:
+            break
+        chosen.append(each)
+        requests += each.sums["requests"]
+    return chosen[::-1]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Those of one request, to one model."""
+
+    model: str
+    count: float
+    seconds: float  # of one call
+    share: float  # of the caller's compute time. Calls that overlap add up to more than 1.
+    is_direct: bool  # most stayed within the worker
+
+
+class Window:
+    def __init__(self, slices: Sequence[Slice], streams: bool = False) -> None:
+        """With `streams`, requests outlive their batches."""
+        self.sums = sums = Sums()
+        for each in slices:
+            sums.update(each.sums)
+        self._streams = streams
+        self.requests = sums["requests"]
+        self.batches = sums["batches"]
+        self.span = max((slices[-1].end_ns - slices[0].start_ns) / 1e9, 1.0) if slices else 1.0
+        self._active_ns = sum(each.end_ns - each.start_ns for each in slices)
+
+    def _mean(self, *keys: str) -> float:
+        return _ratio(sum(self.sums[key] for key in keys), self.requests) / 1e9
+
+    @cached_property
+    def receiving(self) -> float:
+        return _ratio(self.sums["receiving_ns"], self.requests + self.sums["failures"]) / 1e9
+
+    @cached_property
+    def queue(self) -> float:
+        return self._mean("queue_ns")
+
+    @cached_property
+    def compute(self) -> float:
+        """With the calls that it makes."""
+        return self._mean("compute_infer_ns")
+
+    @cached_property
+    def cache(self) -> float:
+        return self._mean("cache_hit_ns")
+
+    @cached_property
+    def sending(self) -> float:
+        return self._mean("sending_ns", "late_sending_ns")
+
+    @cached_property
+    def copies(self) -> float:
+        """What is left: the trip to the worker and back, and the making of its batch and its outputs."""
+        return max(self.latency - self.receiving - self.queue - self.compute - self.cache - self.sending, 0.0)
+
+    @cached_property
+    def latency(self) -> float:
+        return self.receiving + self._mean("request_ns", "late_sending_ns")
+
+    @property
+    def service(self) -> float:
+        """For how long a request's batch keeps its instance."""
+        return self.compute + self.copies
+
+    def percentile(self, share: float) -> float:
+        """Receiving is known only as a mean, and is added as such."""
+        counts = sorted(self.family("latency").items())
+        below = itertools.accumulate(count for _, count in counts)
+        found = (number for (number, _), up_to in zip(counts, below, strict=True) if up_to >= share * self.requests)
+        return latency_in(next(found)) / 1e9 + self.receiving + self._mean("late_sending_ns") if counts else 0.0
+
+    @property
+    def rows_a_batch(self) -> float:
+        return _ratio(self.sums["rows"], self.batches)
+
+    @property
+    def requests_a_batch(self) -> float:
+        return _ratio(self.requests - self.sums["cache_hits"], self.batches)
+
+    @property
+    def busy_instances(self) -> float:
+        """How many were running a batch, on average, while the model had work."""
+        return _ratio(self.sums["occupied_ns"], self._active_ns)
+
+    @cached_property
+    def closed_by(self) -> dict[str, float]:
+        """The share of batches for each reason. One that went straight to an idle instance was not counted."""
+        counts = self.family("closed")
+        counts[NONE_WAITING] = counts.get(NONE_WAITING, 0) + max(self.batches - sum(counts.values()), 0)
+        total = sum(counts.values())
+        return {reason: count / total for reason, count in sorted(counts.items(), key=lambda c: -c[1]) if count}
+
+    @cached_property
+    def calls(self) -> list[Calls]:
+        """The longest first. Each request of a batch waits for the calls of all."""
+        sums = self.sums
+        computed_ns = sums["compute_infer_ns" if self._streams else "batch_infer_ns"]
+        made = [
+            Calls(
+                name,
+                count / self.requests,
+                sums["call_ns", name] / count / 1e9,
+                _ratio(sums["call_ns", name], computed_ns),
+                2 * sums["direct_calls", name] > count,
+            )
+            for name, count in self.family("calls").items()
+            if self.requests
+        ]
+        return sorted(made, key=lambda each: -each.share)
+
+    @property
+    def call_share(self) -> float:
+        return sum(each.share for each in self.calls)
+
+    def seconds_in(self, calls: Calls) -> float:
+        """A request's. Calls that overlap split the time between them."""
+        return self.compute * calls.share / max(self.call_share, 1.0)
+
+    def cpu(self, key: str) -> float:
+        """A mean over the time for which the workers' CPU use is known: of cores, or of threads."""
+        return _ratio(self.sums[f"{key}_ns"], self.sums["cpu_span_ns"])
+
+    @property
+    def loop_share(self) -> float:
+        return _ratio(self.sums["loop_ns"], self.sums["loop_span_ns"])
+
+    def family(self, name: str) -> dict[Any, int]:
+        return {key[1]: count for key, count in self.sums.items() if isinstance(key, tuple) and key[0] == name}
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0

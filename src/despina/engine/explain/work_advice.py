@@ -1,0 +1,147 @@
+"""Advice on the time that requests spend outside the queue."""
+
+from collections.abc import Iterator
+
+from despina.core.durations import duration
+from despina.core.errors import listing
+from despina.core.parameters import MAX_EXECUTION_SECONDS, WORKER_GROUP, seconds_in
+from despina.engine.explain.case import Advice, Case, parameter
+from despina.engine.explain.window import Calls
+from despina.repository.known_backends import FIL, ONNX, OPENVINO, PYTORCH
+from despina.workers.placement import group_of
+
+_DOMINANT = 0.6
+_CROWDED = 1.5  # threads that want a core, for each core
+_SATURATED = 0.9
+_THREAD_PARAMETERS = {
+    ONNX: "intra_op_thread_count",
+    PYTORCH: "INTRA_OP_THREAD_COUNT",
+    OPENVINO: "INFERENCE_NUM_THREADS",
+    FIL: "cpu_nthread",
+}
+
+
+def worker_group(case: Case) -> Iterator[Advice]:
+    window = case.window
+    if case.is_ensemble or not _can_join_group(case):
+        return
+    lost: dict[Calls, float] = {}
+    for calls in window.calls:
+        callee = case.callee(calls.model)
+        # A callee that gathers its callers' requests into batches would lose that.
+        if callee and not calls.is_direct and _can_join_group(callee) and callee.window.requests_a_batch < 1.5:
+            on_the_way = calls.seconds - callee.window.queue - callee.window.compute
+            if callee.window.requests and on_the_way > 0:
+                lost[calls] = window.seconds_in(calls) * on_the_way / calls.seconds
+    if not lost:
+        return
+    names = [calls.model for calls in lost]
+    why = (
+        f"A request makes {sum(calls.count for calls in lost):.3g} calls to {listing(names)}, and they spend "
+        f"{duration(sum(lost.values()))} between processes. In a worker group, each is a function call. "
+        "Give the members the same number of instances."
+    )
+    lines = parameter(WORKER_GROUP, group_of(case.config) or case.name)
+    config = [(name, lines) for name in dict.fromkeys([case.name, *names])]
+    yield Advice("worker_group", "Put the model and its callees in one worker group", why, sum(lost.values()), config)
+
+
+def serial_calls(case: Case) -> Iterator[Advice]:
+    window = case.window
+    crossing = [calls for calls in window.calls if not calls.is_direct]
+    share, count = sum(calls.share for calls in crossing), sum(calls.count for calls in crossing)
+    count *= max(window.requests_a_batch, 1)
+    # Past 1, they overlap already. A stream's steps follow from each other.
+    if case.is_ensemble or not _DOMINANT <= share <= 1.1 or count < 1.9 or _is_decoupled(case):
+        return
+    why = (
+        f"{min(share, 1):.0%} of the model's time goes to waiting for {count:.3g} calls to "
+        f"{listing(calls.model for calls in crossing)}, one after another. If some do not need each other's results, "
+        "start them with `async_exec` and await them with `asyncio.gather`, or send their rows in one call."
+    )
+    config = []
+    for calls in crossing:
+        callee = case.callee(calls.model)
+        if callee and calls.count >= 1.9 and not callee.is_ensemble and "sequence_batching" not in callee.config:
+            if callee.config["max_batch_size"] > 1 and callee.batching is None:
+                config.append((callee.name, "dynamic_batching { }"))
+            elif callee.batching is None and callee.instances == 1:
+                kind = callee.config["instance_group"][0]["kind"]
+                config.append((callee.name, f"instance_group [{{ count: {min(round(calls.count), 4)} kind: {kind} }}]"))
+    # Half, since only the model's author knows which calls can overlap.
+    yield Advice("serial_calls", "Make the calls at the same time", why, window.compute * min(share, 1) / 2, config)
+
+
+def threads(case: Case) -> Iterator[Advice]:
+    window = case.window
+    ran, waited, working = window.cpu("ran"), window.cpu("waited"), round(window.cpu("threads"))
+    if case.is_on_gpu or not case.busy_share or window.call_share > _DOMINANT or waited < ran / 2:
+        return
+    # Both sides count only this server's threads: a model is not to blame for other programs on the machine.
+    own_cores = max(case.cores * case.workers // max(round(window.cpu("workers")), case.workers), 1)
+    while_busy = window.cpu("demand") + (ran + waited) * (1 / max(case.busy_share, 0.1) - 1)
+    if while_busy < _CROWDED * case.cores or working <= _CROWDED * own_cores or ran < case.busy_share / 4:
+        return
+    why = (
+        f"{working} threads worked for this model, on a server with {case.cores} cores. "
+        f"They spent {waited / (ran + waited):.0%} of their time waiting for a core, and a batch waits for the last."
+    )
+    group, lines = case.config["instance_group"][0], []
+    count = min(group["count"], own_cores)
+    if count < group["count"]:
+        lines.append(f"instance_group [{{ count: {count} kind: KIND_CPU }}]")
+    if working > _CROWDED * case.instances:
+        backend, each = case.config["backend"], max(own_cores // count, 1)
+        if backend in _THREAD_PARAMETERS:
+            # PyTorch's is for each instance. The others' instances share a pool, in which OpenVINO's do not work.
+            size = {PYTORCH: each, OPENVINO: own_cores}.get(backend, own_cores - count + 1)
+            lines.append(parameter(_THREAD_PARAMETERS[backend], size))
+        else:
+            why += f" In model.py, size each instance's thread pools for {each}, as by torch.set_num_threads({each})."
+    elif not lines:
+        return
+    # Fewer threads would still have the same work to do.
+    at_stake = (window.compute + case.backlog) * waited / (ran + waited) / 2
+    yield Advice("threads", "Use fewer threads", why, at_stake, [(case.name, "\n".join(lines))] if lines else [])
+
+
+def transfer(case: Case) -> Iterator[Advice]:
+    window = case.window
+    if window.receiving + window.sending < max(0.4 * window.latency, 0.002):
+        return
+    why = (
+        f"A request takes {duration(window.receiving)} to arrive and be decoded, and its response "
+        f"{duration(window.sending)} to be encoded. If tensors travel as JSON or compressed, have clients send and ask "
+        "for binary data, or use gRPC. If they do, the network or the client is slow: send less, such as an encoded "
+        "image that a model decodes, or use shared memory on one machine."
+    )
+    yield Advice("transfer", "Move tensors more cheaply", why, window.receiving + window.sending)
+
+
+def event_loop(case: Case) -> Iterator[Advice]:
+    window = case.window
+    if window.loop_share >= _SATURATED:
+        why = (
+            f"The server's event loop was busy {window.loop_share:.0%} of the time, and it has only one core. Have "
+            "clients put several rows in a request, or run more servers on the port with --reuse-http-port and "
+            "--reuse-grpc-port."
+        )
+        at_stake = window.latency - window.compute - min(window.queue, case.delay) - case.backlog
+        yield Advice("event_loop", "Take load off the server's process", why, at_stake)
+
+
+def _is_decoupled(case: Case) -> bool:
+    return bool(case.config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _can_join_group(case: Case) -> bool:
+    """And be called there without the engine."""
+    config = case.config
+    return not (
+        case.is_ensemble
+        or _is_decoupled(case)
+        or "sequence_batching" in config
+        or config.get("response_cache", {}).get("enable")
+        or any("rate_limiter" in group for group in config["instance_group"])
+        or seconds_in(config, MAX_EXECUTION_SECONDS)
+    )

@@ -1,0 +1,31 @@
+"""How long a worker's models have waited for their calls through the server."""
+
+import collections
+import contextlib
+from time import monotonic_ns
+from typing import Any
+
+_REPORT_EVERY_NS = 5_000_000  # so that a report costs under 1% of the time that it is about
+
+
+class CallTimes:
+    """Used from any thread."""
+
+    def __init__(self) -> None:
+        self.ended: collections.deque[tuple[int, str, int]] = collections.deque()  # caller's instance, callee, time
+        self._due_ns = 0
+
+    def is_due(self) -> bool:
+        return monotonic_ns() >= self._due_ns
+
+    def take(self) -> list[Any]:
+        """For each caller and callee: how many calls, and their time."""
+        self._due_ns = monotonic_ns() + _REPORT_EVERY_NS
+        sums: dict[tuple[int, str], list[int]] = {}
+        with contextlib.suppress(IndexError):
+            while True:
+                caller, callee, duration_ns = self.ended.popleft()
+                totals = sums.get((caller, callee)) or sums.setdefault((caller, callee), [0, 0])
+                totals[0] += 1
+                totals[1] += duration_ns
+        return [[*key, *totals] for key, totals in sums.items()]

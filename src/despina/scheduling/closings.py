@@ -1,0 +1,18 @@
+"""Why the dynamic batcher's batches were no larger."""
+
+from collections.abc import Hashable
+
+# Strings, since an enum is slow to hash.
+FULL = "full"
+PREFERRED_SIZE = "preferred_size"
+DELAY = "delay"
+SHAPES = "shapes"  # requests of another shape were left waiting
+NONE_WAITING = "none_waiting"
+
+
+class Closings:
+    __slots__ = ("counts", "shapes")
+
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys((FULL, PREFERRED_SIZE, DELAY, SHAPES, NONE_WAITING), 0)
+        self.shapes: tuple[Hashable, ...] = ()  # the keys of the latest requests that could not share a batch

@@ -1,0 +1,1 @@
+"""Asks a server where its time goes, and prints the answer."""

@@ -1,0 +1,124 @@
+"""A server's report, for a terminal."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from despina.core.durations import duration
+from despina.tools.terminal import printable, table
+
+_BAR_COLUMNS = 30
+_CLOSED_BY = {
+    "full": "were full",
+    "preferred_size": "had a preferred size",
+    "delay": "waited out the delay",
+    "shapes": "left requests of other shapes waiting",
+    "none_waiting": "took all that was waiting",
+}
+
+
+def print_report(out: Console, report: dict[str, Any], is_of_one: bool) -> None:
+    """Of a whole server, the models with nothing to tell get only a line."""
+    models = report["models"]
+    told = [model for model in models if is_of_one or model.get("measured") or model["state"] == "UNAVAILABLE"]
+    for model in told:
+        _print_model(out, model)
+    if idle := [printable(model["name"]) for model in models if model not in told]:
+        out.print(f"No requests yet: {', '.join(dict.fromkeys(idle))}\n")
+    if not report["advice"]:
+        has_traffic = any(model.get("measured") for model in models)
+        out.print("No advice: nothing stands out." if has_traffic else "Send it traffic, as with `despina perf MODEL`.")
+        return
+    out.print("What would help, the most first", style="bold")
+    for rank, advice in enumerate(report["advice"], 1):
+        title = Text(printable(f"{rank}. {advice['model']}: {advice['title']}"), style="bold yellow")
+        out.print()
+        out.print(title, f"(at stake: {duration(advice['seconds_at_stake'])} a request)")
+        _print_indented(out, advice["why"], 3)
+        for change in advice["config"]:
+            _print_indented(out, f"# {change['model']}/config.pbtxt", 5, "dim")
+            for line in change["lines"].split("\n"):
+                out.print(f"     {printable(line)}", style="green", soft_wrap=True)
+
+
+def _print_model(out: Console, model: dict[str, Any]) -> None:
+    version = f" version {model['version']}" if "version" in model else ""
+    about = _placement(model) if "backend" in model else model["state"].lower().replace("_", " ")
+    out.print(Text(printable(model["name"]) + version, style="bold"), printable(f"({about})"))
+    for line in filter(None, (model.get("reason"), model.get("summary"))):
+        _print_indented(out, line)
+    if measured := model.get("measured"):
+        if measured["time"]:
+            _print_time(out, measured)
+        for note in _notes(model, measured):
+            _print_indented(out, note)
+    out.print()
+
+
+def _print_time(out: Console, measured: dict[str, Any]) -> None:
+    parts = table("  Where", "Time", "Share")
+    if out.is_terminal:
+        parts.add_column()
+    for part in measured["time"]:
+        share, label = part["seconds"] / measured["latency_seconds"]["mean"], part["part"]
+        if "model" in part:
+            label = f"step {part['model']}" if label == "step" else f"{part['count']:.3g} calls to {part['model']}"
+        bar = [Text("█" * round(share * _BAR_COLUMNS), style="cyan")] * out.is_terminal
+        parts.add_row(f"  {printable(label)}", duration(part["seconds"]), f"{share:.0%}", *bar)
+    out.print(parts)
+
+
+def _placement(model: dict[str, Any]) -> str:
+    if model["steps"]:
+        return f"an ensemble of {len(model['steps'])} steps"
+    instances = model["instances"]
+    places = collections.Counter(
+        f"GPU {each['gpu']}" if each["gpu"] is not None else "CPU" if each["kind"] == "CPU" else "its own choice"
+        for each in instances
+    )
+    workers = ", ".join(map(str, dict.fromkeys(each["pid"] for each in instances)))
+    where = ", ".join(f"{count} on {place}" for place, count in places.items())
+    group = f"; worker group {model['worker_group']}" if model["worker_group"] else ""
+    return f"{model['backend']}; " + (f"{where}; pid {workers}{group}" if instances else "no instance is up")
+
+
+def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
+    latency, ago = measured["latency_seconds"], measured["ended_seconds_ago"]
+    if measured["requests"]:
+        yield (
+            f"{measured['requests']:,} requests in {duration(measured['seconds'])}"
+            + (f", ending {duration(ago)} ago" if ago > 5 else "")
+            + f": {measured['requests_per_second']:,.1f} a second, "
+            f"median {duration(latency['p50'])}, p99 {duration(latency['p99'])}."
+        )
+    if measured["failures"]:
+        yield f"{measured['failures']:,} requests failed, of which {measured['refusals']:,} were refused for overload."
+    if measured["cache_hits"]:
+        yield f"{measured['cache_hits']:,} were answered from the cache."
+    if measured["calls_overlap"]:
+        yield "Calls overlap, and split the time between them."
+    reasons = [
+        f"{share:.0%} {_CLOSED_BY.get(why, why)}"
+        for why, share in measured["batches_closed_by"].items()
+        if share >= 0.005
+    ]
+    if reasons:
+        yield f"Batches held {measured['batch_size']:.1f} of {model['max_batch_size']} rows: {', '.join(reasons)}."
+    elif measured["requests"] and not model["steps"]:
+        yield f"Dynamic batching is off. Executions held {measured['batch_size']:.1f} rows."
+    if measured["busy_share"]:
+        cpu = measured["cpu"]
+        cores = (
+            f"; workers used {cpu['cores_used']:.1f} cores, and waited for {cpu['cores_awaited']:.1f}" if cpu else ""
+        )
+        yield f"Instances were busy {measured['busy_share']:.0%} of the time{cores}."
+    if model["restarts"]:
+        yield f"Workers have been restarted {model['restarts']} times; the server's log says why."
+
+
+def _print_indented(out: Console, text: str, columns: int = 2, style: str = "") -> None:
+    out.print(Padding(Text(printable(text), style=style), (0, 0, 0, columns), expand=False))
