@@ -16,7 +16,7 @@ examples:
   despina explain rerank --url https://host:8000  one model, and all that it calls
 
 It reads the last 30 s in which each model had traffic, and sends no inference itself. The API key is taken from
-DESPINA_API_KEY. The exit code is 0 with no advice, 3 with advice, and 1 if the server gave no report."""
+DESPINA_API_KEY. The exit code is 1 if the server gave no report."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     add("-H", "--header", type=_header, action="append", default=[], metavar="NAME:VALUE", help="repeatable")
     add("--ca-file", type=_file, metavar="PEM", help="the authority of the server's certificate")
     add("--json", action="store_true", help="print the report as JSON")
+    add("--fail-on-advice", action="store_true", help="exit with 3 if there is any advice")
     flags = parser.parse_args(arguments)
     key = os.environ.get("DESPINA_API_KEY", "").strip()
     headers = {**({"x-api-key": key} if key else {}), **dict(flags.header)}
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
         terminal.print_json(report)
     else:
         print_report(terminal.console(), report, is_of_one=bool(flags.model))
-    return 3 if report["advice"] else 0
+    return 3 if flags.fail_on_advice and report["advice"] else 0
 
 
 def _header(text: str) -> tuple[str, str]:
