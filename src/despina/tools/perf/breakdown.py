@@ -1,0 +1,61 @@
+"""Where the server says that the time went: the difference between two readings of its statistics."""
+
+import collections
+from collections.abc import Iterator, Mapping
+
+from despina.tools.perf.client import Client
+from despina.tools.perf.errors import Refused
+from despina.tools.perf.model import Part
+from despina.tools.perf.results import ServerTime
+
+_STAGES = ("success", "queue", "compute_input", "compute_infer", "compute_output")
+
+Reading = Mapping[str, collections.Counter[str]]  # by model
+
+
+async def read_statistics(client: Client, root: Part) -> Reading:
+    """Leaves out a model that the server has none for."""
+    reading = {}
+    for part in _all_parts(root):
+        counts: collections.Counter[str] = collections.Counter()
+        try:
+            for version in (await client.about("statistics", part.name, part.version))["model_stats"]:
+                durations = version.get("inference_stats", {})
+                counts.update({stage: int(durations.get(stage, {}).get("ns", 0)) for stage in _STAGES})
+                counts.update(
+                    requests=int(durations.get("success", {}).get("count", 0)),
+                    cache_hits=int(durations.get("cache_hit", {}).get("count", 0)),
+                    rows=int(version.get("inference_count", 0)),
+                    executions=int(version.get("execution_count", 0)),
+                )
+        except (Refused, LookupError, TypeError, ValueError, AttributeError):
+            continue
+        reading[part.name] = counts
+    return reading
+
+
+def server_time(part: Part, before: Reading, after: Reading) -> ServerTime | None:
+    if part.name not in before or part.name not in after:
+        return None
+    counts = after[part.name] - before[part.name]
+    if not (requests := counts["requests"]):  # or the model was reloaded, and counts from zero again
+        return None
+    total, queue, compute_input, compute_infer, compute_output = (counts[each] / requests / 1e9 for each in _STAGES)
+    return ServerTime(
+        part.name,
+        requests,
+        counts["rows"] / counts["executions"] if counts["executions"] else None,
+        total,
+        queue,
+        compute_input,
+        compute_infer,
+        compute_output,
+        counts["cache_hits"],
+        tuple(filter(None, (server_time(step, before, after) for step in part.steps))),
+    )
+
+
+def _all_parts(part: Part) -> Iterator[Part]:
+    yield part
+    for step in part.steps:
+        yield from _all_parts(step)

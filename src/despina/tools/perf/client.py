@@ -1,0 +1,173 @@
+"""What the load needs of a protocol, and the connections that both protocols draw on."""
+
+import asyncio
+import collections
+import os
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from despina.core.requests import Scalar
+from despina.core.tensors import TensorSpec
+from despina.tools.perf.errors import Refused, ServerLost
+from despina.tools.perf.options import Target
+
+Tensors = Sequence[tuple[TensorSpec, bytes]]
+Topic = Literal["metadata", "config", "statistics"]
+Message = TypeVar("Message")
+
+
+class Place(NamedTuple):
+    """Where a request stands in its sequence."""
+
+    sequence_id: int | str
+    sequence_start: bool
+    sequence_end: bool
+
+
+class Call:
+    """Hears how one request goes. `end` is called exactly once, unless the client is closed first."""
+
+    __slots__ = ("connection",)
+
+    def __init__(self) -> None:
+        self.connection: Connection[Any] | None = None
+
+    def respond(self, body: bytes) -> None:
+        """One response of a stream, or the answer to a question."""
+
+    def end(self, error: str | None) -> None:
+        raise NotImplementedError
+
+
+class Question(Call):
+    """A call that is not part of the load."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._body = b""
+        self.answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+
+    def respond(self, body: bytes) -> None:
+        self._body = body
+
+    def end(self, error: str | None) -> None:
+        if self.answer.done():
+            return
+        if error is None:
+            self.answer.set_result(self._body)
+        else:
+            self.answer.set_exception(Refused(error))
+
+
+class Connection(asyncio.Protocol, Generic[Message]):
+    CALLS = 1  # how many one connection is expected to carry at once
+
+    def __init__(self, pool: "Pool[Message]") -> None:
+        self.pool = pool
+        self.transport: asyncio.Transport
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self.pool.connections.add(self)
+
+    async def greeted(self) -> None:
+        """Returns when calls can start."""
+
+    def start(self, message: Message, call: Call) -> bool:
+        """Whether there is room for another. If not, the connection offers itself to the pool when there is."""
+        raise NotImplementedError
+
+    def cancel(self, call: Call, reason: str) -> None:
+        raise NotImplementedError
+
+
+class Pool(Generic[Message]):
+    """Opens connections as calls need them. One that cannot be opened ends the measurement, through `on_lost`."""
+
+    def __init__(self, target: Target, kind: type[Connection[Message]], on_lost: Callable[[Exception], None]) -> None:
+        self.target = target
+        self.connections: set[Connection[Message]] = set()
+        self._kind = kind
+        self._on_lost = on_lost
+        self._free: list[Connection[Message]] = []
+        self._waiting: collections.deque[tuple[Message, Call]] = collections.deque()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._has_connected = self.is_closed = False
+
+    def send(self, message: Message, call: Call) -> None:
+        if self._free:
+            call.connection = connection = self._free[-1]
+            if not connection.start(message, call):
+                self._free.pop()
+        elif not self.is_closed:
+            call.connection = None
+            self._waiting.append((message, call))
+            self._open_enough()
+
+    async def ask(self, message: Message) -> bytes:
+        question = Question()
+        self.send(message, question)
+        return await question.answer
+
+    def offer(self, connection: Connection[Message]) -> None:
+        self._free.append(connection)
+        while self._waiting and self._free:
+            self.send(*self._waiting.popleft())
+
+    def withdraw(self, connection: Connection[Message]) -> None:
+        if connection in self._free:
+            self._free.remove(connection)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._free.clear()
+        self._waiting.clear()
+        for task in self._opening:
+            task.cancel()
+        for connection in list(self.connections):
+            connection.transport.abort()
+
+    def _open_enough(self) -> None:
+        while len(self._waiting) > len(self._opening) * self._kind.CALLS:
+            self._opening.add(asyncio.get_running_loop().create_task(self._open()))
+
+    async def _open(self) -> None:
+        host, _, port = self.target.address.rpartition(":")
+        try:
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: self._kind(self), host.strip("[]"), int(port), ssl=self.target.tls
+            )
+            await connection.greeted()
+        except (OSError, UnicodeError) as error:
+            self._on_lost(ServerLost(self._explain(error)))
+            return
+        self._has_connected = True
+        self._opening.discard(asyncio.current_task())
+        if not connection.transport.is_closing():
+            self.offer(connection)
+        self._open_enough()
+
+    def _explain(self, error: OSError | UnicodeError) -> str:
+        address = self.target.address
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"the certificate of {address} is not trusted: {error.verify_message}; give its CA with --ca-file"
+        if isinstance(error, ssl.SSLError):
+            return f"TLS with {address} failed: {error.reason or error}; if the server has no TLS, use http://"
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or str(error) or "it hung up"
+        if self._has_connected:
+            return f"lost the server at {address}: {cause}"
+        return f"cannot connect to {address}: {cause}; check --url and --protocol, and that the server is running"
+
+
+class Client(Protocol):
+    pool: Pool[Any]
+
+    async def about(self, topic: Topic, model: str, version: str) -> dict[str, Any]:
+        """In the form that HTTP gives it, though a 64-bit number may be a string."""
+
+    async def prepare(
+        self, requests: Sequence[Tensors], parameters: Mapping[str, Scalar], streams: bool
+    ) -> list[Callable[[Place | None], Any]]:
+        """For each request, what gives its message for the pool."""

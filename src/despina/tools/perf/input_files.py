@@ -1,0 +1,146 @@
+"""Supplied inputs, in perf_analyzer's forms: a JSON file of steps, or a folder with a file for each input."""
+
+import base64
+import contextlib
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from despina.core import datatypes
+from despina.core.errors import ServingError, listing, quote, suggestion
+from despina.core.tensors import TensorSpec, pack_strings, unpack_strings
+from despina.core.text import decode
+from despina.frontends.http.json_tensors import decode_data
+from despina.tools.perf.client import Tensors
+from despina.tools.perf.errors import InputError
+
+_FORM = '{"data": [{"INPUT_NAME": [1, 2, 3]}, ...]}'
+
+
+def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
+    return len(shape) == len(declared) and all(want in (-1, size) for size, want in zip(shape, declared, strict=True))
+
+
+def read_streams(path: Path, specs: Sequence[TensorSpec], optional: Collection[str]) -> list[list[Tensors]]:
+    """The steps of each stream. A step is one row of a request."""
+    try:
+        if path.is_dir():
+            return [[_read_folder(path, specs, optional)]]
+        document = json.loads(decode(path.read_bytes()).text)
+    except OSError as error:
+        raise InputError(f"cannot read the input data {error.filename}: {error.strerror}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}:{error.colno}: not JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: a value is nested too deeply, or a number is too long") from None
+    data = document.get("data") if isinstance(document, dict) else None
+    if not isinstance(data, list) or not data or [] in data:
+        raise InputError(f"{path}: expected at least one step, as in {_FORM}")
+    has_streams = all(isinstance(each, list) for each in data)
+    streams: list[list[Tensors]] = []
+    for outer, stream in enumerate(data if has_streams else [data]):
+        streams.append([])
+        for inner, step in enumerate(stream):
+            with _located(f"{path}: data[{outer}][{inner}]" if has_streams else f"{path}: data[{inner}]"):
+                streams[-1].append(_read_step(step, specs, optional))
+    return streams
+
+
+@contextlib.contextmanager
+def _located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ServingError) as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _read_folder(folder: Path, specs: Sequence[TensorSpec], optional: Collection[str]) -> Tensors:
+    tensors = []
+    files = {file.name: file for file in folder.iterdir()}
+    for spec in specs:
+        if spec.name not in files and spec.name in optional:
+            continue
+        if spec.name not in files:
+            raise InputError(f"{folder}: there is no file for the input {quote(spec.name)}; name it as the input")
+        with _located(str(files[spec.name])):
+            data = files[spec.name].read_bytes()
+            if spec.datatype is datatypes.BYTES:
+                data = pack_strings(decode(data).text.removesuffix("\n").split("\n"))
+            tensors.append(_from_bytes(spec, data))
+    return tensors
+
+
+def _read_step(step: object, specs: Sequence[TensorSpec], optional: Collection[str]) -> Tensors:
+    if not isinstance(step, dict):
+        raise InputError(f"a step is an object with a member for each input, as in {_FORM}")
+    names = [spec.name for spec in specs]
+    for name in step:
+        if name not in names:
+            raise InputError(f"there is no input {quote(name)}{suggestion(name, names)}, only {listing(names)}")
+    if missing := [name for name in names if name not in step and name not in optional]:
+        raise InputError(f"the model also needs {listing(missing)}")
+    return [_read_tensor(spec, step[spec.name]) for spec in specs if spec.name in step]
+
+
+def _read_tensor(spec: TensorSpec, content: Any) -> tuple[TensorSpec, bytes]:
+    if isinstance(content, dict):
+        if "shape" in content:
+            spec = _with_shape(spec, content["shape"])
+        content = content.get("content", content)
+    if isinstance(content, dict):
+        return _from_bytes(spec, _base64(spec, content))
+    elements = list(_flattened(content))
+    spec = _sized(spec, len(elements))
+    if spec.datatype is datatypes.BYTES and any(isinstance(each, dict) for each in elements):
+        return spec, pack_strings(_base64(spec, each) if isinstance(each, dict) else each for each in elements)
+    return spec, decode_data(spec, json.dumps(elements).encode())
+
+
+def _flattened(content: object) -> Iterator[object]:
+    if not isinstance(content, list):
+        yield content
+    elif content and isinstance(content[0], list):
+        for row in content:
+            yield from _flattened(row)
+    else:
+        yield from content
+
+
+def _base64(spec: TensorSpec, content: dict[str, Any]) -> bytes:
+    if not isinstance(content.get("b64"), str):
+        raise InputError(f'input {spec} needs an array, or an object with "content" or "b64"')
+    try:
+        return base64.b64decode("".join(content["b64"].split()), validate=True)
+    except ValueError:
+        raise InputError(f'"b64" of input {spec} is not Base64') from None
+
+
+def _with_shape(spec: TensorSpec, shape: object) -> TensorSpec:
+    if not (isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape) and fits(shape, spec.shape)):
+        raise InputError(f"the shape {quote(shape)} does not fit the input {spec}; leave out any batch dimension")
+    return spec._replace(shape=tuple(shape))
+
+
+def _from_bytes(spec: TensorSpec, data: bytes) -> tuple[TensorSpec, bytes]:
+    if spec.datatype is not datatypes.BYTES:
+        if len(data) % spec.datatype.size:
+            raise InputError(f"input {spec} has elements of {spec.datatype.size} bytes, but got {len(data)} bytes")
+        return _sized(spec, len(data) // spec.datatype.size), data
+    try:
+        count = len(unpack_strings(data))
+    except ServingError:  # not elements after their lengths, so one element, such as an image file
+        count, data = 1, pack_strings([data])
+    return _sized(spec, count), data
+
+
+def _sized(spec: TensorSpec, count: int) -> TensorSpec:
+    """One free size follows from the number of elements."""
+    if spec.shape.count(-1) > 1:
+        raise InputError(f'several sizes are free in input {spec}; give its "shape", or --shape')
+    fixed = math.prod(size for size in spec.shape if size >= 0)
+    sized = spec._replace(shape=tuple(count // max(fixed, 1) if size < 0 else size for size in spec.shape))
+    if sized.element_count != count:
+        raise InputError(f"{count} elements do not fill the input {spec}; a step is one row, whatever the batch size")
+    return sized

@@ -1,0 +1,200 @@
+"""Sends the requests, and writes down how each went."""
+
+import array
+import collections
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from time import monotonic
+from typing import Any
+
+from despina.tools.perf.alarm import Alarm
+from despina.tools.perf.client import Call, Place, Pool
+from despina.tools.perf.errors import ServerLost
+from despina.tools.perf.model import Model
+from despina.tools.perf.options import Job, Rate
+from despina.tools.perf.tally import Moment, Tally
+
+MOST_IN_FLIGHT = 1000  # at a rate; further requests wait here, with their clocks running
+_SEQUENCE_LENGTH = 20
+_BURST = 64  # requests sent before responses get a turn
+
+Writer = Callable[[Place | None], Any]
+
+
+class Lane(Call):
+    """Carries one request at a time, and so one sequence at a time."""
+
+    __slots__ = ("arrivals", "free_since", "is_busy", "left", "load", "sent", "sequence_id", "started", "steps")
+
+    def __init__(self, load: "Load") -> None:
+        super().__init__()
+        self.load = load
+        self.is_busy = False
+        self.started = self.sent = self.free_since = 0.0
+        self.arrivals: list[float] = []  # of a stream's responses
+        self.sequence_id: int | str = 0
+        self.steps: Iterator[Writer] = iter(())
+        self.left = 0  # requests of its sequence
+
+    def respond(self, body: bytes) -> None:
+        self.load.heard = now = monotonic()
+        self.arrivals.append(now)
+
+    def end(self, error: str | None) -> None:
+        self.load.on_end(self, error)
+
+
+class Load:
+    """A closed loop: each lane sends again as soon as it is answered."""
+
+    def __init__(
+        self, job: Job, model: Model, pool: Pool[Any], streams: Sequence[Sequence[Writer]], lanes: int
+    ) -> None:
+        self.tally = Tally()
+        self.first_error: str | None = None
+        self.heard = monotonic()  # when the server last sent anything
+        self.on_next_end: Callable[[], None] | None = None
+        self._job, self._model, self._pool = job, model, pool
+        self._lanes = [Lane(self) for _ in range(lanes)]
+        self._streams = itertools.cycle(streams)
+        self._requests = itertools.cycle(streams[0])
+        self._random = random.Random(0)
+        # Apart from those of other clients and of earlier runs, and within an INT32 control input.
+        self._ids = itertools.count(random.SystemRandom().randrange(1, 2**30))
+        self._since = Moment.now()
+        self._is_stopping = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(lane.is_busy for lane in self._lanes)
+
+    def start(self) -> None:
+        for lane in self._lanes:
+            self._send(lane, monotonic())
+
+    def stop(self) -> None:
+        """Nothing more is sent but the end of each open sequence, which would otherwise keep its slot."""
+        self._is_stopping = True
+        for lane in self._lanes:
+            if lane.left and not lane.is_busy:
+                self._send(lane, monotonic())
+
+    def cut(self) -> Tally:
+        """Ends a window, and begins the next."""
+        tally, self.tally = self.tally, Tally()
+        before, self._since = self._since, Moment.now()
+        tally.seconds, tally.cpu, tally.starved = (now - then for now, then in zip(self._since, before, strict=True))
+        return tally
+
+    def expire(self, timeout: float) -> None:
+        """Fails requests that have waited too long. If nothing else was answered either, the server is lost."""
+        limit = monotonic() - timeout
+        for lane in self._lanes:
+            if lane.is_busy and (lane.arrivals[-1] if lane.arrivals else lane.sent) < limit:
+                if self.heard < limit:
+                    raise ServerLost(silence(self._job, timeout))
+                if lane.connection:
+                    heard = self.heard
+                    lane.connection.cancel(lane, f"no answer within {timeout:g} s")
+                    self.heard = heard
+
+    def on_end(self, lane: Lane, error: str | None) -> None:
+        self.heard = now = monotonic()
+        tally, arrivals = self.tally, lane.arrivals
+        lane.is_busy = False
+        if error is not None:
+            tally.errors += 1
+            self.first_error = self.first_error or error
+            lane.left = min(lane.left, 1)  # its state is in doubt, so the sequence is ended
+        else:
+            tally.latencies.append(now - lane.started)
+            if arrivals:
+                tally.responses += len(arrivals)
+                tally.first_responses.append(arrivals[0] - lane.started)
+                tally.gaps += array.array("d", [after - before for before, after in itertools.pairwise(arrivals)])
+        arrivals.clear()
+        if self.on_next_end:
+            self.on_next_end()
+        if not self._is_stopping:
+            self._on_free(lane, now)
+        elif lane.left:
+            self._send(lane, now)
+
+    def _on_free(self, lane: Lane, now: float) -> None:
+        self._send(lane, now)
+
+    def _send(self, lane: Lane, started: float) -> None:
+        message = self._next_in_sequence(lane) if self._model.has_sequences else next(self._requests)(None)
+        lane.is_busy = True
+        lane.started = started
+        lane.sent = monotonic()
+        self._pool.send(message, lane)
+
+    def _next_in_sequence(self, lane: Lane) -> Any:
+        if starts := not lane.left:
+            stream, number = next(self._streams), next(self._ids)
+            lane.steps = itertools.cycle(stream)
+            lane.sequence_id = str(number) if self._model.has_string_ids else number
+            lane.left = self._sequence_length(len(stream))
+        lane.left = 0 if self._is_stopping else lane.left - 1
+        return next(lane.steps)(Place(lane.sequence_id, starts, not lane.left))
+
+    def _sequence_length(self, steps: int) -> int:
+        options = self._job.sequences
+        if options.length is None and self._job.inputs.files:
+            return steps
+        factor = 1 + self._random.uniform(-options.variation, options.variation)
+        return max(1, round((options.length or _SEQUENCE_LENGTH) * factor))
+
+
+class OpenLoad(Load):
+    """Requests fall due by a schedule that nothing delays, and each one's clock starts then."""
+
+    def __init__(
+        self, job: Job, model: Model, pool: Pool[Any], streams: Sequence[Sequence[Writer]], rate: Rate
+    ) -> None:
+        super().__init__(job, model, pool, streams, job.sequences.at_once if model.has_sequences else MOST_IN_FLIGHT)
+        self._rate = rate
+        self._free = collections.deque(self._lanes)
+        self._alarm = Alarm(self._send_due)
+        self._due = 0.0
+        self._overdue = 0.0  # requests, at the last cut
+
+    def start(self) -> None:
+        self._due = monotonic()
+        self._send_due()
+
+    def stop(self) -> None:
+        self._alarm.close()
+        super().stop()
+
+    def cut(self) -> Tally:
+        tally = super().cut()
+        before, self._overdue = self._overdue, max(0.0, monotonic() - self._due) * self._rate.per_second
+        tally.fell_due = len(tally.send_delays) + self._overdue - before
+        return tally
+
+    def _on_free(self, lane: Lane, now: float) -> None:
+        lane.free_since = now
+        self._free.append(lane)
+        if len(self._free) == 1:
+            self._send_due()
+
+    def _send_due(self) -> None:
+        per_second = self._rate.per_second
+        for _ in range(_BURST):
+            if not self._free:
+                return
+            if self._due > monotonic():
+                break
+            lane = self._free.popleft()
+            self._send(lane, self._due)
+            # The wait for a free lane is the server's doing, and only the rest is this client's.
+            self.tally.send_delays.append(lane.sent - max(self._due, lane.free_since))
+            self._due += self._random.expovariate(per_second) if self._rate.poisson else 1 / per_second
+        self._alarm.set(self._due)
+
+
+def silence(job: Job, timeout: float) -> str:
+    return f"{job.target.address} has answered nothing for {timeout:g} s; if it is only slow, raise --timeout"

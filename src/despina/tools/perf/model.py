@@ -1,0 +1,88 @@
+"""What the server says of a model. KServe promises only its metadata; a config is an extension."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from despina.core import datatypes
+from despina.core.errors import quote
+from despina.core.tensors import TensorSpec
+from despina.tools.perf.client import Client
+from despina.tools.perf.errors import PerfError, Refused
+from despina.tools.perf.options import Job
+
+
+class Part(NamedTuple):
+    """A model, and those that it passes requests to."""
+
+    name: str
+    version: str
+    steps: tuple["Part", ...] = ()
+
+
+@dataclass(frozen=True)
+class Model:
+    parts: Part
+    inputs: tuple[TensorSpec, ...]  # without the batch dimension; -1 where a size is free
+    optional: frozenset[str] = frozenset()
+    max_batch_size: int | None = 0  # None: there is no config, and every input's first dimension is free
+    is_decoupled: bool = False
+    has_sequences: bool = False
+    has_string_ids: bool = False
+
+
+async def describe(client: Client, job: Job) -> Model:
+    subject = f"{quote(job.model)} from {job.target.address}"
+    try:
+        metadata = await client.about("metadata", job.model, job.version)
+    except Refused as error:
+        needs_key = str(error).startswith(("HTTP 401", "UNAUTHENTICATED"))
+        hint = "; set DESPINA_API_KEY to the key, or give a header with -H" if needs_key else ""
+        raise Refused(f"cannot get the model {subject}: {error}{hint}") from None
+    configs: dict[str, dict[str, Any]] = {}
+    try:
+        parts = await _parts(client, job.model, job.version, configs)
+        callees = [await _parts(client, name, "", {}) for name in job.callees]
+        return _model(parts._replace(steps=(*parts.steps, *callees)), metadata, configs)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise PerfError(f"cannot understand the description of {subject}: {error!r}") from None
+
+
+async def _parts(client: Client, name: str, version: str, configs: dict[str, dict[str, Any]]) -> Part:
+    """Fills `configs` on the way. A model that is used twice is named once, as its statistics are."""
+    try:
+        config = await client.about("config", name, version)
+    except Refused:
+        config = {}
+    configs[name] = config
+    steps = []
+    for step in config.get("ensemble_scheduling", {}).get("step", ()):
+        if step["model_name"] not in configs:
+            number = int(step.get("model_version", -1))
+            steps.append(await _parts(client, step["model_name"], str(number) if number > 0 else "", configs))
+    return Part(name, version, tuple(steps))
+
+
+def _model(parts: Part, metadata: dict[str, Any], configs: dict[str, dict[str, Any]]) -> Model:
+    config = configs[parts.name]
+    inputs = [
+        TensorSpec(each["name"], datatypes.BY_NAME[each["datatype"]], tuple(map(int, each.get("shape", ()))))
+        for each in metadata.get("inputs") or ()
+    ]
+    max_batch_size: int | None = int(config.get("max_batch_size", 0))
+    if not config and inputs and all(spec.shape[:1] == (-1,) for spec in inputs):
+        max_batch_size = None
+    batchers = [each["sequence_batching"] for each in configs.values() if "sequence_batching" in each]
+    return Model(
+        parts,
+        tuple(spec if max_batch_size == 0 else spec._replace(shape=spec.shape[1:]) for spec in inputs),
+        optional=frozenset(each["name"] for each in config.get("input", ()) if each.get("optional")),
+        max_batch_size=max_batch_size,
+        is_decoupled=any(each.get("model_transaction_policy", {}).get("decoupled") for each in configs.values()),
+        has_sequences=bool(batchers),
+        has_string_ids=any(
+            control.get("data_type") == datatypes.BYTES.config_name
+            for batcher in batchers
+            for each in batcher.get("control_input", ())
+            for control in each.get("control", ())
+        ),
+    )

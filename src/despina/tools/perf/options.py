@@ -1,0 +1,80 @@
+"""What to measure, and for how long. Times are in seconds."""
+
+import ssl
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from despina.core.requests import Scalar
+
+
+@dataclass(frozen=True)
+class Target:
+    address: str  # HOST:PORT
+    protocol: Literal["http", "grpc"] = "http"
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    tls: ssl.SSLContext | None = None  # for gRPC, it must offer "h2" by ALPN
+    path: str = ""  # what a proxy wants in front of /v2
+
+
+@dataclass(frozen=True)
+class Inputs:
+    batch_size: int = 1
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # without the batch dimension
+    files: Sequence[Path] = ()  # perf_analyzer's JSON files or folders; with none, the inputs are generated
+    zeros: bool = False  # and not random values
+    string_length: int = 128
+    string: str | None = None  # for every generated string
+    parameters: Mapping[str, Scalar] = field(default_factory=dict)  # of each request
+    json_tensors: bool = False  # over HTTP, even if the server takes binary ones
+
+
+@dataclass(frozen=True)
+class Concurrency:
+    """A closed loop: so many requests, or sequences, are always in flight."""
+
+    requests: int = 1
+
+
+@dataclass(frozen=True)
+class Rate:
+    """An open loop: requests fall due whether or not earlier ones were answered."""
+
+    per_second: float
+    poisson: bool = False
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """For models that keep state between requests."""
+
+    length: int | None = None  # by default that of the supplied stream, or else 20
+    variation: float = 0.2  # of the length, unless that is the supplied stream's
+    at_once: int = 4  # at a rate
+
+
+@dataclass(frozen=True)
+class Job:
+    target: Target
+    model: str
+    load: Concurrency | Rate = Concurrency()
+    inputs: Inputs = Inputs()
+    version: str = ""
+    sequences: Sequences = Sequences()
+    streaming: bool = False  # a decoupled model is always streamed
+    callees: Sequence[str] = ()  # further models for the server's breakdown, such as those that a BLS model calls
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A result is stable once three windows in a row agree. It is made of those three."""
+
+    window: float = 1.0
+    window_requests: int = 10  # a window is drawn out until so many requests have ended in it
+    tolerance: float = 0.1  # of the largest over the smallest, in throughput and in latency
+    percentile: float | None = None  # the latency that has to agree; by default the mean
+    max_windows: int = 10
+    duration: float | None = None  # measure for this long instead, stable or not
+    warmup: float = 0.5  # not measured; drawn out until a request has ended
+    timeout: float = 30.0  # for a request, or for the next response of a stream

@@ -1,0 +1,181 @@
+"""One measurement from start to end: describe, warm up, measure in windows, and leave the server idle."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+import uvloop
+
+from despina.tools.perf.breakdown import Reading, read_statistics, server_time
+from despina.tools.perf.client import Client
+from despina.tools.perf.errors import ServerLost
+from despina.tools.perf.grpc_client import GrpcClient
+from despina.tools.perf.http_client import HttpClient
+from despina.tools.perf.inputs import request_streams
+from despina.tools.perf.load import Load, OpenLoad, silence
+from despina.tools.perf.model import Model, describe
+from despina.tools.perf.options import Job, Rate, Timing
+from despina.tools.perf.results import Measurement, Window
+from despina.tools.perf.tally import AGREEING_WINDOWS, Tally
+from despina.tools.perf.verdict import conclude, is_stable
+
+_WATCH_SECONDS = 0.25
+_PARTING_SECONDS = 1.0  # for open sequences to end, after an interrupt
+_STATISTICS_SECONDS = 5.0
+
+OnWindow = Callable[[Job, Sequence[Window]], None]
+
+
+def measure(job: Job, timing: Timing | None = None, on_window: OnWindow | None = None) -> Measurement:
+    """`on_window` is given the windows so far, as each ends. The load waits for it."""
+    return measure_together([job], timing, on_window)[0]
+
+
+def measure_together(
+    jobs: Sequence[Job], timing: Timing | None = None, on_window: OnWindow | None = None
+) -> list[Measurement]:
+    """All loads run until all are stable. The `client_` figures are of the one thread that sends them all."""
+    return uvloop.run(_supervise(jobs, timing or Timing(), on_window))
+
+
+class _Run:
+    """One job's share of a session."""
+
+    model: Model
+
+    def __init__(self, job: Job, timing: Timing, on_lost: Callable[[Exception], None]) -> None:
+        kind = GrpcClient if job.target.protocol == "grpc" else HttpClient
+        self.job, self.timing = job, timing
+        self.client: Client = kind(job, on_lost)
+        self.observer: Client = kind(job, on_lost)  # so that statistics neither wait behind the load nor disturb it
+        self.load: Load | None = None
+        self.tallies: list[Tally] = []  # the first is the warm-up
+        self.windows: list[Window] = []
+        self.readings: list[asyncio.Task[Reading]] = []  # one at the end of each tally
+
+    async def prepare(self) -> Load:
+        job = self.job
+        try:
+            self.model = model = await asyncio.wait_for(describe(self.client, job), self.timing.timeout)
+            streams = request_streams(model, job.inputs)
+            requests = [request for stream in streams for request in stream]
+            preparing = self.client.prepare(requests, job.inputs.parameters, job.streaming or model.is_decoupled)
+            prepared = iter(await asyncio.wait_for(preparing, self.timing.timeout))
+        except asyncio.TimeoutError:
+            raise ServerLost(silence(job, self.timing.timeout)) from None
+        writers = [list(itertools.islice(prepared, len(stream))) for stream in streams]
+        if isinstance(job.load, Rate):
+            self.load = OpenLoad(job, model, self.client.pool, writers, job.load)
+        else:
+            self.load = Load(job, model, self.client.pool, writers, job.load.requests)
+        return self.load
+
+    def cut(self, load: Load) -> None:
+        self.tallies.append(load.cut())
+        self.readings.append(asyncio.ensure_future(self._read()))
+        if len(self.tallies) > 1:
+            self.windows.append(self.tallies[-1].window(self.job.inputs.batch_size, self.timing.percentile))
+
+    async def result(self, load: Load) -> Measurement:
+        count = min(AGREEING_WINDOWS, len(self.windows))
+        return conclude(
+            self.job,
+            self.timing,
+            self.tallies[-count:],
+            self.windows,
+            all_errors=sum(tally.errors for tally in self.tallies),
+            first_error=load.first_error if any(tally.errors for tally in self.tallies) else None,
+            streams=self.job.streaming or self.model.is_decoupled,
+            server=server_time(self.model.parts, await self.readings[-count - 1], await self.readings[-1]),
+        )
+
+    def close(self) -> None:
+        self.client.pool.close()
+        self.observer.pool.close()
+        if self.load:
+            self.load.stop()
+
+    async def _read(self) -> Reading:
+        try:
+            return await asyncio.wait_for(read_statistics(self.observer, self.model.parts), _STATISTICS_SECONDS)
+        except asyncio.TimeoutError:
+            return {}
+
+
+async def _supervise(jobs: Sequence[Job], timing: Timing, on_window: OnWindow | None) -> list[Measurement]:
+    losses: list[Exception] = []
+
+    def on_lost(error: Exception) -> None:
+        losses.append(error)
+        measuring.cancel()
+
+    runs = [_Run(job, timing, on_lost) for job in jobs]
+    measuring = asyncio.ensure_future(_measure(runs, timing, on_window))
+    try:
+        while not (await asyncio.wait([measuring], timeout=_WATCH_SECONDS))[0]:
+            for run in runs:
+                if run.load:
+                    run.load.expire(timing.timeout)
+        if losses:
+            raise losses[0]
+        return measuring.result()
+    except asyncio.CancelledError:
+        measuring.cancel()
+        await _drain([run.load for run in runs if run.load and run.model.has_sequences], _PARTING_SECONDS)
+        raise
+    finally:
+        measuring.cancel()
+        for run in runs:
+            run.close()
+
+
+async def _measure(runs: Sequence[_Run], timing: Timing, on_window: OnWindow | None) -> list[Measurement]:
+    loads = {run: await run.prepare() for run in runs}
+
+    async def next_window(seconds: float, requests: int) -> None:
+        await asyncio.sleep(seconds)
+        for load in loads.values():
+            await _ended(load, requests)
+        for run, load in loads.items():
+            run.cut(load)
+
+    for load in loads.values():
+        load.start()
+    await next_window(timing.warmup, 1)
+    deadline = time.monotonic() + (timing.duration or 0)
+    for number in range(AGREEING_WINDOWS if timing.duration else timing.max_windows):
+        if timing.duration:
+            await next_window((deadline - time.monotonic()) / (AGREEING_WINDOWS - number), 1)
+        else:
+            await next_window(timing.window, timing.window_requests)
+        for run in runs if on_window else ():
+            assert on_window
+            on_window(run.job, run.windows)
+        if all(not run.windows[-1].requests or is_stable(run.job, timing, run.windows) for run in runs):
+            break
+        if timing.duration and time.monotonic() >= deadline:
+            break
+    # So that the next measurement does not queue behind this one.
+    slowest = max(max(run.tallies[-1].latencies, default=0.0) for run in runs)
+    await _drain(list(loads.values()), min(timing.timeout, _PARTING_SECONDS + 3 * slowest))
+    return [await run.result(load) for run, load in loads.items()]
+
+
+async def _ended(load: Load, requests: int) -> None:
+    """Returns just as a request ends, so that no window holds a part of a slow one's time."""
+    ended = asyncio.Event()
+    load.on_next_end = ended.set
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, load, "on_next_end", None)
+        while await ended.wait() and load.tally.ended < requests:
+            ended.clear()
+
+
+async def _drain(loads: Sequence[Load], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for load in loads:
+        load.stop()
+    while time.monotonic() < deadline and not all(load.is_idle for load in loads):
+        await asyncio.sleep(0.005)
