@@ -14,7 +14,7 @@ import psutil
 from bench import overload_report
 from bench.figures import Figure, Ratio, Sample
 from bench.rounds import Results
-from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, RayRow, Row, T5Row
+from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, PerfRow, RayRow, Row, T5Row
 from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
@@ -41,6 +41,8 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
     "bare ONNX Runtime in the same round.",
     RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
+    PerfRow: "The reference is NVIDIA's perf_analyzer. The two take turns, with the same flags, on one Despina server "
+    "whose model sleeps for the stated time on each of four instances. The latency is the median.",
 }
 
 
@@ -78,7 +80,7 @@ def as_json(results: Results, rounds: int, seconds: float) -> str:
             "figure": row.figure.value,
             "ratio": ratio and asdict(ratio),
             "target": row.target,
-            "met": ratio.meets(row.target, row.figure) if ratio and row.target else None,
+            "met": row.is_met(ratio, row.target) if ratio and row.target else None,
             "samples": {
                 server: [{figure.value: value for figure, value in sample.items()} for sample in samples]
                 for server, samples in by_server.items()
@@ -119,7 +121,9 @@ def _comparison(row: Row, ratio: Ratio) -> list[str]:
     if row.target is None:
         return [measured, "none", ""]
     target = f"{'≥' if row.figure.higher_is_better else '≤'} {row.target:.3g}{_TIMES}"
-    return [measured, target, "met" if ratio.meets(row.target, row.figure) else "**missed**"]
+    if isinstance(row, PerfRow):
+        target = f"{1 - row.target:g} to {1 + row.target:g}{_TIMES}"
+    return [measured, target, "met" if row.is_met(ratio, row.target) else "**missed**"]
 
 
 def _machine() -> str:

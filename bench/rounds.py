@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from bench import embedded, frameworks, llm, ray_proxy, t5
+from bench import embedded, frameworks, llm, perf_agreement, ray_proxy, t5
 from bench.figures import Figure, Sample
 from bench.models import ModelFolder
 from bench.overload import OverloadResults
@@ -22,6 +22,7 @@ from bench.rows import (
     InstancesRow,
     LlmRow,
     LoadRow,
+    PerfRow,
     RayRow,
     Row,
     T5Row,
@@ -73,6 +74,11 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
         for ray_row in ray_rows:
             results.samples[ray_row] = dict(zip((SUBJECT, REFERENCE), sides[ray_row.load], strict=True))
         results.versions |= {package: version(package) for package in (SUBJECT, "ray")}
+    if perf_rows := [row for row in rows if isinstance(row, PerfRow)]:
+        tools = perf_agreement.compare(by_name[SUBJECT], [row.case for row in perf_rows], rounds, seconds)
+        for perf_row in perf_rows:
+            results.samples[perf_row] = dict(zip((SUBJECT, REFERENCE), tools[perf_row.case], strict=True))
+        results.versions[SUBJECT] = version(SUBJECT)
     return results
 
 

@@ -6,12 +6,13 @@ from typing import ClassVar
 
 from bench.embedded import Way
 from bench.errors import BenchError
-from bench.figures import Figure
+from bench.figures import Figure, Ratio
 from bench.framework_work import WORKS, Work
 from bench.llm import Scene
 from bench.loads import Load, Replay, TritonClient
 from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, Model
 from bench.overload_rows import OVERLOAD_ROWS, OverloadRow
+from bench.perf_agreement import CASES, TOLERANCE, Case
 from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE
 from bench.servers import BARE, BASELINE, ONE_INSTANCE, REFERENCE, Server
 
@@ -27,6 +28,9 @@ class Row:
     target: float | None
     """A bound on Despina's figure over its baseline's: a floor where higher is better, otherwise a ceiling."""
     baseline: ClassVar[str] = BASELINE
+
+    def is_met(self, ratio: Ratio, target: float) -> bool:
+        return ratio.meets(target, self.figure)
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,24 @@ class RayRow(Row):
 class LlmRow(Row):
     scene: Scene
     baseline: ClassVar[str] = BARE
+
+
+@dataclass(frozen=True)
+class PerfRow(Row):
+    """Its target is how far the ratio may be from 1, on either side."""
+
+    case: Case
+    baseline: ClassVar[str] = REFERENCE
+
+    def is_met(self, ratio: Ratio, target: float) -> bool:
+        return abs(ratio.median - 1) <= target
+
+
+def _perf(case: Case, figure: Figure) -> PerfRow:
+    name = f"perf-{case.milliseconds}ms-{case.protocol}-c{case.concurrency}-{figure.name.lower()}"
+    protocol = "gRPC" if case.protocol == "grpc" else "HTTP"
+    label = f"`despina perf`, {case.milliseconds} ms, {protocol}, concurrency {case.concurrency}: {figure.name.lower()}"
+    return PerfRow(name, label, figure, TOLERANCE, case)
 
 
 def _llm(scene: Scene, figure: Figure, target: float | None) -> LlmRow:
@@ -166,6 +188,7 @@ ROWS: tuple[Row | OverloadRow, ...] = (
     _llm(Scene.MANY, Figure.TOKENS, 3),
     _llm(Scene.ONE, Figure.TOKENS, 0.95),
     _llm(Scene.LATE, Figure.FIRST_TOKEN, None),
+    *(_perf(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework, WORKS),
     *map(_instances, WORKS),
     *OVERLOAD_ROWS,

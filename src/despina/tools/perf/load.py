@@ -66,8 +66,8 @@ class Load:
         self._is_stopping = False
 
     @property
-    def is_idle(self) -> bool:
-        return not any(lane.is_busy for lane in self._lanes)
+    def in_flight(self) -> int:
+        return sum(lane.is_busy for lane in self._lanes)
 
     def start(self) -> None:
         for lane in self._lanes:

@@ -41,7 +41,7 @@ async def describe(client: Client, job: Job) -> Model:
     configs: dict[str, dict[str, Any]] = {}
     try:
         parts = await _parts(client, job.model, job.version, configs)
-        callees = [await _parts(client, name, "", {}) for name in job.callees]
+        callees = [await _parts(client, *each.partition(":")[::2], {}) for each in job.callees]
         return _model(parts._replace(steps=(*parts.steps, *callees)), metadata, configs)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise PerfError(f"cannot understand the description of {subject}: {error!r}") from None

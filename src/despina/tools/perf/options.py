@@ -36,6 +36,13 @@ class Concurrency:
 
     requests: int = 1
 
+    @property
+    def level(self) -> float:
+        return self.requests
+
+    def __str__(self) -> str:
+        return f"concurrency {self.requests}"
+
 
 @dataclass(frozen=True)
 class Rate:
@@ -43,6 +50,13 @@ class Rate:
 
     per_second: float
     poisson: bool = False
+
+    @property
+    def level(self) -> float:
+        return self.per_second
+
+    def __str__(self) -> str:
+        return f"{self.per_second:g} requests/s"
 
 
 @dataclass(frozen=True)
@@ -63,7 +77,7 @@ class Job:
     version: str = ""
     sequences: Sequences = Sequences()
     streaming: bool = False  # a decoupled model is always streamed
-    callees: Sequence[str] = ()  # further models for the server's breakdown, such as those that a BLS model calls
+    callees: Sequence[str] = ()  # NAME[:VERSION] of more models for the breakdown, such as a BLS model's callees
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,9 @@ class Measurement:
     server: ServerTime | None  # None if the server keeps no statistics
     windows: tuple[Window, ...] = ()  # all of them, in order
     other_errors: int = 0  # while warming up, and in windows that the result is not made of
+    unanswered: int = 0  # still in flight well after the last window
+    judged_latency: float | None = None  # the mean, or `Timing.percentile`
+    has_sequences: bool = False
     # At a rate:
     kept_up: bool = True  # requests ended as fast as they fell due
     send_delay: Latency | None = None  # from when a request was due and free to go, until it was sent

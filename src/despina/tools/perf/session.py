@@ -1,7 +1,6 @@
 """One measurement from start to end: describe, warm up, measure in windows, and leave the server idle."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -19,10 +18,11 @@ from despina.tools.perf.model import Model, describe
 from despina.tools.perf.options import Job, Rate, Timing
 from despina.tools.perf.results import Measurement, Window
 from despina.tools.perf.tally import AGREEING_WINDOWS, Tally
-from despina.tools.perf.verdict import conclude, is_stable
+from despina.tools.perf.verdict import conclude, is_settled
 
 _WATCH_SECONDS = 0.25
 _PARTING_SECONDS = 1.0  # for open sequences to end, after an interrupt
+_DRAIN_SECONDS = 3.0
 _STATISTICS_SECONDS = 5.0
 
 OnWindow = Callable[[Job, Sequence[Window]], None]
@@ -83,11 +83,10 @@ class _Run:
         return conclude(
             self.job,
             self.timing,
-            self.tallies[-count:],
-            self.windows,
-            all_errors=sum(tally.errors for tally in self.tallies),
-            first_error=load.first_error if any(tally.errors for tally in self.tallies) else None,
-            streams=self.job.streaming or self.model.is_decoupled,
+            self.model,
+            self.tallies,
+            first_error=load.first_error,
+            unanswered=load.in_flight,
             server=server_time(self.model.parts, await self.readings[-count - 1], await self.readings[-1]),
         )
 
@@ -150,16 +149,17 @@ async def _measure(runs: Sequence[_Run], timing: Timing, on_window: OnWindow | N
             await next_window((deadline - time.monotonic()) / (AGREEING_WINDOWS - number), 1)
         else:
             await next_window(timing.window, timing.window_requests)
-        for run in runs if on_window else ():
-            assert on_window
-            on_window(run.job, run.windows)
-        if all(not run.windows[-1].requests or is_stable(run.job, timing, run.windows) for run in runs):
-            break
-        if timing.duration and time.monotonic() >= deadline:
+        if on_window:
+            for run in runs:
+                on_window(run.job, run.windows)
+        if timing.duration:
+            if time.monotonic() >= deadline or not any(run.windows[-1].requests for run in runs):
+                break
+        elif all(is_settled(run.job, timing, run.tallies[1:], run.windows) for run in runs):
             break
     # So that the next measurement does not queue behind this one.
-    slowest = max(max(run.tallies[-1].latencies, default=0.0) for run in runs)
-    await _drain(list(loads.values()), min(timing.timeout, _PARTING_SECONDS + 3 * slowest))
+    slowest = max(max(tally.latencies, default=0.0) for run in runs for tally in run.tallies[-AGREEING_WINDOWS:])
+    await _drain(list(loads.values()), min(timing.timeout, _DRAIN_SECONDS + 3 * slowest))
     return [await run.result(load) for run, load in loads.items()]
 
 
@@ -167,15 +167,14 @@ async def _ended(load: Load, requests: int) -> None:
     """Returns just as a request ends, so that no window holds a part of a slow one's time."""
     ended = asyncio.Event()
     load.on_next_end = ended.set
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, load, "on_next_end", None)
-        while await ended.wait() and load.tally.ended < requests:
-            ended.clear()
+    while await ended.wait() and load.tally.ended < requests:
+        ended.clear()
+    load.on_next_end = None
 
 
 async def _drain(loads: Sequence[Load], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for load in loads:
         load.stop()
-    while time.monotonic() < deadline and not all(load.is_idle for load in loads):
+    while time.monotonic() < deadline and any(load.in_flight for load in loads):
         await asyncio.sleep(0.005)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from despina.tools.perf.model import Model
 from despina.tools.perf.options import Job, Rate, Timing
 from despina.tools.perf.results import Latency, Measurement, ServerTime, Window
-from despina.tools.perf.tally import Tally, agree, joined
+from despina.tools.perf.tally import AGREEING_WINDOWS, Tally, agree, joined
 
 SATURATED = 0.85  # of the client's time
 _NOTICEABLE_DELAY = 0.2  # of the mean latency
@@ -13,24 +14,37 @@ _KEPT_UP = 0.95
 _STRAGGLERS = 3  # in flight when the last window ended, and not when the first began
 
 
-def is_stable(job: Job, timing: Timing, windows: Sequence[Window]) -> bool:
+def is_settled(job: Job, timing: Timing, tallies: Sequence[Tally], windows: Sequence[Window]) -> bool:
+    """Whether more windows would tell nothing: it is stable, all requests fail, or the backlog only grows."""
+    last = tallies[-AGREEING_WINDOWS:]
+    is_swamped = len(last) == AGREEING_WINDOWS and not any(map(_kept_up, last))
+    return is_swamped or not any(each.latencies for each in last) or _is_stable(job, timing, joined(last), windows)
+
+
+def _kept_up(tally: Tally) -> bool:
+    return tally.ended + _STRAGGLERS >= _KEPT_UP * tally.fell_due
+
+
+def _is_stable(job: Job, timing: Timing, tally: Tally, windows: Sequence[Window]) -> bool:
     # The number of Poisson arrivals differs between windows, however steady the server is.
-    return agree(windows, timing.tolerance, in_throughput=not (isinstance(job.load, Rate) and job.load.poisson))
+    is_poisson = isinstance(job.load, Rate) and job.load.poisson
+    return _kept_up(tally) and agree(windows, timing.tolerance, in_throughput=not is_poisson)
 
 
 def conclude(
     job: Job,
     timing: Timing,
+    model: Model,
     tallies: Sequence[Tally],
-    windows: Sequence[Window],
     *,
-    all_errors: int,
     first_error: str | None,
-    streams: bool,
+    unanswered: int,
     server: ServerTime | None,
 ) -> Measurement:
-    """`tallies` are those that the result is made of."""
-    tally = joined(tallies)
+    """The first of `tallies` is the warm-up."""
+    windows = [each.window(job.inputs.batch_size, timing.percentile) for each in tallies[1:]]
+    tally = joined(tallies[1:][-AGREEING_WINDOWS:])
+    all_errors = sum(each.errors for each in tallies)
     latency, send_delay = Latency.of(tally.latencies), Latency.of(tally.send_delays)
     busy = min(1.0, (tally.cpu + tally.starved) / tally.seconds)
     is_late = bool(latency and send_delay and send_delay.mean > max(_ORDINARY_DELAY, _NOTICEABLE_DELAY * latency.mean))
@@ -43,17 +57,20 @@ def conclude(
         throughput=len(tally.latencies) * job.inputs.batch_size / tally.seconds,
         latency=latency,
         errors=tally.errors,
-        first_error=first_error,
-        stable=is_stable(job, timing, windows),
+        first_error=first_error if all_errors else None,
+        stable=_is_stable(job, timing, tally, windows),
         client_bound=latency is not None and (busy >= SATURATED or is_late),
         client_busy=busy,
         client_cpu=tally.cpu / max(1, tally.ended),
         server=server,
         windows=tuple(windows),
         other_errors=all_errors - tally.errors,
-        kept_up=tally.ended + _STRAGGLERS >= _KEPT_UP * tally.fell_due,
+        unanswered=unanswered,
+        judged_latency=tally.window(job.inputs.batch_size, timing.percentile).latency,
+        has_sequences=model.has_sequences,
+        kept_up=_kept_up(tally),
         send_delay=send_delay,
-        responses=tally.responses if streams else None,
+        responses=tally.responses if job.streaming or model.is_decoupled else None,
         first_response=Latency.of(tally.first_responses),
         between_responses=Latency.of(tally.gaps),
     )

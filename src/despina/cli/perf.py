@@ -1,0 +1,312 @@
+"""`despina perf`: measure a model's throughput and latency on any KServe v2 server."""
+
+import argparse
+import contextlib
+import os
+import resource
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from despina.flags.kinds import choice, integer
+from despina.tools import terminal
+from despina.tools.perf import Concurrency, InputError, Inputs, Job, Rate, Sequences, Target, Timing, export, report
+from despina.tools.perf import arguments as values
+from despina.tools.perf.sweep import Outcome, run_sweep
+from despina.workers.process import KEY_VARIABLE
+
+_DESCRIPTION = """\
+Measures a model's throughput and latency on any KServe v2 server, Triton included, and shows where the server
+spent the time. It finds out by itself whether the model takes sequences or streams its responses."""
+_EPILOG = f"""\
+examples:
+  despina perf embed --url 127.0.0.1:8000 --shape IDS:128
+  despina perf embed --url grpc://127.0.0.1:8001 --concurrency 1,4,16,64 --csv sweep.csv
+  despina perf embed --rate 100:1000:100 --request-distribution poisson --percentile 99 --latency-threshold 50
+  despina perf chat --input-data prompts.json --duration 30 --json
+
+{KEY_VARIABLE}, if it is set, is sent as a bearer token. perf_analyzer's -m and --ssl-* flags work too.
+
+The exit status is 1 if a request failed, a rate was not kept up or a result did not settle, and 2 for wrong usage."""
+# perf_analyzer's flags that change nothing here, and those that would change the result, with what to do instead.
+_IDLE_SWITCHES = ("-a", "--async", "--sync", "-v", "--verbose-csv", "--serial-sequences")
+_IDLE_OPTIONS = ("--max-threads", "--measurement-mode", "--output-tensor-format", "--sequence-id-range")
+_UNSUPPORTED = {
+    "--binary-search": "give --latency-threshold with a range",
+    "--collect-metrics": "despina analyze measures GPU use",
+    "--grpc-compression-algorithm": "requests are not compressed",
+    "--periodic-concurrency-range": "give --concurrency",
+    "--profile-export-file": "give --json",
+    "--request-count": "give --duration, or --measurement-request-count",
+    "--request-intervals": "give --rate",
+    "--service-kind": "only KServe v2 is spoken",
+    "--shared-memory": "tensors travel in the requests",
+}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    flags = _parse(parser, arguments)
+    try:
+        job = _job(flags)
+        if flags.csv:
+            export.check_writable(flags.csv)
+    except InputError as error:
+        return terminal.fail(str(error), 2)
+    with contextlib.suppress(ValueError, OSError):  # over HTTP, each request in flight has a socket
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    timing = Timing(
+        window=flags.measurement_interval / 1e3,
+        window_requests=flags.measurement_request_count,
+        tolerance=flags.stability_percentage / 100,
+        percentile=flags.percentile,
+        max_windows=flags.max_trials,
+        duration=flags.duration,
+        warmup=flags.warmup,
+        timeout=flags.timeout,
+    )
+    with terminal.progress() as say:
+        outcome = run_sweep(job, _loads(flags), timing, flags.latency_threshold / 1e3, say)
+    return _deliver(outcome, flags)
+
+
+def _deliver(outcome: Outcome, flags: argparse.Namespace) -> int:
+    if flags.json:
+        terminal.print_json(export.as_json(outcome))
+    elif outcome.measurements:
+        report.show(outcome)
+    if flags.csv and outcome.measurements:
+        try:
+            export.write_csv(flags.csv, outcome.measurements)
+        except OSError as error:
+            return terminal.fail(f"cannot write to {flags.csv}: {error.strerror}")
+    if outcome.was_interrupted:
+        return terminal.fail("interrupted", 130)
+    if outcome.error:
+        return terminal.fail(str(outcome.error), 2 if isinstance(outcome.error, InputError) else 1)
+    return int(any(note.is_failure for each in outcome.measurements for note in outcome.notes(each)))
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argparse.Namespace:
+    for name in (each.partition("=")[0] for each in arguments):
+        if name in _UNSUPPORTED:
+            parser.error(f"perf_analyzer's {name} is not supported; {_UNSUPPORTED[name]}")
+    flags = parser.parse_args(arguments)
+    if bool(flags.model) == bool(flags.m) or not f"{flags.model}{flags.m}{flags.model_version}".isprintable():
+        parser.error("name one model, as in: despina perf MODEL --url 127.0.0.1:8000")
+    if (flags.rate or flags.concurrency).is_endless and not flags.latency_threshold:
+        parser.error("a range that ends in 0 needs --latency-threshold to stop it")
+    if len(flags.input_data) > 1 and {"random", "zero"} & set(flags.input_data):
+        parser.error("--input-data takes either random, zero, or files")
+    for name in dict.fromkeys(each.partition("=")[0] for each in arguments):
+        if name in _IDLE_SWITCHES + _IDLE_OPTIONS:
+            print(f"despina: perf_analyzer's {name} has no effect here", file=sys.stderr)
+    return flags
+
+
+def _loads(flags: argparse.Namespace) -> list[Concurrency | Rate]:
+    if flags.rate:
+        return [Rate(each, flags.request_distribution == "poisson") for each in flags.rate.values]
+    return [Concurrency(int(each)) for each in flags.concurrency.values]
+
+
+def _job(flags: argparse.Namespace) -> Job:
+    inputs = Inputs(
+        batch_size=flags.batch_size,
+        shapes=dict(flags.shape),
+        files=[Path(each) for each in flags.input_data if each not in ("random", "zero")],
+        zeros="zero" in flags.input_data,
+        string_length=flags.string_length,
+        string=flags.string_data,
+        parameters=dict(flags.request_parameter),
+        json_tensors=flags.input_tensor_format == "json",
+    )
+    return Job(
+        _target(flags),
+        flags.model or flags.m,
+        inputs=inputs,
+        version=flags.model_version,
+        sequences=Sequences(flags.sequence_length, flags.sequence_length_variation / 100, flags.num_of_sequences),
+        streaming=flags.streaming,
+        callees=[each.strip() for each in flags.bls_composing_models.split(",") if each.strip()],
+    )
+
+
+def _target(flags: argparse.Namespace) -> Target:
+    headers = dict(flags.header)
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if key and not {"authorization", "x-api-key"} & set(map(str.lower, headers)):
+        if not values.is_header_value(key):
+            raise InputError(f"{KEY_VARIABLE} must be one line of ASCII")
+        headers["Authorization"] = f"Bearer {key}"
+    tls = values.Tls(
+        flags.ca_file,
+        flags.cert_file,
+        flags.key_file,
+        verifies=bool(flags.ssl_https_verify_peer and not flags.insecure),
+        verifies_name=bool(flags.ssl_https_verify_host),
+        is_wanted=flags.ssl_grpc_use_ssl,
+    )
+    return values.target(flags.url, flags.protocol, headers, tls)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="despina perf",
+        usage="despina perf MODEL [--url URL] [--concurrency LOADS | --rate LOADS] [flags]",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="the model's name")
+    parser.add_argument("-x", "--model-version", default="", metavar="N", help="default: the server's choice")
+    for add_flags in (_server_flags, _load_flags, _input_flags, _timing_flags, _output_flags, _other_spellings):
+        add_flags(parser)
+    return parser
+
+
+def _server_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the server").add_argument
+    add(
+        "-u",
+        "--url",
+        help="HOST:PORT, alone or after http://, https://, grpc:// or grpcs:// (default: 127.0.0.1:8000, or :8001)",
+    )
+    add("-i", "--protocol", type=choice("http", "grpc"), metavar="http|grpc", help="default: the URL's, or http")
+    add("-H", "--header", type=values.header, action="append", default=[], metavar="NAME:VALUE", help="repeatable")
+    add("--ca-file", type=Path, metavar="PEM", help="the certificates to trust, in place of the system's")
+    add("--cert-file", type=Path, metavar="PEM", help="the client's certificate, for mutual TLS")
+    add("--key-file", type=Path, metavar="PEM", help="its key, unless that is in the same file")
+    add("--insecure", action="store_true", help="do not verify the server's certificate")
+
+
+def _load_flags(parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group("the load", "LOADS is a number, a list such as 1,4,16, or START:END[:STEP].")
+    add, add_either = section.add_argument, section.add_mutually_exclusive_group().add_argument
+    add_either(
+        "--concurrency",
+        "--concurrency-range",
+        type=values.sweep(integer(1, values.MOST_CONCURRENCY), values.MOST_CONCURRENCY),
+        default=values.Sweep([1]),
+        metavar="LOADS",
+        help="keep so many requests, or sequences, in flight (default: 1)",
+    )
+    add_either(
+        "--rate",
+        "--request-rate-range",
+        type=values.sweep(values.number(0.001, values.MOST_RATE), values.MOST_RATE),
+        metavar="LOADS",
+        help="send so many requests a second, answered or not; latency counts from when each was due",
+    )
+    add(
+        "--request-distribution",
+        type=choice("constant", "poisson"),
+        metavar="constant|poisson",
+        help="the gaps between requests, at a rate (default: constant)",
+    )
+    add(
+        "-l",
+        "--latency-threshold",
+        type=values.number(0, 1e9),
+        default=0,
+        metavar="MS",
+        help="end the sweep once the latency is over this; END may then be 0, for none",
+    )
+    add("--streaming", action="store_true", help="use the streaming call even if the model is not decoupled")
+    add("--sequence-length", type=integer(1), metavar="N", help="default: that of the supplied stream, or 20")
+    add("--sequence-length-variation", type=values.number(0, 100), default=20, metavar="PERCENT", help="default: 20")
+    add(
+        "--num-of-sequences",
+        type=integer(1, values.MOST_CONCURRENCY),
+        default=Sequences.at_once,
+        metavar="N",
+        help="how many are open at once, at a rate (default: %(default)s)",
+    )
+
+
+def _input_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the inputs").add_argument
+    add("-b", "--batch-size", type=integer(1, 2**20), default=1, metavar="N", help="rows a request (default: 1)")
+    add(
+        "--shape",
+        type=values.shape,
+        action="append",
+        default=[],
+        metavar="NAME:SIZES",
+        help="an input's shape without the batch dimension, such as IMAGE:3,224,224; repeatable",
+    )
+    add(
+        "--input-data",
+        action="append",
+        default=[],
+        metavar="random|zero|PATH",
+        help="a JSON file in perf_analyzer's format, or a folder with a file for each input; repeatable "
+        "(default: random)",
+    )
+    add(
+        "--string-length",
+        type=integer(0),
+        default=Inputs.string_length,
+        metavar="N",
+        help="of random strings (default: %(default)s)",
+    )
+    add("--string-data", metavar="TEXT", help="use this for every string")
+    add(
+        "--request-parameter",
+        type=values.parameter,
+        action="append",
+        default=[],
+        metavar="NAME:VALUE:TYPE",
+        help="such as max_tokens:64:int; repeatable",
+    )
+    add(
+        "--input-tensor-format",
+        type=choice("binary", "json"),
+        metavar="binary|json",
+        help="of inputs and outputs over HTTP (default: binary, if the server has that extension)",
+    )
+
+
+def _timing_flags(parser: argparse.ArgumentParser) -> None:
+    section = parser.add_argument_group(
+        "when to stop", "A result is stable once three windows in a row agree in throughput and latency."
+    )
+    seconds = values.number(0.01, 86_400)
+    for names, kind, default, metavar, text in (
+        ("-p --measurement-interval", values.number(10, 86_400_000), Timing.window * 1e3, "MS", "a window's length"),
+        ("--measurement-request-count", integer(1), Timing.window_requests, "N", "the fewest requests in a window"),
+        ("-s --stability-percentage", values.number(0, 1e6), Timing.tolerance * 100, "PERCENT", "how far they differ"),
+        ("--percentile", values.number(1, 100), None, "P", "judge latency by this percentile, not by the mean"),
+        ("-r --max-trials", integer(3), Timing.max_windows, "N", "the most windows for one load"),
+        ("--duration", seconds, None, "SECONDS", "measure each load for this long instead, stable or not"),
+        ("--warmup", values.number(0, 86_400), Timing.warmup, "SECONDS", "of each load, before it is measured"),
+        ("--timeout", seconds, Timing.timeout, "SECONDS", "for a response"),
+    ):
+        shown = "" if default is None else f" (default: {default:g})"
+        section.add_argument(*names.split(), type=kind, default=default, metavar=metavar, help=text + shown)
+
+
+def _output_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the output").add_argument
+    add("-f", "--csv", type=Path, metavar="FILE", help="also write a row for each load to this file")
+    add("--json", action="store_true", help="print one JSON document instead of tables")
+    add("--bls-composing-models", default="", metavar="A,B", help="add these models to the server's breakdown")
+
+
+def _other_spellings(parser: argparse.ArgumentParser) -> None:
+    hidden = argparse.SUPPRESS
+    parser.add_argument("-m", help=hidden)
+    for name, for_http, for_grpc in (
+        ("ca_file", "ca-certificates", "root-certifications"),
+        ("cert_file", "client-certificate", "certificate-chain"),
+        ("key_file", "private-key", "private-key"),
+    ):
+        parser.add_argument(
+            f"--ssl-https-{for_http}-file", f"--ssl-grpc-{for_grpc}-file", dest=name, type=Path, help=hidden
+        )
+    parser.add_argument("--ssl-grpc-use-ssl", action="store_true", help=hidden)
+    parser.add_argument("--ssl-https-verify-peer", type=integer(0, 1), default=1, help=hidden)
+    parser.add_argument("--ssl-https-verify-host", type=integer(0, 2), default=2, help=hidden)
+    parser.add_argument(*_IDLE_SWITCHES, dest="idle", action="store_true", help=hidden)
+    parser.add_argument(*_IDLE_OPTIONS, dest="idle", help=hidden)
