@@ -21,6 +21,7 @@ from despina.engine.single_response import SingleResponseStage
 from despina.engine.statistics import Statistics
 from despina.repository.backends import implementation_of
 from despina.repository.model import ModelDraft
+from despina.repository.parameters import EnvironmentSource
 from despina.runtime.backend import ModelSource
 from despina.workers.environments import Environments
 from despina.workers.placement import group_of, place
@@ -28,6 +29,17 @@ from despina.workers.process import Interpreter, Launch
 from despina.workers.supervisor import Supervisor, Tenant, WorkerContext
 
 Tenants = Mapping[int, list[Tenant]]  # by version
+
+
+def common_environment(drafts: Sequence[ModelDraft]) -> EnvironmentSource | None:
+    """Of the members of a worker group. Raises ServingError."""
+    names = {draft.environment: draft.name for draft in drafts}
+    if len(names) > 1:
+        uses = " and ".join(f"{quote(name)} has {source or 'none of its own'}" for source, name in names.items())
+        problem = f"the members of worker group {quote(group_of(drafts[0].config))} have different environments"
+        raise invalid(f"{problem}: {uses}; give all the same {EXECUTION_ENV_PATH}, or part them")
+    (source,) = names
+    return source
 
 
 class Builder:
@@ -101,12 +113,7 @@ class Builder:
         await model.rearrange(origin, tenants)
 
     async def _interpreter_for(self, drafts: Sequence[ModelDraft]) -> Interpreter | None:
-        names = {draft.environment: draft.name for draft in drafts}
-        if len(names) > 1:
-            uses = " and ".join(f"{quote(name)} has {source or 'none of its own'}" for source, name in names.items())
-            problem = f"the members of worker group {quote(group_of(drafts[0].config))} have different environments"
-            raise invalid(f"{problem}: {uses}; give all the same {EXECUTION_ENV_PATH}, or part them")
-        (source,) = names
+        source = common_environment(drafts)
         return await self.environments.interpreter_of(source) if source else None
 
     def _statistics(self, entry: Entry, origin: Origin, version: int) -> Statistics:

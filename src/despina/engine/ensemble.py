@@ -46,7 +46,7 @@ class EnsembleModel(Model):
         report = draft.new_report()
         models: dict[int, Model] = {}
         for number, step in enumerate(draft.config["ensemble_scheduling"]["step"], 1):
-            if found := _find(catalog, seat.namespace, number, step["model_name"], step["model_version"], report):
+            if found := find_step(catalog, seat.namespace, number, step["model_name"], step["model_version"], report):
                 models[number] = found
         check_steps(draft.config, {number: model.signature for number, model in models.items()}, report)
         report.raise_faults()
@@ -94,7 +94,7 @@ class EnsembleModel(Model):
         await run_samples(self.definition, self.signature, run, reshape=False)
 
 
-def _find(catalog: Catalog, namespace: str, number: int, name: str, version: int, report: Report) -> Model | None:
+def find_step(catalog: Catalog, namespace: str, number: int, name: str, version: int, report: Report) -> Model | None:
     """None, with a fault, if the step has no model to run on."""
     try:
         entry = catalog.entry(name, namespace)

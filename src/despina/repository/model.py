@@ -7,7 +7,7 @@ completes and checks the config with what it found.
 import copy
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ __all__ = [
     "ConfigOptions",
     "ModelDefinition",
     "ModelDraft",
+    "check_enums",
     "draft_model",
     "read_model",
     "read_written_config",
@@ -58,6 +59,7 @@ class ConfigOptions:
     backend_settings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by backend; "" is for all
     gpus: tuple[Gpu, ...] = ()
     gpu_fallback: bool = False  # a model that asks for a GPU, and cannot have one, runs on the CPU
+    gpus_are_elsewhere: bool = False  # so the builds of the frameworks that are installed here do not count
 
     def settings_for(self, backend: str) -> dict[str, str]:
         return {**self.backend_settings.get("", {}), **self.backend_settings.get(backend, {})}
@@ -110,13 +112,13 @@ class ModelDraft:
             raise ConfigError(report.faults)
         return file
 
-    def finish(self, findings: Mapping[str, Any]) -> ModelDefinition:
+    def finish(self, findings: Mapping[str, Any], report: Report | None = None) -> ModelDefinition:
         """`findings` has a backend's description of the file, or the "config" from a Python model's hook, if any.
 
         For an ensemble, it has whether any step is "decoupled".
         """
         config = copy.deepcopy(self._message)
-        report = Report(self._source, warnings=list(self._warnings))
+        report = report or Report(self._source, warnings=list(self._warnings))
         if self.is_ensemble:
             config.model_transaction_policy.decoupled = findings["decoupled"]
         elif "inputs" in findings:
@@ -134,7 +136,7 @@ class ModelDraft:
         elif findings.get("config") is not None:
             report.completed_by = HOOK
             apply_hook_config(config, findings["config"], report)
-            _check_enums(config, report)
+            check_enums(config, report)
             report.raise_faults()
         default_preferred_size(config)
         labels, warmup_files = _check(config, self.path, report, final=True)
@@ -158,7 +160,7 @@ def read_written_config(directory: ModelDirectory, options: ConfigOptions, overr
         config, report = _load(directory.path, options)
     else:
         config, report = copy.deepcopy(override), Report(Source(Path(f"the config given for {directory.name}"), None))
-    _check_enums(config, report)
+    check_enums(config, report)
     report.raise_faults()
     return config, report
 
@@ -197,6 +199,8 @@ def _resolve_hosted(
         if not config.optimization.HasField(pinned_memory):
             getattr(config.optimization, pinned_memory).enable = True  # Triton's default, which its JSON shows
     default_preferred_size(config)
+    if options.gpus_are_elsewhere:
+        backend = replace(backend, gpu_obstacle=lambda: "")
     resolve_instance_groups(config, backend, options.gpus, options.gpu_fallback, report)
     may_change = config.backend == LLM or (options.auto_complete and (backend.is_python or needs_completion(config)))
     _check(config, directory.path, report, final=not may_change)
@@ -228,7 +232,7 @@ def _resolve_name(config: Any, folder_name: str, report: Report) -> None:
         report.fault((), "the name of the model's folder is not UTF-8; rename the folder")
 
 
-def _check_enums(config: Any, report: Report) -> None:
+def check_enums(config: Any, report: Report) -> None:
     """Protobuf takes any number for an enum."""
     for path, descriptor, value in walk(config):
         if descriptor.enum_type and value not in descriptor.enum_type.values_by_number:

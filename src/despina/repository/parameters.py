@@ -19,6 +19,7 @@ from despina.core.parameters import (
 )
 from despina.repository.ensembles import is_ensemble
 from despina.repository.faults import Report
+from despina.repository.fields import Key
 
 _MISSPELLING = 0.93  # a Python model's own parameters may well be similar to ours
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
@@ -41,20 +42,21 @@ class EnvironmentSource:
 
 def check_parameters(config: Any, report: Report) -> None:
     for key, value in config.parameters.items():
+        path = ("parameters", Key(key))
         if key in (MAX_QUEUE_SECONDS, MAX_EXECUTION_SECONDS):
             try:
                 parse_seconds(value.string_value)
             except ValueError as error:
-                report.fault(("parameters",), f"the parameter {key} is {quote(value.string_value)}; {error}")
+                report.fault(path, f"the parameter {key} is {quote(value.string_value)}; {error}")
         elif key == GPU_ISOLATION and value.string_value.strip().lower() not in SWITCHES:
-            report.fault(("parameters",), f"the parameter {key} is {quote(value.string_value)}; write true or false")
+            report.fault(path, f"the parameter {key} is {quote(value.string_value)}; write true or false")
         elif key not in SERVER_PARAMETERS and (
             close := difflib.get_close_matches(key, SERVER_PARAMETERS, 1, _MISSPELLING)
         ):
-            report.warn(("parameters",), f"the server ignores the parameter {quote(key)}; did you mean {close[0]}?")
+            report.warn(path, f"the server ignores the parameter {quote(key)}; did you mean {close[0]}?")
     for key in (MAX_EXECUTION_SECONDS, EXECUTION_ENV_PATH):
         if is_ensemble(config) and key in config.parameters:
-            report.warn(("parameters",), f"{key} has no effect on an ensemble; set it on the steps")
+            report.warn(("parameters", Key(key)), f"{key} has no effect on an ensemble; set it on the steps")
 
 
 def environment_path(config: Any) -> str:
@@ -65,16 +67,16 @@ def environment_path(config: Any) -> str:
 def find_environment(config: Any, model: Path, report: Report) -> EnvironmentSource | None:
     if not (written := environment_path(config)):
         return None
-    path = written.replace(_MODEL_DIRECTORY, str(model))
+    path, field = written.replace(_MODEL_DIRECTORY, str(model)), ("parameters", Key(EXECUTION_ENV_PATH))
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         fix = f"give an absolute path, or one that starts with {_MODEL_DIRECTORY}/ for the model's folder"
-        report.fault(("parameters",), f"{EXECUTION_ENV_PATH} names {quote(path)}, which is not there ({reason}); {fix}")
+        report.fault(field, f"{EXECUTION_ENV_PATH} names {quote(path)}, which is not there ({reason}); {fix}")
         return None
     if stat.S_ISDIR(status.st_mode):
         return EnvironmentSource(Path(path).resolve())
     if not stat.S_ISREG(status.st_mode):
-        report.fault(("parameters",), f"{EXECUTION_ENV_PATH} names {quote(path)}; name a folder or an archive")
+        report.fault(field, f"{EXECUTION_ENV_PATH} names {quote(path)}; name a folder or an archive")
     return EnvironmentSource(Path(path).resolve(), (status.st_size, status.st_mtime_ns, status.st_ino))

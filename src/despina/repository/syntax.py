@@ -1,5 +1,6 @@
 """Explains why a config does not parse. Protobuf stops at the first fault, and words it for those who know protobuf."""
 
+import difflib
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -25,6 +26,7 @@ _STRAY_MARKS = {
     "()": "does not make a list; use [ and ]",
 }
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-3]|[4-7](?![0-7]{2})|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(.))""")
+_SURELY_MEANT = 0.75  # of difflib's ratio
 _FIELD_ALIASES = {"shape": "dims", "dtype": "data_type", "type": "data_type", "batch_size": "max_batch_size"}
 _ENUM_ALIASES = {
     "BYTES": "STRING",
@@ -57,19 +59,44 @@ def explain(tokens: list[Token], outline: Entry, descriptor: Any) -> list[Findin
         list(_stray_marks(tokens))
         or list(_unbalanced(tokens))
         or list(_misplaced_punctuation(tokens))
-        or list(_against_schema(outline, descriptor))
+        or list(against_schema(outline, descriptor))
     )
+
+
+def has_sound_outline(tokens: list[Token]) -> bool:
+    """Whether fields and values can be told apart in spite of the faults, as they can if only commas are wrong."""
+    tokens = [token._replace(text=":") if token.text == "=" else token for token in tokens]
+    if not tokens or tokens[0].text == "{" or any(_stray_marks(tokens)) or any(_unbalanced(tokens)):
+        return False
+    joins_strings = any(token.kind == following.kind == "string" for token, following in pairwise(tokens))
+    return not joins_strings and all("comma" in text for _, text in _misplaced_punctuation(tokens))
+
+
+def field_meant(name: str, descriptor: Any) -> str | None:
+    """For a name that is no field of `descriptor`: the one that its fault suggests, if that is in the same block."""
+    known = list(descriptor.fields_by_name)
+    if _FIELD_ALIASES.get(name) in known:
+        return _FIELD_ALIASES[name]
+    return next(iter(difflib.get_close_matches(name.lower(), known, 1, _SURELY_MEANT)), None)
+
+
+def enum_meant(written: str, enum: Any) -> str | None:
+    """The enum's name for what has another name elsewhere: TYPE_FP32 for float32."""
+    bare = written.upper().removeprefix("TYPE_").removeprefix("KIND_")
+    bare = _ENUM_ALIASES.get(bare, bare)
+    return next((name for name in _enum_names(enum) if name == bare or name.endswith("_" + bare)), None)
 
 
 def enum_hint(written: str, enum: Any) -> str:
     """The fix for a name that is not one of an enum's."""
-    names = [name for name in enum.values_by_name if name != "TYPE_INVALID"]
-    bare = written.upper().removeprefix("TYPE_").removeprefix("KIND_")
-    bare = _ENUM_ALIASES.get(bare, bare)
-    for name in names:
-        if name == bare or name.endswith("_" + bare):
-            return f"write {name}"
+    if meant := enum_meant(written, enum):
+        return f"write {meant}"
+    names = _enum_names(enum)
     return f"write one of {', '.join(names)}{suggestion(written.upper(), names)}"
+
+
+def _enum_names(enum: Any) -> list[str]:
+    return [name for name in enum.values_by_name if name != "TYPE_INVALID"]
 
 
 def _stray_marks(tokens: list[Token]) -> Iterator[Finding]:
@@ -119,7 +146,7 @@ def _misplaced_punctuation(tokens: list[Token]) -> Iterator[Finding]:
             yield token.line, "a value is missing after ':'; add it, or remove the field"
 
 
-def _against_schema(block: Entry, descriptor: Any) -> Iterator[Finding]:
+def against_schema(block: Entry, descriptor: Any) -> Iterator[Finding]:
     seen: dict[str, Entry] = {}  # by field, or by the oneof that the field is in
     for entry in block.children:
         field = descriptor.fields_by_name.get(entry.name)
@@ -136,7 +163,7 @@ def _against_schema(block: Entry, descriptor: Any) -> Iterator[Finding]:
         elif first is not entry and not is_repeated(field):
             yield entry.line, f"{entry.name} is already set on line {first.line}; keep one of the two"
         elif field.message_type and entry.scalar is None:
-            yield from _against_schema(entry, field.message_type)
+            yield from against_schema(entry, field.message_type)
         elif problem := _wrong_value(entry, field):
             yield entry.line, problem
 

@@ -1,6 +1,5 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from despina.backend import BackendError
 from despina.core.errors import quote
 from despina.core.limits import MIB
 from despina.core.log import logger
-from despina.runtime.backends.llm.options import Options
+from despina.runtime.backends.llm.options import Options, local_folder
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken"]
 # The first kind that is there. Many models have their weights in several formats.
@@ -21,12 +20,8 @@ _REPORT_EVERY_SECONDS = 2.0
 
 
 def locate(name: str, options: Options, folder: Path, with_weights: bool) -> Path:
-    """A relative path starts at `folder`, or else at the working directory."""
-    path = Path(os.path.expanduser(name))
-    if found := next((each for each in (folder / path, path) if os.path.isdir(each)), None):
+    if found := local_folder(name, folder):
         return found
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
-        raise BackendError(f"there is no folder {quote(name)}; a relative path starts at {folder}")
     try:
         return _download(name, options, with_weights)
     except errors.GatedRepoError:

@@ -5,12 +5,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from despina.backend import BackendError
 from despina.core.errors import ServingError
 from despina.runtime import scope
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.llm import ports
-from despina.runtime.backends.llm.options import read_options
+from despina.runtime.backends.llm.options import read_options, refuse_batching
 from despina.runtime.failures import report
 from despina.runtime.pb_utils.messages import InferenceRequest
 
@@ -23,8 +22,7 @@ class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         member, config = scope.member(), json.loads(arguments["model_config"])
         source = member.source
-        if config["max_batch_size"]:
-            raise BackendError("the llm backend makes its own batches; remove max_batch_size, and see max_num_seqs")
+        refuse_batching(config)
         options = read_options(source.file)
         torch = import_framework("torch", extra="llm")
         import_framework("transformers", extra="llm")  # the modules below import both plainly

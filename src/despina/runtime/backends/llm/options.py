@@ -1,6 +1,7 @@
 """A language model's model.yaml, or vLLM's model.json."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -64,6 +65,21 @@ def read_options(file: Path) -> Options:
     if "model" not in values:
         raise BackendError(f"{file} names no model; write `model: ORGANISATION/NAME`, or the path of a model's folder")
     return Options(**values)
+
+
+def refuse_batching(config: Mapping[str, Any]) -> None:
+    if config["max_batch_size"]:
+        raise BackendError("the llm backend makes its own batches; remove max_batch_size, and see max_num_seqs")
+
+
+def local_folder(name: str, folder: Path) -> Path | None:
+    """None for a name on the Hub. A relative path starts at `folder`, or else at the working directory."""
+    path = Path(os.path.expanduser(name))
+    if found := next((each for each in (folder / path, path) if os.path.isdir(each)), None):
+        return found
+    if name.startswith((".", "/", "~")) or name.count("/") > 1 or "\\" in name:
+        raise BackendError(f"there is no folder {quote(name)}; a relative path starts at {folder}")
+    return None
 
 
 def _parse(file: Path) -> Mapping[Any, Any]:
