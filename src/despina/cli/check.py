@@ -1,0 +1,109 @@
+"""`despina check`: find every fault in a model repository, with no server."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+
+from despina.core.errors import ServingError
+from despina.flags import serve_flags
+from despina.flags.kinds import integer, seconds
+from despina.tools import terminal
+from despina.tools.check import output, running
+from despina.tools.check.findings import Severity
+from despina.tools.check.repository import check_repositories
+from despina.tools.check.settings import MOST_GPUS, Settings
+
+_DESCRIPTION = """\
+Finds every fault in a model repository, each with its file, line and fix. It needs no server and no GPU.
+Models' files are opened as the server opens them. A model.py is read, and not run."""
+_EPILOG = """\
+examples:
+  despina check models
+  despina check models --gpus 2 --strict          for a machine with two GPUs; warnings fail too
+  despina check models --load-model pipeline      one model, and its steps
+  despina check models --import-python --json
+
+The exit code is 0 without errors, 1 with errors, and 2 for wrong usage."""
+# They are handed to the server's own parser, so their values mean the same.
+_SERVE_FLAGS = {
+    "--model-repository": ("REPO", "the same as REPO"),
+    "--load-model": ("NAME", "check only this model, with its steps; repeatable"),
+    "--model-config-name": ("NAME", "prefer each model's configs/NAME.pbtxt to its config.pbtxt"),
+    "--model-namespacing": ("BOOL", "let each repository have its own model of a name"),
+    "--strict-model-config": ("BOOL", "the old spelling of --disable-auto-complete-config"),
+    "--backend-config": ("[BACKEND,]KEY=VALUE", "a setting for one backend, or for all; repeatable"),
+    "--backend-directory": ("DIR", "where Python-based backends lie"),
+    "--gpu-isolation": ("BOOL", "whether each KIND_GPU instance sees only its own GPU"),
+    "--gpu-fallback": ("MODE", "cpu runs a GPU model on the CPU where it cannot have a GPU"),
+}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _make_parser()
+    flags = parser.parse_intermixed_args(arguments)
+    if not (flags.repositories or flags.model_repository):
+        parser.error("give a repository: a folder that holds NAME/VERSION/FILE")
+    try:
+        server = serve_flags.read(_as_for_serve(flags)).engine
+    except ValueError as error:
+        parser.error(str(error))
+    try:
+        settings = Settings(server.with_visible_gpus(), flags.gpus, flags.import_python)
+        results = running.run(functools.partial(check_repositories, settings), flags.timeout)
+    except ServingError as error:
+        if flags.json:
+            terminal.print_json({"version": 1, "error": error.message})
+        return terminal.fail(error.message)
+    except KeyboardInterrupt:
+        return 130
+    if flags.json:
+        terminal.print_json(output.as_json(results))
+    else:
+        output.show(results)
+    counts = output.count(results)
+    return int(bool(counts[Severity.ERROR] or (flags.strict and counts[Severity.WARNING])))
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="despina check",
+        usage="despina check REPO [REPO ...] [flags]",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("repositories", nargs="*", metavar="REPO", help="a folder of models, or an s3://, gs:// or as:// URL")
+    add(
+        "--gpus",
+        type=integer(0, MOST_GPUS),
+        metavar="N",
+        help="how many GPUs the server will have (default: as many as the configs name)",
+    )
+    add(
+        "--import-python",
+        action="store_true",
+        help="import each model.py in a worker and call its auto_complete_config, though not its initialize",
+    )
+    add("--strict", action="store_true", help="exit with 1 on warnings too")
+    add(
+        "--timeout",
+        type=seconds,
+        default=running.DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="how long a model's file may take to load; 0 for no limit (default: %(default)g)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
+    add = parser.add_argument_group("as for despina serve").add_argument
+    for name, (metavar, text) in _SERVE_FLAGS.items():
+        add(name, action="append", default=[], metavar=metavar, help=text)
+    add("--disable-auto-complete-config", action="store_true", help="take each config as it is written")
+    return parser
+
+
+def _as_for_serve(flags: argparse.Namespace) -> list[str]:
+    given = [f"--model-repository={each}" for each in flags.repositories]
+    given += [f"{name}={value}" for name in _SERVE_FLAGS for value in getattr(flags, name[2:].replace("-", "_"))]
+    given += ["--model-control-mode=explicit"] * bool(flags.load_model)
+    return given + ["--disable-auto-complete-config"] * flags.disable_auto_complete_config

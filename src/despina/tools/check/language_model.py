@@ -1,0 +1,64 @@
+"""Checks a language model's options without its weights, which may be a download of many gigabytes."""
+
+import importlib.util
+import logging
+import re
+from pathlib import Path
+
+from despina.backend import BackendError
+from despina.core.errors import quote
+from despina.core.log import logger
+from despina.core.text import decode
+from despina.repository.faults import Fault
+from despina.runtime.backends.llm.options import local_folder, read_options, refuse_batching
+from despina.tools.check.reading import Subject
+
+_PACKAGES = ("torch", "transformers", "yaml")
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+def check_language_model(subject: Subject, file: Path) -> None:
+    assert subject.draft
+    findings = subject.findings
+    try:
+        refuse_batching(subject.draft.config)
+    except BackendError as error:
+        findings.error(subject.place(("max_batch_size",), str(error)))
+    missing = [name for name in _PACKAGES if not importlib.util.find_spec(name)]
+    if missing and not subject.draft.environment:
+        problem = f"this model needs {' and '.join(missing)}, which {'are' if missing[1:] else 'is'} not installed"
+        findings.error(Fault(file, None, f"{problem}; pip install 'despina[llm]'"))
+    if "yaml" in missing:
+        return
+    logger.addHandler(warnings := _Warnings())
+    try:
+        name = read_options(file).model
+        if local_folder(name, file.parent) is None:
+            findings.note(_place(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
+    except BackendError as error:
+        findings.error(_place(file, str(error)), "correct it")
+    except OSError as error:
+        findings.error(Fault(file, None, f"the file cannot be read ({error.strerror}); make it a readable file"))
+    finally:
+        logger.removeHandler(warnings)
+    for message in warnings.messages:
+        findings.warning(_place(file, message))
+
+
+def _place(file: Path, message: str) -> Fault:
+    """At the line that the message gives, or else at the first that has what it quotes or starts with."""
+    if match := re.fullmatch(rf"{re.escape(str(file))}(?::([0-9]+))?: (.*)", message, re.DOTALL):
+        message = match[2]
+        if match[1]:
+            return Fault(file, int(match[1]), message)
+    about = re.match(r"(\w+) must be|[^']*'([^']+)'", message)
+    lines = enumerate(decode(file.read_bytes()).text.split("\n"), 1) if about else ()
+    return Fault(file, next((at for at, text in lines if about and (about[1] or about[2]) in text), None), message)

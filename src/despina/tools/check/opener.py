@@ -1,0 +1,111 @@
+"""Opens models' files in the server's own workers, so that a crash or a hang is only that model's fault."""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from despina.core.arena import Heap
+from despina.core.errors import Code, ServingError
+from despina.core.log import LogSettings
+from despina.engine.builder import Builder
+from despina.engine.engine import Engine
+from despina.engine.hosted_model import HostedModel
+from despina.engine.model import Seat
+from despina.engine.options import EngineOptions
+from despina.engine.origin import Origin
+from despina.engine.statistics import Statistics
+from despina.repository.model import ConfigOptions, ModelDraft
+from despina.workers.environments import Environments
+from despina.workers.supervisor import Tenant, WorkerContext
+
+T = TypeVar("T")
+
+_FINALIZE_SECONDS = 2.0  # an AOTInductor package removes what it has unpacked
+
+
+def seat_for(draft: ModelDraft, version: int, namespace: str = "") -> Seat:
+    return Seat(namespace, Origin(draft, {}, None, 0.0, draft.path), version, Statistics(), 0.0)
+
+
+class OpenFile:
+    """One version of a model, in a worker. Its methods raise ServingError."""
+
+    def __init__(self, seat: Seat, tenants: list[Tenant], log_file: Path, timeout: float) -> None:
+        self._seat = seat
+        self._tenants = tenants
+        self._log_file = log_file
+        self._timeout = timeout
+
+    async def describe(self) -> dict[str, Any]:
+        """What the file says about its config. A model.py is imported, and its auto_complete_config is called."""
+        return await self.in_time(self._tenants[0].open())
+
+    async def start(self) -> HostedModel:
+        """Makes the instances, and warms them up."""
+        return await self.in_time(HostedModel.load(self._seat, self._tenants, lambda config: None))
+
+    async def in_time(self, step: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(step, self._timeout or None)
+        except asyncio.TimeoutError:
+            problem = f"the model did not load within {self._timeout:g} s"
+            raise ServingError(Code.UNAVAILABLE, f"{problem}; if it is only slow, raise --timeout") from None
+
+    def warnings(self) -> list[str]:
+        """Those that the worker has logged so far."""
+        entries = []
+        for line in self._log_file.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # a crash may have cut it short
+                entries.append(json.loads(line))
+        return [entry["message"] for entry in entries if entry["level"] == "warning"]
+
+
+class Opener:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._engine = Engine(EngineOptions(repositories=()))  # it answers what a model asks while it is imported
+        self._heap = Heap(self._engine.arena, self._engine.arena.lease(), 0)
+        self._environments = Environments()
+
+    @contextlib.asynccontextmanager
+    async def open(self, draft: ModelDraft, version: int, options: ConfigOptions) -> AsyncIterator[OpenFile]:
+        """Raises ServingError. No worker outlasts it."""
+        engine, seat = self._engine, seat_for(draft, version)
+        with tempfile.NamedTemporaryFile(prefix="despina-log-") as log_file:
+            log = LogSettings(info=False, format="json", file=log_file.name)
+            context = WorkerContext(engine.arena, self._heap, engine.services, log)
+            builder = Builder(EngineOptions(repositories=(), config=options), engine.catalog, context, engine.infer)
+            builder.environments = self._environments  # so that an archive is unpacked once
+            (tenants,) = await builder.house("", [(seat.origin, version)])
+            try:
+                yield OpenFile(seat, tenants, Path(log_file.name), self._timeout)
+            finally:
+                await asyncio.gather(*(each.stop(_FINALIZE_SECONDS if each.started else 0) for each in tenants))
+
+    async def close(self) -> None:
+        await self._environments.close()
+        await self._engine.stop(0)
+
+
+@contextlib.contextmanager
+def quiet_children() -> Iterator[None]:
+    """What a framework prints in a worker would spoil the output. Only our own `sys.stderr` gets through."""
+    with contextlib.ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "w"))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        own_stderr = stack.enter_context(open(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace"))
+        for descriptor in (1, 2):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(nowhere.fileno(), descriptor)
+        stack.enter_context(contextlib.redirect_stdout(nowhere))
+        stack.enter_context(contextlib.redirect_stderr(own_stderr))
+        yield

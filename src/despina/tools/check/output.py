@@ -1,0 +1,85 @@
+"""A check's results, for people and for programs."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rich.text import Text
+
+from despina.tools import terminal
+from despina.tools.check.findings import Severity
+from despina.tools.check.repository import Result
+
+_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
+_LONGEST_EXCERPT = 160
+
+
+def count(results: Sequence[Result]) -> Counter[Severity]:
+    return Counter(finding.severity for result in results for finding, _, _ in result.findings)
+
+
+def as_json(results: Sequence[Result]) -> dict[str, Any]:
+    counts = count(results)
+    return {
+        "version": 1,
+        "errors": counts[Severity.ERROR],
+        "warnings": counts[Severity.WARNING],
+        "models": [
+            {
+                "name": result.name,
+                "path": result.path,
+                "backend": result.backend or None,
+                "versions": list(result.versions),
+                "ok": not count([result])[Severity.ERROR],
+            }
+            for result in results
+        ],
+        "findings": [
+            {
+                "severity": finding.severity.value,
+                "model": result.name,
+                "file": file,
+                "line": finding.line,
+                "message": finding.problem,
+                "fix": finding.fix or None,
+            }
+            for result in results
+            for finding, file, _ in result.findings
+        ],
+    }
+
+
+def show(results: Sequence[Result]) -> None:
+    """Each finding starts as a compiler's does, so that editors and CI can link to its place."""
+    console = terminal.console()
+
+    def line(*parts: tuple[str, str]) -> None:
+        console.print(Text.assemble(*((terminal.printable(text), style) for text, style in parts)), soft_wrap=True)
+
+    for finding, file, excerpt in (each for result in results for each in result.findings):
+        place = f"{file}:{finding.line}" if finding.line else file
+        severity = (f"{finding.severity.value}: ", _STYLES[finding.severity])
+        line((f"{place}: ", "bold"), severity, (" ".join(finding.problem.splitlines()), ""))
+        if excerpt:
+            line((f"    {finding.line} | {excerpt.expandtabs(1)[:_LONGEST_EXCERPT]}", "dim"))
+        if finding.fix:
+            label = "" if finding.severity is Severity.NOTE else "fix: "
+            line((f"    {label}", "green"), (" ".join(finding.fix.splitlines()), ""))
+        console.print()
+    table = terminal.table("model", "backend", "versions", "result", text_columns=4)
+    for result in results:
+        counts = count([result])
+        worst = next((_STYLES[each] for each in Severity if counts[each]), "green")
+        versions = ", ".join(map(str, result.versions)) or "-"
+        name, backend = terminal.printable(result.name), terminal.printable(result.backend or "-")
+        table.add_row(name, backend, versions, Text(_tally(counts) or "ok", worst))
+    console.print(table)
+    console.print(f"\n{_counted(len(results), 'model')} checked: {_tally(count(results)) or 'no faults'}")
+
+
+def _tally(counts: Counter[Severity]) -> str:
+    return ", ".join(_counted(counts[each], each.value) for each in Severity if counts[each])
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,125 @@
+"""Reads one model as the server does, up to where its file would be opened."""
+
+import contextlib
+import copy
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from despina.core.errors import ServingError
+from despina.engine.model import Model
+from despina.repository.agents import AgentRun, Material
+from despina.repository.backends import backend_of, resolve_backend
+from despina.repository.config_json import to_json
+from despina.repository.ensembles import is_ensemble
+from despina.repository.faults import ConfigError, Fault, Report, Source
+from despina.repository.fields import FieldPath
+from despina.repository.known_backends import TENSORRT
+from despina.repository.layout import CONFIG_FILE, ModelDirectory
+from despina.repository.model import ConfigOptions, ModelDefinition, ModelDraft, draft_model, read_written_config
+from despina.tools.check.findings import Findings, PatientReport
+from despina.tools.check.mending import read_mended
+from despina.tools.check.opener import seat_for
+from despina.tools.check.settings import Settings
+
+MEND = "correct that model's errors"
+
+
+@dataclass(eq=False)
+class Subject:
+    """A model that is being checked."""
+
+    directory: ModelDirectory
+    findings: Findings = field(default_factory=Findings)
+    draft: ModelDraft | None = None  # None if not even its backend is known
+    written: Any = None  # its ModelConfig, before any default
+    versions: dict[int, Model] = field(default_factory=dict)  # they have no instances
+    untold: dict[int, str] = field(default_factory=dict)  # versions whose tensors are unknown: what would tell them
+
+    def new_report(self) -> Report:
+        assert self.draft
+        return PatientReport(self.draft.new_report().source)
+
+    def place(self, path: FieldPath, text: str) -> Fault:
+        return self.new_report().place(path, text)
+
+    def finish(self, version: int, described: dict[str, Any]) -> None:
+        """Completes the config with what the model's file says, and checks the result."""
+        assert self.draft
+        report = self.new_report()
+        definition = self.draft.finish(described, report)
+        self.findings.take(report)
+        tensors = (*definition.config["input"], *definition.config["output"])
+        if all(tensor["dims"] and tensor["data_type"] != "TYPE_INVALID" for tensor in tensors):
+            self.versions[version] = Model(seat_for(self.draft, version), definition)
+        else:
+            self.leave_untold(version)
+
+    def leave_untold(self, version: int, remedy: str = MEND) -> None:
+        assert self.draft
+        definition = ModelDefinition({**self.draft.config, "input": [], "output": []}, None, {}, {}, ())
+        self.versions[version] = Model(seat_for(self.draft, version), definition)
+        self.untold[version] = remedy
+
+    @property
+    def runs_own_code(self) -> bool:
+        assert self.draft
+        return backend_of(self.draft.config).implementation == "python" or self.draft.config["runtime"].endswith(".py")
+
+
+def read(subject: Subject, settings: Settings, cleanup: contextlib.ExitStack) -> None:
+    """Blocks. `cleanup` gets what removes the folders of repository agents."""
+    findings, options = subject.findings, settings.server.config
+    try:
+        if subject.directory.fetch:
+            subject.directory.fetch("")
+    except ServingError as error:
+        findings.error(Fault(subject.directory.path, None, error.message))
+        return
+    read = _read_config(subject.directory, options, findings)
+    if read and read[0].model_repository_agents.agents:
+        read = _pass_through_agents(subject, options, read, cleanup)
+    if read is None:
+        return
+    subject.written, report = read
+    options = settings.options_for(subject.written, _runs_only_on_gpu(subject, options))
+    with contextlib.suppress(ConfigError):  # its faults are the report's
+        subject.draft = draft_model(subject.directory, options, copy.deepcopy(subject.written), report)
+    findings.take(report)
+
+
+def _read_config(directory: ModelDirectory, options: ConfigOptions, findings: Findings) -> tuple[Any, Report] | None:
+    try:
+        config, report = read_written_config(directory, options)
+    except ConfigError as error:
+        findings.errors(error.faults)
+        first = error.faults[0]
+        if mended := read_mended(first.file, findings):
+            return mended[0], PatientReport(mended[1])
+        if first.line:
+            problem = "the config's meaning and the model's file are not checked while it does not parse"
+            findings.note(Fault(first.file, None, f"{problem}; correct it, and check again"))
+        return None
+    return config, PatientReport(report.source, warnings=report.warnings)
+
+
+def _pass_through_agents(
+    subject: Subject, options: ConfigOptions, read: tuple[Any, Report], cleanup: contextlib.ExitStack
+) -> tuple[Any, Report] | None:
+    agents = AgentRun(Material(subject.directory, to_json(read[0]), {}))
+    cleanup.callback(agents.end)
+    try:
+        folder = agents.load()
+    except ServingError as error:
+        subject.findings.error(read[1].place(("model_repository_agents",), error.message))
+        return None  # they may have been meant to bring the files
+    has_own_config = folder != subject.directory.path and os.path.exists(folder / CONFIG_FILE)
+    subject.directory = replace(subject.directory, path=folder)
+    return _read_config(subject.directory, options, subject.findings) if has_own_config else read
+
+
+def _runs_only_on_gpu(subject: Subject, options: ConfigOptions) -> bool:
+    if is_ensemble(config := copy.deepcopy(subject.written)):
+        return False
+    resolve_backend(config, subject.directory, options.backend_directory, Report(Source(subject.directory.path, None)))
+    return bool(config.backend == TENSORRT)

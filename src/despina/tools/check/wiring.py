@@ -1,0 +1,123 @@
+"""Checks what lies between models: the steps of ensembles, and worker groups."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from despina.core.errors import ServingError, quote, suggestion
+from despina.core.parameters import WORKER_GROUP
+from despina.engine.builder import common_environment
+from despina.engine.catalog import Catalog, Entry
+from despina.engine.ensemble import EnsembleModel, find_step
+from despina.engine.model import Model
+from despina.engine.request import ignore
+from despina.repository.ensembles import check_steps, step_models, step_path
+from despina.repository.fields import Key
+from despina.scheduling.ensemble import MixedStreams
+from despina.tools.check.opener import seat_for
+from despina.tools.check.reading import Subject
+from despina.workers.placement import group_of
+
+Subjects = dict[Entry, list[Subject]]  # more than one is a fault
+
+_GROUP = ("parameters", Key(WORKER_GROUP))
+_SAME_GROUP_MEANT = 0.8
+
+
+def steps_of(entry: Entry, subject: Subject, catalog: Catalog) -> list[Entry | None]:
+    """In the order of the steps. None for a name that is no model's, or more than one's."""
+
+    def find(name: str) -> Entry | None:
+        try:
+            return catalog.entry(name, entry.namespace)
+        except ServingError:
+            return None
+
+    return [find(name) for name in step_models(subject.draft.config)] if subject.draft else []
+
+
+class Ensembles:
+    """For when all other models have been checked."""
+
+    def __init__(self, subjects: Subjects, catalog: Catalog) -> None:
+        self._subjects = subjects
+        self._catalog = catalog
+        self._done: set[Entry] = set()
+
+    def check(self, entry: Entry, within: tuple[Entry, ...] = ()) -> None:
+        """Its steps come first, and the catalog then has what it would serve."""
+        if entry in self._done:
+            return
+        for subject in self._subjects[entry]:
+            if subject.draft and subject.draft.is_ensemble:
+                self._check_ensemble(entry, subject, (*within, entry))
+        self._done.add(entry)
+        entry.versions = self._subjects[entry][0].versions
+
+    def _check_ensemble(self, entry: Entry, subject: Subject, within: tuple[Entry, ...]) -> None:
+        assert subject.draft
+        config, report = subject.draft.config, subject.new_report()
+        steps = config.get("ensemble_scheduling", {}).get("step", [])
+        models: dict[int, Model] = {}
+        for number, (step, target) in enumerate(zip(steps, steps_of(entry, subject, self._catalog), strict=True), 1):
+            name, version, path = step["model_name"], step["model_version"], step_path(number, "model_name")
+            if not name or version < -1:
+                continue  # reported with the config
+            if target in within:
+                cycle = " -> ".join(quote(each.name) for each in (*within[within.index(target) :], target))
+                report.fault(path, f"step {number} makes a cycle of ensembles: {cycle}; name another model")
+                continue
+            if target:
+                self.check(target, within)
+                if any(each.findings.has_errors for each in self._subjects[target]):
+                    problem = f"step {number} needs the model {quote(name)}, which would not load"
+                    report.fault(path, f"{problem}; correct that model's errors")
+                if not target.versions:
+                    continue
+            if (model := find_step(self._catalog, entry.namespace, number, name, version, report)) and target:
+                other = self._subjects[target][0]
+                if model.version not in other.untold:
+                    models[number] = model
+                elif not other.findings.has_errors:
+                    problem = f"step {number} is not checked against the tensors of {quote(name)}, which are unknown"
+                    subject.findings.note(subject.place(path, f"{problem}; {other.untold[model.version]}"))
+        for version in subject.draft.versions:
+            subject.finish(version, {"decoupled": any(model.decoupled for model in models.values())})
+        if not subject.untold:  # its own tensors have types and dims
+            check_steps(config, {number: model.signature for number, model in models.items()}, report)
+        for fault in report.faults:
+            subject.findings.error(fault, "correct the name, or add the model or its repository")
+        if len(models) == len(steps) and not subject.findings.has_errors:
+            _check_streams(subject, models)
+
+
+def _check_streams(subject: Subject, models: dict[int, Model]) -> None:
+    assert subject.draft
+    version, own = next(iter(subject.versions.items()))
+    try:
+        EnsembleModel(seat_for(subject.draft, version), own.definition, models, ignore)
+    except MixedStreams as error:
+        subject.findings.error(subject.place(step_path(error.step.number), str(error)))
+
+
+def groups_of(subjects: Subjects) -> Iterable[tuple[str, list[Entry]]]:
+    groups = collections.defaultdict(list)
+    for entry, (subject, *_) in subjects.items():
+        if subject.draft and not subject.draft.is_ensemble and (name := group_of(subject.draft.config)):
+            groups[entry.namespace, name].append(entry)
+    return [(name, members) for (_, name), members in groups.items()]
+
+
+def check_groups(subjects: Subjects) -> None:
+    groups = list(groups_of(subjects))
+    for name, entries in groups:
+        members: Sequence[Subject] = [subjects[entry][0] for entry in entries]
+        try:
+            common_environment([member.draft for member in members if member.draft])
+        except ServingError as error:
+            for member in members:
+                member.findings.error(member.place(_GROUP, error.message))
+        others = [other for other, _ in groups if other != name]
+        if len(members) == 1 and (close := suggestion(name, others, _SAME_GROUP_MEANT)):
+            problem = f"no other model is in the worker group {quote(name)}{close}"
+            fix = "give the models that call each other the same name, or remove the parameter"
+            members[0].findings.warning(members[0].place(_GROUP, f"{problem}; {fix}"))
