@@ -51,9 +51,7 @@ def main(arguments: Sequence[str]) -> int:
         settings = Settings(server.with_visible_gpus(), flags.gpus, flags.import_python)
         results = running.run(functools.partial(check_repositories, settings), flags.timeout)
     except ServingError as error:
-        if flags.json:
-            terminal.print_json({"version": 1, "error": error.message})
-        return terminal.fail(error.message)
+        return running.fail(error.message, flags.json)
     except KeyboardInterrupt:
         return 130
     if flags.json:

@@ -18,7 +18,7 @@ from despina.repository.model import ConfigOptions, ModelDraft, draft_model
 from despina.tools.check import python_model
 from despina.tools.check.findings import Severity
 from despina.tools.check.language_model import check_language_model
-from despina.tools.check.opener import Opener
+from despina.tools.check.opener import Opener, without_step
 from despina.tools.check.python_files import PythonFiles
 from despina.tools.check.reading import MEND, Subject
 from despina.tools.check.running import Say
@@ -30,7 +30,6 @@ _ONLY_ON_GPU = re.compile(
 )
 _IMPORT = "check with --import-python"
 _ON_GPU = "check on a machine that has one"
-_STEP_OF_LOAD = re.compile(r"^(loading|initialize) failed: ")
 _PLACE_IN_CODE = re.compile(r" \(([^()/]+\.py), line ([0-9]+)\)")
 
 
@@ -145,7 +144,7 @@ class FileChecker:
         except ConfigError as error:
             subject.findings.errors(error.faults)
         except ServingError as error:
-            self._report_failure(subject, file, _STEP_OF_LOAD.sub("", error.message), is_moved)
+            self._report_failure(subject, file, without_step(error.message), is_moved)
         for warning in warnings:
             if not (is_moved and "on the CPU" in warning):
                 subject.findings.warning(_place(subject, file, warning))
@@ -156,7 +155,7 @@ class FileChecker:
         if is_moved and _ONLY_ON_GPU.search(message):
             reason = " ".join(message.partition("; ")[0].split())
             subject.findings.note(Fault(file, None, f"the file does not open without a GPU ({reason}); {_ON_GPU}"))
-        elif _is_lfs_pointer(file):
+        elif is_lfs_pointer(file):
             subject.findings.error(Fault(file, None, "the file is only a pointer of Git LFS; run git lfs pull"))
         else:
             fix = "correct the code" if subject.runs_own_code else "check that the file is whole, or export it again"
@@ -208,7 +207,7 @@ def _place(subject: Subject, file: Path, message: str) -> Fault:
     return subject.place(path, message) if path else Fault(file, None, message)
 
 
-def _is_lfs_pointer(file: Path) -> bool:
+def is_lfs_pointer(file: Path) -> bool:
     try:
         with file.open("rb") as stream:
             return stream.read(64).startswith(b"version https://git-lfs.")

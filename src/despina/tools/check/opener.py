@@ -33,6 +33,11 @@ def seat_for(draft: ModelDraft, version: int, namespace: str = "") -> Seat:
     return Seat(namespace, Origin(draft, {}, None, 0.0, draft.path), version, Statistics(), 0.0)
 
 
+def without_step(message: str) -> str:
+    """A worker's error starts with the step of the load that failed, which only a server's log has a use for."""
+    return message.removeprefix("loading failed: ").removeprefix("initialize failed: ")
+
+
 class OpenFile:
     """One version of a model, in a worker. Its methods raise ServingError."""
 

@@ -37,3 +37,9 @@ def run(work: Callable[[Opener, Say], Awaitable[T]], timeout: float) -> T:
             return asyncio.run(main(say))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
+
+
+def fail(message: str, as_json: bool) -> int:
+    if as_json:
+        terminal.print_json({"version": 1, "error": message})
+    return terminal.fail(message)

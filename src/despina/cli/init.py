@@ -1,0 +1,155 @@
+"""`despina init`: make a repository's entry for a model file, or a Python template."""
+
+import argparse
+import functools
+import math
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from despina.core import datatypes
+from despina.core.errors import ServingError, quote
+from despina.core.limits import MAX_RANK
+from despina.flags.kinds import folder, integer
+from despina.repository.graph import GraphTensor
+from despina.repository.known_backends import LLM
+from despina.repository.layout import is_litter
+from despina.repository.pbtxt import new_config
+from despina.repository.syntax import enum_meant
+from despina.tools import terminal
+from despina.tools.check import running
+from despina.tools.init import example, sources
+from despina.tools.init.entry import Made, Order, make_entry
+from despina.tools.init.staging import unhidden
+
+_DESCRIPTION = """\
+Makes REPO/NAME with a copy of the model and a config.pbtxt, and prints a request to try. It overwrites nothing.
+
+MODEL_FILE is one of:
+  .onnx                 ONNX, with its external data
+  .pt  .pt2             TorchScript, an exported program or an AOTInductor package
+  .xml                  OpenVINO, with its .bin
+  .json  .ubj  .model   XGBoost
+  .txt                  LightGBM
+  .tl                   a Treelite checkpoint
+  .plan  .engine        TensorRT
+  .py                   a model.py, with the files that it imports
+  hf:ORGANISATION/NAME  a Hugging Face language model, or else its folder
+  python                a model.py to start from"""
+_EPILOG = """\
+examples:
+  despina init resnet50.onnx models
+  despina init traced.pt models --input x:FP32:-1,3,224,224 --output scores:FP32:-1,1000
+  despina init python models --name shout --input TEXT:BYTES:-1,1 --output LOUD:BYTES:-1,1
+  despina init hf:HuggingFaceTB/SmolLM2-135M-Instruct models
+
+SHAPE is the whole shape, with -1 for a size that varies. Where all first dimensions vary, the model batches."""
+_TENSOR = re.compile(r"(.+):(\w+):\[?([^:\[\]]*)\]?")  # a name may have colons of its own
+_MOST_VALUES = 2**28
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _make_parser()
+    flags = parser.parse_args(arguments)
+    for kind in ("input", "output"):
+        if len({tensor.name for tensor in getattr(flags, kind)}) < len(getattr(flags, kind)):
+            parser.error(f"two of --{kind} have one name; give each its own")
+    try:
+        source = sources.identify(flags.model_file)
+        if source.backend == LLM and (flags.input or flags.output or flags.max_batch_size is not None):
+            parser.error("a language model has its own tensors and batches; leave out all flags but --name")
+        target = flags.repository / (flags.name or source.name)
+        order = Order(source, target, flags.input, flags.output, flags.max_batch_size)
+        made = running.run(functools.partial(make_entry, order), timeout=0)
+    except ServingError as error:
+        return running.fail(error.message, flags.json)
+    except OSError as error:
+        place = unhidden(str(error.filename or flags.repository))
+        return running.fail(
+            f"{place}: {error.strerror}; check the path, its permissions and the free space", flags.json
+        )
+    except KeyboardInterrupt:
+        return 130
+    (_print_json if flags.json else _print)(target, made)
+    return 0
+
+
+def _print(target: Path, made: Made) -> None:
+    for warning in made.warnings:
+        print(f"despina: warning: {terminal.printable(warning)}", file=sys.stderr)
+    lines = [f"Made {target}, for the {made.config['backend']} backend:", *(f"  {file}" for file in made.files)]
+    lines += ["", "Serve it:", f"  {example.serve_command(target.parent)}"]
+    lines += ["", "Then, in another terminal:", f"  {made.example.command(target)}"]
+    print(terminal.printable("\n".join(lines)))
+
+
+def _print_json(target: Path, made: Made) -> None:
+    terminal.print_json(
+        {
+            "version": 1,
+            "name": target.name,
+            "path": str(target),
+            "backend": made.config["backend"],
+            "files": [str(file) for file in made.files],
+            "serve": example.serve_command(target.parent),
+            "request": made.example.command(target),
+            "tried": made.was_tried,
+            "warnings": made.warnings,
+        }
+    )
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="despina init",
+        usage="despina init MODEL_FILE REPO [flags]",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model_file", type=_not_empty, metavar="MODEL_FILE", help="the model; see above")
+    add("repository", type=_repository, metavar="REPO", help="a folder of models; it is made if it is not there")
+    add("--name", type=_name, help="the model's name (default: that of the file, or of its folder)")
+    for kind in ("input", "output"):
+        text = f"an {kind}, in place of those that the file records; repeatable. TorchScript records none"
+        add(f"--{kind}", type=_tensor, action="append", default=[], metavar="NAME:TYPE:SHAPE", help=text)
+    text = "the most rows in a batch, or 0 for no batching (default: 8, and 1024 for a forest)"
+    add("--max-batch-size", type=integer(0), metavar="N", help=text)
+    add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a file, got nothing")
+    return text
+
+
+def _repository(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("expected a folder on this machine; make the model there, and then upload it")
+    return folder(text)
+
+
+def _name(text: str) -> str:
+    if not text or "/" in text or is_litter(text) or not text.isprintable():
+        raise argparse.ArgumentTypeError(f"expected a folder's name, with no / and no leading dot, got {quote(text)}")
+    return text
+
+
+def _tensor(text: str) -> GraphTensor:
+    if not ((match := _TENSOR.fullmatch(text)) and text.isprintable()):
+        raise argparse.ArgumentTypeError(f"expected NAME:TYPE:SHAPE, such as x:FP32:-1,3,224,224, got {quote(text)}")
+    name, written, dims = match.groups()
+    meant = enum_meant(written, new_config().DESCRIPTOR.file.enum_types_by_name["DataType"])
+    if meant not in datatypes.BY_CONFIG_NAME:
+        raise argparse.ArgumentTypeError(f"{quote(written)} is no type; choose from {', '.join(datatypes.BY_NAME)}")
+    sizes = [size.strip() for size in dims.split(",")]
+    if len(sizes) > MAX_RANK or not all(re.fullmatch(r"-1|[1-9][0-9]{0,8}", size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{quote(dims)} is no shape; write sizes with commas, and -1 where one varies")
+    if abs(math.prod(shape := [int(size) for size in sizes])) > _MOST_VALUES:
+        raise argparse.ArgumentTypeError(f"the shape {shape} is too large for a request; check its sizes")
+    return GraphTensor(name, datatypes.BY_CONFIG_NAME[meant].name, shape, optional=False)

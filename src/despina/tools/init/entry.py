@@ -1,0 +1,197 @@
+"""Makes one model's entry: copies its files, writes its config, and tries the result as a server would."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from despina.core.errors import ServingError, invalid
+from despina.core.limits import MIB
+from despina.core.signature import Signature
+from despina.engine.options import EngineOptions
+from despina.repository.config_json import to_json
+from despina.repository.faults import ConfigError
+from despina.repository.graph import Graph, GraphTensor, read_graph
+from despina.repository.known_backends import LLM, PYTHON, TENSORRT
+from despina.repository.layout import CONFIG_FILE, ModelDirectory
+from despina.repository.model import ModelDraft, read_model
+from despina.runtime.pb_utils.model_config import using_decoupled_model_transaction_policy
+from despina.tools.check.findings import Severity
+from despina.tools.check.opener import Opener, without_step
+from despina.tools.check.python_files import PythonFiles
+from despina.tools.check.python_model import HOOK
+from despina.tools.check.repository import check_repositories
+from despina.tools.check.running import Say
+from despina.tools.check.settings import Settings
+from despina.tools.init import config_text, example, template
+from despina.tools.init.example import Example
+from despina.tools.init.sources import Source
+from despina.tools.init.staging import staged, unhidden
+
+_VERSION = 1
+_COPY_BYTES = 16 * MIB
+_FLAGS = "give each as NAME:TYPE:SHAPE, such as --input x:FP32:-1,3,224,224 --output y:FP32:-1,1000"
+
+
+@dataclass(frozen=True)
+class Order:
+    source: Source
+    target: Path  # the model's folder
+    inputs: Sequence[GraphTensor] = ()
+    outputs: Sequence[GraphTensor] = ()
+    max_batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Made:
+    files: list[Path]
+    config: dict[str, Any]
+    example: Example
+    was_tried: bool  # the example has run
+    warnings: list[str]
+
+
+async def make_entry(order: Order, opener: Opener, say: Say) -> Made:
+    """Raises ServingError or OSError, and then leaves nothing behind."""
+    with staged(order.target) as folder:
+        maker = _Maker(order, folder, opener, say)
+        try:
+            return await maker.make()
+        except ConfigError as error:  # its lines are those of a file that the user never sees
+            raise invalid(maker.as_given("\n".join(fault.text for fault in error.faults))) from None
+        except ServingError as error:
+            raise invalid(maker.as_given(without_step(error.message))) from None
+
+
+class _Maker:
+    def __init__(self, order: Order, folder: Path, opener: Opener, say: Say) -> None:
+        self._order = order
+        self._source = order.source
+        self._folder = folder
+        self._version_folder = folder / str(_VERSION)
+        self._opener = opener
+        self._say = say
+        self._server = EngineOptions(repositories=(folder.parent,)).with_visible_gpus()
+        self._options = replace(self._server.config, gpus=self._server.config.gpus[:1])
+        self._config = config_text.bare_config(self._source.backend, self._source.parameters)
+        self._warnings: list[str] = []
+
+    async def make(self) -> Made:
+        await self._place_files()
+        self._write_config()
+        was_tried = False
+        if self._source.backend == LLM:
+            await self._check()
+            request = example.for_language_model()
+        elif self._source.backend == PYTHON:
+            request = await self._make_python()
+        elif self._source.backend == TENSORRT and not self._options.gpus:
+            self._declare({}, "a plan can be read only on a GPU, and this machine has none")
+            await self._check()
+            request = example.for_tensors(self._signature())
+        else:
+            is_given = self._order.inputs and self._order.outputs
+            self._declare({} if is_given else await self._describe(), "this kind of file does not record them")
+            request, was_tried = await self._try()
+        if request.needs_file:
+            (self._folder / example.REQUEST_FILE).write_text(request.body + "\n", "utf-8")
+        files = sorted(path.relative_to(self._folder) for path in self._folder.rglob("*") if path.is_file())
+        files = [self._order.target / file for file in files if "__pycache__" not in file.parts]
+        warnings = [self.as_given(warning) for warning in dict.fromkeys(self._warnings)]
+        return Made(files, to_json(self._config), request, was_tried, warnings)
+
+    def as_given(self, message: str) -> str:
+        """With the user's own files in place of the hidden copies."""
+        for name, original in self._source.copies.items():
+            message = message.replace(str(self._version_folder / name), str(original))
+        return unhidden(message)
+
+    async def _place_files(self) -> None:
+        self._version_folder.mkdir()
+        for name, text in self._source.texts.items():
+            (self._version_folder / name).write_text(text, "utf-8")
+        for name, original in self._source.copies.items():
+            self._say(f"copying {original.name}")
+            (copy := self._version_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with original.open("rb") as reader, copy.open("xb") as writer:
+                while chunk := reader.read(_COPY_BYTES):
+                    writer.write(chunk)
+                    await asyncio.sleep(0)  # for Ctrl-C
+
+    async def _make_python(self) -> Example:
+        order = self._order
+        if self._source.is_template:
+            inputs, outputs = order.inputs or [template.DEFAULT_INPUT], order.outputs or [template.DEFAULT_OUTPUT]
+            self._order = replace(order, inputs=inputs, outputs=outputs)
+            self._declare({}, "")
+            (self._version_folder / "model.py").write_text(template.render(self._signature()), "utf-8")
+            return example.for_tensors(self._signature())
+        await self._check()
+        has_hook = PythonFiles(self._version_folder / "model.py", [self._version_folder]).mentions(HOOK)
+        if order.inputs or order.outputs or not has_hook:
+            self._declare({}, f"the model.py has no {HOOK}" if not has_hook else "only one of the two flags is given")
+            return example.for_tensors(self._signature())
+        if order.max_batch_size is not None:
+            raise invalid(f"{HOOK} makes this model's config; set max_batch_size there, or give --input and --output")
+        config = self._draft().finish(await self._describe()).config
+        is_decoupled = using_decoupled_model_transaction_policy(config)
+        return example.for_tensors(Signature.from_config(config, _VERSION), is_decoupled=is_decoupled)
+
+    def _declare(self, described: dict[str, Any], why_unknown: str) -> None:
+        graph: Graph = read_graph(described) if "inputs" in described else {}
+        for kind, tensors in (("input", self._order.inputs), ("output", self._order.outputs)):
+            if tensors:
+                graph[kind] = {tensor.name: tensor for tensor in tensors}
+        if unknown := [f"{kind}s" for kind in ("input", "output") if kind not in graph]:
+            raise invalid(f"the model's {' and '.join(unknown)} are not known, since {why_unknown}; {_FLAGS}")
+        most_rows = described.get("max_batch_size")
+        self._warnings += config_text.declare(self._config, graph, most_rows, self._order.max_batch_size)
+        self._write_config()
+
+    async def _describe(self) -> dict[str, Any]:
+        self._say("reading the model's inputs and outputs")
+        async with self._opener.open(self._draft(), _VERSION, self._options) as opened:
+            return await opened.describe()
+
+    async def _try(self) -> tuple[Example, bool]:
+        self._say("trying the config")
+        async with self._opener.open(self._draft(), _VERSION, self._options) as opened:
+            model = await opened.start()
+            self._warnings += opened.warnings()
+            try:
+                size = await opened.in_time(example.find_working_size(model))
+            except ServingError as error:
+                problem = f"the model fails on inputs of zeros: {error.message}"
+                if (self._order.inputs or self._order.outputs) and not await opened.describe():
+                    raise invalid(f"{problem}; correct --input and --output") from None  # nothing else vouches for them
+                fix = "put real values and sizes in the request"
+                fix += ", or if the first dimension is no batch, give --max-batch-size 0" * bool(
+                    self._config.max_batch_size
+                )
+                self._warnings.append(f"{problem}; {fix}")
+                return example.for_tensors(model.signature), False
+            return example.for_tensors(model.signature, size), True
+
+    async def _check(self) -> None:
+        """For a model that is not run here."""
+        (result,) = await check_repositories(Settings(self._server), self._opener, lambda step: None)
+        errors = []
+        for finding, _, _ in result.findings:
+            place = f"{finding.file}:{finding.line}: " * (finding.file.suffix == ".py" and bool(finding.line))
+            text = f"{place}{finding.problem}" + f"; {finding.fix}" * bool(finding.fix)
+            if finding.severity is Severity.ERROR:
+                errors.append(text)
+            elif finding.severity is Severity.WARNING:
+                self._warnings.append(text)
+        if errors:
+            raise invalid("\n".join(errors))
+
+    def _write_config(self) -> None:
+        (self._folder / CONFIG_FILE).write_text(config_text.render(self._config), "utf-8")
+
+    def _draft(self) -> ModelDraft:
+        return read_model(ModelDirectory(self._folder.name, self._folder), self._options)
+
+    def _signature(self) -> Signature:
+        return Signature.from_config(to_json(self._config), _VERSION)

@@ -1,0 +1,94 @@
+"""A request to try a new model with, and the commands that serve it and send that request."""
+
+import json
+import math
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote as in_url
+
+from despina.core import datatypes
+from despina.core.errors import ServingError
+from despina.core.signature import Port, Signature
+from despina.engine.hosted_model import HostedModel
+from despina.engine.outputs import Outputs
+from despina.engine.warmup import warm_up
+
+REQUEST_FILE = "request.json"
+
+_ADDRESS = "127.0.0.1:8000"
+_LONGEST_INLINE_BODY = 600
+_MOST_VALUES = 50_000_000
+# For dimensions that vary. Convolutions and pooling refuse the small ones.
+_SIZES = (3, 1, 32, 224)
+
+
+@dataclass(frozen=True)
+class Example:
+    route: str
+    body: str
+
+    @property
+    def needs_file(self) -> bool:
+        return len(self.body) > _LONGEST_INLINE_BODY
+
+    def command(self, model: Path) -> str:
+        url = f"{_ADDRESS}/v2/models/{in_url(model.name)}/{self.route}"
+        return shlex.join(["curl", url, "-d", f"@{model / REQUEST_FILE}" if self.needs_file else self.body])
+
+
+def serve_command(repository: Path) -> str:
+    return shlex.join(["despina", "serve", f"--model-repository={repository}"])
+
+
+def for_language_model() -> Example:
+    return Example("generate", json.dumps({"text_input": "The capital of France is", "max_tokens": 10}))
+
+
+def for_tensors(signature: Signature, size: int = _SIZES[0], is_decoupled: bool = False) -> Example:
+    """Zeros, which are also valid as indexes and tokens."""
+    ports = [port for port in signature.inputs.values() if not port.optional] or list(signature.inputs.values())
+    inputs = [_tensor(port, _shape(port, signature, size)) for port in ports]
+    if is_decoupled:  # which `infer` refuses over HTTP
+        return Example("generate_stream", json.dumps({each["name"]: each["data"] for each in inputs}))
+    return Example("infer", json.dumps({"inputs": inputs}))
+
+
+async def find_working_size(model: HostedModel) -> int:
+    """Runs the model on zeros, with one size after another. Raises the ServingError of the first if none works."""
+    signature, failures = model.signature, []
+    is_batched = signature.max_batch_size > 0
+    tried = []
+    for size in _SIZES:
+        shapes = {name: _shape(port, signature, size) for name, port in signature.inputs.items()}
+        if shapes in tried or (tried and sum(map(math.prod, shapes.values())) > _MOST_VALUES):
+            continue
+        tried.append(shapes)
+        inputs = {
+            name: {"data_type": port.datatype.config_name, "dims": shapes[name][is_batched:]}
+            for name, port in signature.inputs.items()
+        }
+        # Two rows, so that an output whose first dimension is not the batch shows.
+        sample = {"name": "", "batch_size": min(max(signature.max_batch_size, 1), 2), "count": 1, "inputs": inputs}
+        definition = replace(model.definition, config={**model.definition.config, "model_warmup": [sample]})
+        try:
+            await warm_up(definition, signature, Outputs(signature, {}), model.instances[0])
+        except ServingError as error:
+            failures.append(ServingError(error.code, error.message.partition(": ")[2]))
+            if not model.instances:  # it has crashed
+                break
+        else:
+            return size
+    raise failures[0]
+
+
+def _shape(port: Port, signature: Signature, size: int) -> list[int]:
+    batch = [1] * (signature.max_batch_size > 0)
+    varying = 1 if port.datatype is datatypes.BYTES else size
+    return [*batch, *(varying if each == -1 else each for each in port.client_shape[len(batch) :])]
+
+
+def _tensor(port: Port, shape: list[int]) -> dict[str, Any]:
+    value = {datatypes.BYTES: "hello", datatypes.BOOL: False}.get(port.datatype, 0)
+    return {"name": port.name, "datatype": port.datatype.name, "shape": shape, "data": [value] * math.prod(shape)}

@@ -1,0 +1,153 @@
+"""What kind of model the user has given, and which files it consists of."""
+
+import json
+import mmap
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.paths import join_inside
+from despina.repository.known_backends import FIL, FOREST_FILES, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT
+from despina.repository.layout import entries
+from despina.tools.check.model_files import is_lfs_pointer
+from despina.tools.check.python_files import PythonFiles
+
+TEMPLATE = "python"
+HUB_PREFIX = "hf:"
+
+_BY_SUFFIX = {
+    ".onnx": (ONNX, "model.onnx"),
+    ".xml": (OPENVINO, "model.xml"),
+    **dict.fromkeys((".pt", ".pth", ".ts", ".torchscript"), (PYTORCH, "model.pt")),
+    ".pt2": (PYTORCH, "model.pt2"),
+    **dict.fromkeys((".plan", ".engine", ".trt"), (TENSORRT, "model.plan")),
+    ".py": (PYTHON, "model.py"),
+}
+_FORESTS = {
+    ".json": "xgboost_json",
+    ".ubj": "xgboost_ubj",
+    **dict.fromkeys((".model", ".bst", ".xgb"), "xgboost"),
+    **dict.fromkeys((".txt", ".lgb"), "lightgbm"),
+    ".tl": "treelite_checkpoint",
+}
+_WRAP = f"or load it in the model.py of `despina init {TEMPLATE} REPO`"
+_WAYS_FORWARD = {
+    **dict.fromkeys(
+        (".pkl", ".pickle", ".joblib"),
+        f"write a scikit-learn forest with treelite.sklearn.import_model(estimator).serialize('model.tl'), {_WRAP}",
+    ),
+    **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), f"export the model to ONNX, {_WRAP}"),
+    ".safetensors": f"for a language model, give the folder that has its config.json; else export it to ONNX, {_WRAP}",
+    ".bin": "for OpenVINO, give the .xml file beside it",
+}
+# Files with these names say nothing about their model, so it is named after its folder.
+_GENERIC_STEMS = ("model", "checkpoint", "xgboost", "openvino_model")
+# The entry of a tensor's external_data that has the key "location", up to the length of its value.
+_ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
+
+
+@dataclass(frozen=True)
+class Source:
+    backend: str
+    name: str  # for the model, unless the user gives one
+    copies: Mapping[str, Path] = field(default_factory=dict)  # by their place in the version's folder; the model first
+    texts: Mapping[str, str] = field(default_factory=dict)  # files to write there
+    parameters: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def is_template(self) -> bool:
+        return self.backend == PYTHON and not self.copies
+
+
+def identify(given: str) -> Source:
+    """Raises ServingError, or OSError if a file cannot be read."""
+    if given == TEMPLATE:
+        return Source(PYTHON, "my_model")
+    if given.startswith(HUB_PREFIX):
+        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name := given.removeprefix(HUB_PREFIX)):
+            raise invalid(f"{quote(name)} is no name on the Hugging Face Hub; write {HUB_PREFIX}ORGANISATION/NAME")
+        return _language_model(name)
+    path = Path(os.path.abspath(given))
+    if path.is_dir():
+        return _folder(path)
+    if not path.is_file():
+        close = suggestion(path.name, [each.name for each in entries(path.parent)])
+        others = f"write {TEMPLATE} for a template, or {HUB_PREFIX}NAME for a language model on the Hub"
+        raise invalid(f"there is no file {quote(given)}{close}; check the path, or {others}")
+    if not path.stat().st_size:
+        raise invalid(f"{given} is empty; copy or export it again")
+    if is_lfs_pointer(path):
+        raise invalid(f"{given} is only a pointer of Git LFS; run git lfs pull")
+    return _file(path)
+
+
+def _file(path: Path) -> Source:
+    suffix, name = path.suffix.lower(), _name_for(path)
+    if kind := _FORESTS.get(suffix):
+        return Source(FIL, name, {FOREST_FILES[kind]: path}, parameters={"model_type": kind})
+    if suffix not in _BY_SUFFIX:
+        fix = _WAYS_FORWARD.get(suffix, f"give a file that ends in one of {' '.join([*_BY_SUFFIX, *_FORESTS])}")
+        raise invalid(f"no backend reads {quote(path.name)}; {fix}")
+    backend, file = _BY_SUFFIX[suffix]
+    companions = {ONNX: _external_data, OPENVINO: _weights, PYTHON: _imported}.get(backend, lambda path: {})(path)
+    if file in companions:
+        raise invalid(f"{path.name} has to become {file}, but needs another file of that name; rename that one")
+    return Source(backend, name, {file: path, **companions})
+
+
+def _folder(path: Path) -> Source:
+    if (path / "config.json").is_file():
+        return _language_model(str(path))
+    found = [each.name for each in entries(path) if each.suffix.lower() in _BY_SUFFIX]
+    fix = f"give one of its files: {listing(found)}" if found else "give a model's file"
+    raise invalid(f"{path} is a folder, and has no language model's config.json; {fix}")
+
+
+def _language_model(name: str) -> Source:
+    return Source(LLM, Path(name).name, texts={"model.yaml": f"model: {json.dumps(name, ensure_ascii=False)}\n"})
+
+
+def _name_for(path: Path) -> str:
+    folders = [folder.name for folder in path.parents if not folder.name.isdigit()]  # a version's is no name either
+    name = folders[0] if path.stem.lower() in _GENERIC_STEMS and folders[0] else path.stem
+    return re.sub(r"[^\w.-]+", "_", name).strip("._-") or "model"
+
+
+def _external_data(path: Path) -> dict[str, Path]:
+    """Found in the bytes, since serving ONNX does not need the package that parses it."""
+    locations = set()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for end, size in [(match.end(), match[1]) for match in _ONNX_LOCATION.finditer(data)]:
+            length = sum((byte & 0x7F) << (7 * at) for at, byte in enumerate(size))
+            locations.add(os.fsdecode(data[end : end + length]))
+    files = {}
+    for location in sorted(locations):
+        try:
+            weights = join_inside(path.parent, location)
+        except ServingError as error:
+            raise invalid(f"the weights of {path.name}: {error.message}; export the model again") from None
+        if not weights.is_file():
+            raise invalid(f"{path.name} keeps its weights in {weights}, which is not there; put it there")
+        files[str(weights.relative_to(path.parent))] = weights
+    return files
+
+
+def _weights(path: Path) -> dict[str, Path]:
+    if (weights := path.with_suffix(".bin")).is_file():
+        return {"model.bin": weights}
+    try:
+        has_weights = any(layer.get("type") == "Const" for layer in ElementTree.parse(path).iter("layer"))
+    except ElementTree.ParseError as error:
+        raise invalid(f"{path.name} is not whole XML ({error}); copy or export it again") from None
+    if has_weights:
+        raise invalid(f"{path.name} keeps its weights in {weights}, which is not there; put it there")
+    return {}
+
+
+def _imported(path: Path) -> dict[str, Path]:
+    files = PythonFiles(path, [path.parent]).imported[1:]
+    return {str(file.relative_to(path.parent)): file for file in files if file.is_relative_to(path.parent)}
