@@ -35,6 +35,7 @@ class Entry:
     scalar: Token | None = None  # None for a block
     in_list: bool = False
     children: "list[Entry]" = field(default_factory=list)
+    name_line: int = 0  # for the first block of a list, which may start on a later line than the field's name
 
 
 def tokenize(text: str) -> Iterator[Token]:
@@ -54,7 +55,7 @@ def build_outline(tokens: list[Token]) -> Entry:
     for token in tokens:
         if token.text in ("{", "<"):
             line = name.line if name and not in_list else token.line
-            child = Entry(name.text if name else "", line, None, in_list)
+            child = Entry(name.text if name else "", line, None, in_list, name_line=name.line if name else 0)
             block.children.append(child)
             parents.append(block)
             block, name, in_list = child, None, False

@@ -152,7 +152,7 @@ def against_schema(block: Entry, descriptor: Any) -> Iterator[Finding]:
         field = descriptor.fields_by_name.get(entry.name)
         if field is None:
             if seen.setdefault(entry.name, entry) is entry:
-                yield entry.line, _unknown_field(entry.name, block, descriptor)
+                yield entry.name_line or entry.line, _unknown_field(entry.name, block, descriptor)
             continue
         first = seen.setdefault(field.containing_oneof.name if field.containing_oneof else field.name, entry)
         if entry.in_list and not is_repeated(field):

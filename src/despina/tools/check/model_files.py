@@ -65,10 +65,15 @@ class FileChecker:
         assert subject.draft
         groups = subject.draft.config.get("instance_group", ())
         needed = max((id + 1 for group in groups if group["kind"] == "KIND_GPU" for id in group["gpus"]), default=0)
-        if self._settings.gpus is None and needed > (here := len(self._settings.server.config.gpus)):
+        if self._settings.gpus is not None or not needed:
+            return
+        if needed > (here := len(self._settings.server.config.gpus)):
             problem = f"the model needs {needed} GPU{'s' * (needed > 1)}, and this machine has {here or 'none'}"
             fix = "to check it for a certain machine, give --gpus N"
             subject.findings.note(subject.place(("instance_group",), f"{problem}; {fix}"))
+        elif not subject.draft.environment and (fix := backend_of(subject.draft.config).gpu_obstacle()):
+            problem = "the framework that is installed here cannot use this machine's GPUs"
+            subject.findings.warning(subject.place(("instance_group",), f"{problem}; to serve here, {fix}"))
 
     def _find_file(self, subject: Subject, version: int) -> Path | None:
         assert subject.draft

@@ -60,7 +60,7 @@ def _changed(node: ast.AST, source: PythonSource) -> Iterator[ast.AST]:
         if source.full_name(node.value) in _ENVIRONMENTS:
             yield node.slice
     elif isinstance(node, ast.AugAssign):
-        if source.full_name(node.target) in _ENVIRONMENTS or ast.unparse(node.target) == "environ":
+        if source.full_name(node.target) in _ENVIRONMENTS:
             yield from _keys(node.value, source)
     elif isinstance(node, ast.Call):
         name = source.full_name(node.func)

@@ -31,8 +31,8 @@ class PythonSource:
     def resolve(self, node: ast.AST) -> ast.AST:
         """For a name or a `self.name` that is assigned only once in the whole file, its value."""
         for _ in range(_LONGEST_CHAIN):
-            values = self._values.get(_plain_name(node), ())
-            if len(values) != 1 or values[0] is None:
+            values = self._values.get(name := _plain_name(node), ())
+            if len(values) != 1 or values[0] is None or name in self._imported:
                 break
             node = values[0]
         return node

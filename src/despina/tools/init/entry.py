@@ -1,6 +1,7 @@
 """Makes one model's entry: copies its files, writes its config, and tries the result as a server would."""
 
 import asyncio
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -96,8 +97,10 @@ class _Maker:
             request, was_tried = await self._try()
         if request.needs_file:
             (self._folder / example.REQUEST_FILE).write_text(request.body + "\n", "utf-8")
+        for cache in list(self._folder.rglob("__pycache__")):
+            shutil.rmtree(cache)
         files = sorted(path.relative_to(self._folder) for path in self._folder.rglob("*") if path.is_file())
-        files = [self._order.target / file for file in files if "__pycache__" not in file.parts]
+        files = [self._order.target / file for file in files]
         warnings = [self.as_given(warning) for warning in dict.fromkeys(self._warnings)]
         return Made(files, to_json(self._config), request, was_tried, warnings)
 
