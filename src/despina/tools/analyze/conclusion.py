@@ -1,0 +1,114 @@
+"""What the trials add up to: the config to use, and what can honestly be claimed for it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from despina.tools.analyze import wording
+from despina.tools.analyze.duel import LEAST_ROUNDS, Duel, duels, typical_by_load
+from despina.tools.analyze.records import Changes, Failure, Measurement, Results
+from despina.tools.analyze.search import Search
+from despina.tools.analyze.space import Space
+
+Outcome = Literal["gain", "meets_limits", "no_gain", "unconfirmed", "nothing_fits"]
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    outcome: Outcome
+    changes: Changes  # of the recommended config
+    default: Measurement | None  # None if it does not run
+    recommended: Measurement | None  # None if there is nothing to recommend
+    duel: Duel | None  # the one that decided
+    headline: str
+    reason: str
+
+
+def conclude(results: Results, space: Space) -> Conclusion:
+    limits = results.limits
+    fought = [duel for duel in duels(results.trials, limits) if len(duel.rival.turns) >= LEAST_ROUNDS]
+    own = [trial for trial in results.trials if not (trial.changes or trial.alone)]
+    failure = next((trial.failure for trial in own if trial.failure), None)
+    measurements = [each for trial in own for each in trial.measurements]
+    default = limits.best(typical_by_load(measurements)) if measurements and not failure else None
+    default_fits = default is not None and limits.ratio(default) <= 1
+
+    if default_fits and (won := [duel for duel in fought if duel.holds]):
+        return _gain(max(won, key=lambda duel: duel.gain.low if duel.gain else 0))
+    if not default_fits and (within := [duel for duel in fought if duel.rival.is_within_limits]):
+        duel = max(within, key=lambda duel: duel.rival.typical.throughput if duel.rival.typical else 0)
+        headline = "This config works within the limits, and the default does not."
+        turns = f"This one kept to the limits over {len(duel.rival.turns)} further measurements."
+        reason = f"{_fault(results, default, failure)} {turns}"
+        return Conclusion("meets_limits", duel.changes, default, duel.rival.typical, duel, headline, reason)
+
+    kept = default if default_fits else None
+    finalists = [space.changes(point) for point in Search(space, limits, results.of("search", "sweep")).finalists()]
+    untested = next(iter(finalists), None) if not fought else None
+    if untested and not _has_failed(results, untested):
+        reason = f"The search favoured {wording.config(untested)}, but the time ran out before that could be confirmed."
+        return Conclusion("unconfirmed", {}, default, kept, None, _unconfirmed(kept), f"{reason} {_MORE_TIME}")
+    if not default_fits:
+        headline = "No config that was tried works within the limits."
+        return Conclusion("nothing_fits", {}, default, None, None, headline, _nearest(results, default, failure))
+    if not fought and space.knobs and len(results.of("search")) == 1:
+        reason = f"Only the default config was measured. {_MORE_TIME}"
+        return Conclusion("unconfirmed", {}, default, kept, None, _unconfirmed(kept), reason)
+    closest = max(fought, key=lambda duel: duel.gain.estimate if duel.gain else -1, default=None)
+    return Conclusion("no_gain", {}, default, kept, closest, "Keep the default config.", _no_gain(closest, space))
+
+
+def _has_failed(results: Results, changes: Changes) -> bool:
+    return any(trial.failure for trial in results.trials if trial.changes == changes and not trial.alone)
+
+
+_MORE_TIME = "Run the command again with a larger --time-budget, and it goes on from here."
+
+
+def _unconfirmed(kept: Measurement | None) -> str:
+    return "No gain is confirmed yet: keep the default config." if kept else "No config is confirmed yet."
+
+
+def _gain(duel: Duel) -> Conclusion:
+    gain = duel.gain
+    assert gain
+    amount = f"{1 + gain.estimate:.1f} times the" if gain.estimate >= 1 else f"{gain.estimate:.0%} more"
+    headline = f"The recommended config gives {amount} throughput {'of' if gain.estimate >= 1 else 'than'} the default."
+    reason = f"That held when the two took {duel.rounds} turns each, apart from the search: {_interval(duel)}."
+    return Conclusion("gain", duel.changes, duel.default.typical, duel.rival.typical, duel, headline, reason)
+
+
+def _interval(duel: Duel) -> str:
+    gain = duel.gain
+    assert gain
+    low, high = wording.percent(gain.low), wording.percent(gain.high)
+    return f"{wording.percent(gain.estimate)}, with a 95% confidence interval from {low} to {high}"
+
+
+def _no_gain(duel: Duel | None, space: Space) -> str:
+    if not space.knobs:
+        return "These models have no setting that the search can vary."
+    if not (duel and duel.gain):
+        return "No other config that was tried, and that works, did better by enough to be worth a change."
+    subject = f"The search favoured {wording.config(duel.changes)}, but in {duel.rounds} turns with the default"
+    if not duel.rival.is_within_limits:
+        return f"{subject} it {wording.FAILURES[duel.rival.failure.kind] if duel.rival.failure else 'broke a limit'}."
+    return f"{subject} no gain held: {_interval(duel)}."
+
+
+def _fault(results: Results, default: Measurement | None, failure: Failure | None) -> str:
+    if default is None:
+        return f"The default config {wording.FAILURES[failure.kind] if failure else 'was not measured'}."
+    return f"The default config breaks a limit, with {wording.breaches(results.limits, default)}."
+
+
+def _nearest(results: Results, default: Measurement | None, failure: Failure | None) -> str:
+    limits, fault = results.limits, _fault(results, default, failure)
+    ran = [(each, trial) for trial in results.of("search") if not trial.failure for each in trial.measurements]
+    beyond = [(each, trial) for each, trial in ran if limits.ratio(each) > 1]
+    if not beyond:
+        return fault
+    nearest, trial = min(beyond, key=lambda pair: limits.ratio(pair[0]))
+    if not trial.changes:
+        return f"{fault} No other came nearer. Raise the limit."
+    breach = wording.breaches(limits, nearest)
+    return f"{fault} The nearest was {wording.config(trial.changes)}, with {breach}. Raise the limit."

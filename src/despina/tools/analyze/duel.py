@@ -1,0 +1,133 @@
+"""Whether a config really beats the default. They take turns, so that a drift of the machine meets both alike.
+
+The search's own figures play no part here: the best of many noisy figures is most often a lucky one.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from despina.tools.analyze.records import Changes, Failure, Figures, GpuUse, Limits, Measurement, Trial
+
+LEAST_ROUNDS, MOST_ROUNDS = 3, 12
+LEAST_GAIN = 0.03
+
+# Student's t at 97.5% and at 99.95%, from 2 degrees of freedom on.
+_T = (4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
+_STRICT_T = (31.599, 12.924, 8.610, 6.869, 5.959, 5.408, 5.041, 4.781, 4.587, 4.437)
+
+
+@dataclass(frozen=True)
+class Side:
+    """One config's turns, at the load that suited it best."""
+
+    turns: list[Measurement]
+    typical: Measurement | None  # None if it has not run
+    failure: Failure | None
+    is_within_limits: bool
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Of throughput, where 0.1 is a tenth more, with its 95% confidence interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Duel:
+    changes: Changes
+    default: Side
+    rival: Side
+
+    @property
+    def rounds(self) -> int:
+        return min(len(self.default.turns), len(self.rival.turns))
+
+    @property
+    def gain(self) -> Gain | None:
+        return self._gain(_T)
+
+    @property
+    def holds(self) -> bool:
+        gain = self.gain
+        return bool(gain and self.rival.is_within_limits and gain.low > 0 and gain.estimate >= LEAST_GAIN)
+
+    @property
+    def is_over(self) -> bool:
+        """To stop at the first good figure would prove anything in time, so an early win takes far more evidence."""
+        if self.rival.failure or self.default.failure:
+            return bool(self.rival.failure) or len(self.rival.turns) >= LEAST_ROUNDS
+        if not (strict := self._gain(_STRICT_T)) or len(self.default.turns) != len(self.rival.turns):
+            return False
+        is_lost = not self.rival.is_within_limits or strict.estimate < 0
+        return is_lost or strict.low > LEAST_GAIN or self.rounds >= MOST_ROUNDS
+
+    @property
+    def is_rivals_turn(self) -> bool:
+        """The order is A B B A, so that a steady drift favours neither."""
+        ours, theirs = len(self.rival.turns), len(self.default.turns)
+        return bool(self.default.failure) or ours < theirs or (ours == theirs and ours % 2 == 0)
+
+    def _gain(self, t: Sequence[float]) -> Gain | None:
+        if self.rounds < LEAST_ROUNDS:
+            return None
+        pairs = zip(self.default.turns, self.rival.turns, strict=False)
+        logs = [math.log(rival.throughput / default.throughput) for default, rival in pairs]
+        mean = statistics.fmean(logs)
+        margin = t[min(len(logs), MOST_ROUNDS) - LEAST_ROUNDS] * statistics.stdev(logs) / math.sqrt(len(logs))
+        return Gain(math.expm1(mean), math.expm1(mean - margin), math.expm1(min(mean + margin, 100)))
+
+
+def judge(changes: Changes, trials: Sequence[Trial], limits: Limits) -> Duel:
+    """From all trials of a run, of which it takes the turns of this rival and of the default against it."""
+    turns = [trial for trial in trials if trial.purpose == "confirm" and trial.rival == changes]
+    default, rival = ([turn for turn in turns if bool(turn.changes) == is_rival] for is_rival in (False, True))
+    broken = [trial for trial in trials if trial.failure and not (trial.changes or trial.alone)]
+    return Duel(changes, _side([*default, *broken], limits), _side(rival, limits))
+
+
+def duels(trials: Sequence[Trial], limits: Limits) -> list[Duel]:
+    rivals = {repr(trial.rival): trial.rival for trial in trials if trial.purpose == "confirm"}
+    return [judge(rival, trials, limits) for rival in rivals.values()]
+
+
+def typical_by_load(measurements: Sequence[Measurement]) -> list[Measurement]:
+    loads = {tuple(each.load.items()): each.load for each in measurements}.values()
+    return [typical([each for each in measurements if each.load == load]) for load in loads]
+
+
+def typical(measurements: Sequence[Measurement]) -> Measurement:
+    """Of several at one load: the geometric mean of throughput, the median of latency and the peak of memory."""
+    models = {}
+    for name in measurements[0].models:
+        figures = [each.models[name] for each in measurements]
+        models[name] = Figures(
+            figures[0].concurrency,
+            statistics.geometric_mean(max(each.throughput, 1e-9) for each in figures),
+            statistics.median(each.p50_ms for each in figures),
+            statistics.median(each.p99_ms for each in figures),
+            sum(each.requests for each in figures),
+            sum(each.refused for each in figures),
+        )
+    gpus = {}
+    for uuid in measurements[0].gpus:
+        uses = [each.gpus[uuid] for each in measurements if uuid in each.gpus]
+        known = [use.utilization for use in uses if use.utilization is not None]
+        gpus[uuid] = GpuUse(max(use.memory_bytes for use in uses), statistics.fmean(known) if known else None)
+    mostly_client_bound = 2 * sum(each.client_bound for each in measurements) > len(measurements)
+    return Measurement(models, max(each.ram_bytes for each in measurements), gpus, mostly_client_bound)
+
+
+def _side(turns: Sequence[Trial], limits: Limits) -> Side:
+    failure = next((turn.failure for turn in turns if turn.failure), None)
+    measurements = [each for turn in turns if not turn.failure for each in turn.measurements]
+    if not measurements:
+        return Side([], None, failure, False)
+    typicals = typical_by_load(measurements)
+    within = [each for each in typicals if limits.ratio(each) <= 1]
+    best = max(within, key=lambda each: each.throughput) if within else limits.best(typicals)
+    return Side([each for each in measurements if each.load == best.load], best, failure, bool(within) and not failure)

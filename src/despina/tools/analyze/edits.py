@@ -1,0 +1,119 @@
+"""A user's config with some knobs turned. All else stays as it was written, comments and layout too."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import text_format
+
+from despina.repository.fields import is_repeated
+from despina.repository.outline import Token, tokenize
+from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREAD_PARAMETERS, THREADS, Config
+
+_TUNED_FIELDS = ("max_batch_size", "dynamic_batching", "instance_group", "parameters")
+
+
+@dataclass(frozen=True)
+class _Statement:
+    """A field at the top level, and where its text lies."""
+
+    name: str
+    start: int
+    end: int
+
+
+def tuned(written: Any, served: Config, values: Mapping[str, int], changed: Mapping[str, int], least_rows: int) -> Any:
+    """A copy of the ModelConfig `written`, which the server completed to `served`.
+
+    `values` has every knob of the model, and `changed` those that are not at their default. Callers may send up to
+    `least_rows`, so max_batch_size goes no lower.
+    """
+    config = copy.deepcopy(written)
+    if BATCH in changed:
+        _set_batch(config, served, changed[BATCH], least_rows)
+    if DELAY in changed:
+        config.dynamic_batching.max_queue_delay_microseconds = changed[DELAY]
+    if INSTANCES in changed:
+        for group in config.instance_group or [config.instance_group.add()]:
+            group.count = group.count if group.passive else changed[INSTANCES]
+    # The default number of threads follows the instances, so it has to be spelt out to stay what it was.
+    if THREADS in values and changed.keys() & {THREADS, INSTANCES}:
+        keys = THREAD_PARAMETERS[served["backend"]]
+        key = next((key for key in keys if key in config.parameters), keys[0])
+        config.parameters[key].string_value = str(values[THREADS])
+    return config
+
+
+def rewrite(text: str, before: Any, after: Any) -> str:
+    """`text`, which parses as `before`, changed as little as it takes to parse as `after`."""
+    for field in _TUNED_FIELDS:
+        old, new = _statements_of(before, field), _statements_of(after, field)
+        if old == new:
+            continue
+        places = [each for each in _top_level(text) if each.name == field]
+        if not places or (field == "parameters" and set(old) <= set(new)):
+            added = "".join(f"{each}\n" for each in new if each not in old)
+            text += added if text.endswith("\n") or not text else f"\n{added}"
+            continue
+        comments = [comment for each in places for comment in _comments(text[each.start : each.end])]
+        for each in reversed(places[1:]):
+            text = text[: each.start] + text[each.end :].removeprefix("\n" * text[: each.start].endswith("\n"))
+        text = text[: places[0].start] + "\n".join([*comments, *new]) + text[places[0].end :]
+    return text
+
+
+def _set_batch(config: Any, served: Config, size: int, least_rows: int) -> None:
+    most = served["max_batch_size"]
+    if "dynamic_batching" in served or size > most:  # to turn batching on is no reason to refuse larger requests
+        most = max(size, least_rows, *(sample.batch_size for sample in config.model_warmup))
+        config.max_batch_size = most
+    config.dynamic_batching.SetInParent()
+    preferred = config.dynamic_batching.preferred_batch_size
+    kept = [each for each in preferred if each < size]
+    preferred[:] = [*kept, size] if kept or size < most else []
+
+
+def _statements_of(config: Any, field: str) -> list[str]:
+    value = getattr(config, field)
+    if field == "parameters":
+        items = [type(config)(parameters={key: value[key]}) for key in sorted(value)]
+    elif is_repeated(config.DESCRIPTOR.fields_by_name[field]):
+        items = [type(config)(**{field: [item]}) for item in value]
+    else:
+        is_set = value if field == "max_batch_size" else config.HasField(field)
+        items = [type(config)(**{field: value})] if is_set else []
+    options = {"as_one_line": True, "use_short_repeated_primitives": True, "as_utf8": True}
+    return [text_format.MessageToString(item, **options) for item in items]  # type: ignore[arg-type]
+
+
+def _placed(text: str) -> Iterator[tuple[Token, int]]:
+    """Each token with its offset. A comment ends its line, so the search for a token never meets one."""
+    starts = [0, *(offset + 1 for offset, character in enumerate(text) if character == "\n")]
+    offset = 0
+    for token in tokenize(text):
+        offset = text.index(token.text, max(offset, starts[token.line - 1]))
+        yield token, offset
+        offset += len(token.text)
+
+
+def _top_level(text: str) -> list[_Statement]:
+    statements: list[_Statement] = []
+    depth, wants_value = 0, False
+    for token, offset in _placed(text):
+        end = offset + len(token.text)
+        if depth == 0 and token.kind == "word" and not wants_value:
+            statements.append(_Statement(token.text, offset, end))
+            wants_value = True
+            continue
+        statements[-1] = _Statement(statements[-1].name, statements[-1].start, end)
+        depth += (token.text in ("{", "[", "<")) - (token.text in ("}", "]", ">"))
+        wants_value = wants_value and token.text == ":"
+    return statements
+
+
+def _comments(text: str) -> Iterator[str]:
+    for line in text.split("\n"):
+        code_ends = max((offset + len(token.text) for token, offset in _placed(line)), default=0)
+        if comment := line[code_ends:].strip():
+            yield comment

@@ -1,0 +1,151 @@
+"""What is measured, as results.json holds it. The names are part of that format."""
+
+from statistics import geometric_mean
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Changes = dict[str, dict[str, int]]  # by model and knob: how a config differs from the default
+Load = dict[str, int]  # the concurrency of each model that gets requests
+Purpose = Literal["search", "sweep", "alone", "confirm"]
+FailureKind = Literal["load", "crash", "hang", "memory", "errors"]
+
+_AS_GOOD = 0.97  # less load for this much of the throughput is the better bargain
+
+
+class AnalysisError(Exception):
+    """The analysis cannot go on. The message names the cause and the fix."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Figures(Struct, frozen=True):
+    """Of one model, as its clients saw it."""
+
+    concurrency: int
+    throughput: float  # rows a second
+    p50_ms: float
+    p99_ms: float
+    requests: int
+    refused: int = 0  # by a limit on the queue
+
+
+class GpuUse(Struct, frozen=True):
+    memory_bytes: int  # the peak since the server started
+    utilization: float | None  # the mean, from 0 to 1; a MIG device does not tell
+
+
+class Measurement(Struct, frozen=True):
+    models: dict[str, Figures]
+    ram_bytes: int  # the peak PSS of the server and all that it started
+    gpus: dict[str, GpuUse] = {}  # by UUID
+    client_bound: bool = False
+
+    @property
+    def load(self) -> Load:
+        return {name: figures.concurrency for name, figures in self.models.items()}
+
+    @property
+    def throughput(self) -> float:
+        """The geometric mean, so that a tenth more counts the same for a slow model as for a fast one."""
+        return geometric_mean(max(figures.throughput, 1e-9) for figures in self.models.values())
+
+    @property
+    def p99_ms(self) -> float:
+        return max(figures.p99_ms for figures in self.models.values())
+
+    @property
+    def gpu_bytes(self) -> int:
+        """On the fullest GPU."""
+        return max((use.memory_bytes for use in self.gpus.values()), default=0)
+
+
+class Limits(Struct, frozen=True):
+    p99_ms: float | None = None
+    ram_bytes: int | None = None
+    gpu_bytes: int | None = None
+
+    def latency_ratio(self, figures: Figures) -> float:
+        """Above 1, the model has too many clients."""
+        ratio = figures.p99_ms / self.p99_ms if self.p99_ms else 0.0
+        return max(ratio, 1.5) if figures.refused else ratio
+
+    def lateness(self, measurement: Measurement) -> float:
+        return max(map(self.latency_ratio, measurement.models.values()))
+
+    def memory_ratio(self, measurement: Measurement) -> float:
+        pairs = (measurement.ram_bytes, self.ram_bytes), (measurement.gpu_bytes, self.gpu_bytes)
+        return max(used / limit if limit else 0.0 for used, limit in pairs)
+
+    def ratio(self, measurement: Measurement) -> float:
+        """Above 1, a limit is broken."""
+        return max(self.memory_ratio(measurement), self.lateness(measurement))
+
+    def best(self, measurements: list[Measurement]) -> Measurement:
+        """The fastest within the limits, or else the nearest to them."""
+        within = [each for each in measurements if self.ratio(each) <= 1]
+        if not within:
+            timely = [each for each in measurements if self.lateness(each) <= 1]
+            return max(timely, key=lambda each: each.throughput) if timely else min(measurements, key=self.ratio)
+        enough = _AS_GOOD * max(each.throughput for each in within)
+        return min((each for each in within if each.throughput >= enough), key=lambda each: sum(each.load.values()))
+
+
+class Failure(Struct, frozen=True):
+    kind: FailureKind
+    detail: str
+
+
+class TrialFailed(Exception):
+    """A config does not work. That is a result."""
+
+    def __init__(self, kind: FailureKind, detail: str) -> None:
+        super().__init__(detail)
+        self.failure = Failure(kind, detail)
+
+
+class OutOfTime(Exception):
+    """The budget ran out in the middle of a trial, which says nothing about its config."""
+
+
+class Trial(Struct, frozen=True):
+    """One config on one server, at one load or several."""
+
+    purpose: Purpose
+    changes: Changes
+    measurements: list[Measurement]
+    failure: Failure | None = None
+    began: float = 0.0  # seconds into the budget
+    seconds: float = 0.0
+    start_seconds: float = 0.0  # of those, until its server served
+    busy: dict[str, float] = {}  # by model: the seconds that its instances computed
+    alone: str = ""  # the one model that was loaded
+    rival: Changes = {}  # in a confirmation, on both sides: the config that is set against the default
+
+
+class Device(Struct, frozen=True):
+    name: str
+    memory_bytes: int
+    uuid: str = ""  # empty for main memory
+
+
+class Results(Struct, kw_only=True):
+    version: int = FORMAT_VERSION
+    setting: dict[str, str]  # all that the figures depend on; a run resumes only if none of it has changed
+    repository: str
+    models: list[str]
+    limits: Limits
+    cpus: int
+    devices: list[Device]
+    members: dict[str, list[str]] = {}  # for each of `models`: itself, and all that it needs
+    served: dict[str, dict[str, Any]] = {}  # each member's default config, as the server completed it
+    spent_seconds: float = 0.0
+    searched_with: tuple[float, int] = (0.0, 0)  # the time budget and the most trials under which the search ended
+    trials: list[Trial] = []
+
+    def of(self, *purposes: Purpose) -> list[Trial]:
+        return [trial for trial in self.trials if trial.purpose in purposes]

@@ -1,0 +1,130 @@
+"""The user's repository, which is only ever read: its configs, which models need which, and what has changed."""
+
+import contextlib
+import copy
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from despina.core.errors import ServingError, listing, quote, suggestion
+from despina.core.parameters import WORKER_GROUP, parameters_of
+from despina.core.text import decode
+from despina.repository.ensembles import step_models
+from despina.repository.layout import CONFIG_FILE, find_models
+from despina.repository.model import ConfigOptions, draft_model, read_written_config
+from despina.repository.snapshots import take_snapshot
+from despina.tools.analyze import edits
+from despina.tools.analyze.records import AnalysisError, Changes
+from despina.tools.analyze.space import Config, Space
+from despina.workers.placement import group_of
+
+_LARGEST_HASHED = 16 << 20  # a larger file is known by its size and its time
+_MOST_SCRIPTS = 200  # more than that is an environment
+_CALLS_OTHERS = re.compile(r"InferenceRequest\s*\(|load_model\s*\(")
+_STRING = re.compile(r"""(?=["']([^"'\n]{1,255})["'])""")
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str | None  # None without a config.pbtxt
+    written: Any  # as a ModelConfig
+    draft: Config  # with the defaults that need no look into the model's file
+
+
+class Sources:
+    def __init__(self, repository: Path, options: ConfigOptions, models: Iterable[str]) -> None:
+        try:
+            self._folders = {folder.name: folder for folder in find_models([repository])}
+        except ServingError as error:
+            raise AnalysisError(error.message, 2) from None
+        self._options = options
+        self._read: dict[str, Source] = {}
+        for name in models:
+            if name not in self._folders:
+                there = f"it has {listing(self._folders)}{suggestion(name, self._folders)}"
+                raise AnalysisError(f"{repository} has no model {quote(name)}; {there}", 2)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._folders
+
+    def __getitem__(self, name: str) -> Source:
+        if name not in self._read:
+            folder = self._folders[name]
+            try:
+                written, report = read_written_config(folder, self._options)
+                draft = draft_model(folder, self._options, copy.deepcopy(written), report)
+            except ServingError as error:
+                raise AnalysisError(f"model {quote(name)} does not load as it is:\n{error.message}") from None
+            file = folder.path / CONFIG_FILE
+            self._read[name] = Source(decode(file.read_bytes()).text if file.exists() else None, written, draft.config)
+        return self._read[name]
+
+    def needed_by(self, names: Iterable[str]) -> list[str]:
+        """These, their steps, the models that their code names, the rest of their worker groups, and so on."""
+        found = list(dict.fromkeys(names))
+        for name in found:
+            draft = self[name].draft
+            for other in (*step_models(draft), *self._named_in(name), *self._in_group(group_of(draft))):
+                if other in self and other not in found:
+                    found.append(other)
+        return found
+
+    def config_texts(
+        self, names: Iterable[str], changes: Changes, space: Space, served: Mapping[str, Config], rows: Mapping[str, int]
+    ) -> dict[str, str]:
+        """`rows` has those of a request, for the models that get requests from the analysis itself."""
+        texts = {}
+        for name in names:
+            source = self[name]
+            if name in changes:
+                values = space.values(space.point(changes), name)
+                after = edits.tuned(source.written, served[name], values, changes[name], _least_rows(name, served, rows))
+                texts[name] = edits.rewrite(source.text or "", source.written, after)
+            elif source.text is not None:
+                texts[name] = source.text
+        return texts
+
+    def fingerprints(self, names: Iterable[str]) -> dict[str, str]:
+        prints = {}
+        for name in names:
+            if name not in self:
+                continue
+            folder, config, files = self._folders[name].path, hashlib.sha256(), hashlib.sha256()
+            for path, (size, changed, inode) in sorted(take_snapshot(folder).items()):
+                digest = config if path == (CONFIG_FILE,) else files
+                digest.update(repr((path, size, changed if size > _LARGEST_HASHED else 0)).encode())
+                if inode and size <= _LARGEST_HASHED and folder.joinpath(*path).is_file():
+                    digest.update(folder.joinpath(*path).read_bytes())
+            prints[f"the config of {name}"], prints[f"the files of {name}"] = config.hexdigest(), files.hexdigest()
+        return prints
+
+    def _named_in(self, name: str) -> list[str]:
+        """A guess from the text, for calls whose failure the model would hide. Others show when they fail."""
+        folder = self._folders[name].path
+        paths = sorted((path for path in take_snapshot(folder) if path[-1].endswith(".py")), key=len)[:_MOST_SCRIPTS]
+        files = filter(os.path.isfile, (folder.joinpath(*path) for path in paths))
+        code = "\n".join(decode(file.read_bytes()).text for file in files)
+        if not _CALLS_OTHERS.search(code):
+            return []
+        parameters = parameters_of(self[name].draft)
+        return [*_STRING.findall(code), *(value for key, value in parameters.items() if key != WORKER_GROUP)]
+
+    def _in_group(self, group: str) -> list[str]:
+        members = []
+        for name, folder in self._folders.items() if group else ():
+            with contextlib.suppress(ServingError):  # a broken model that is not asked for is none of our business
+                parameters = read_written_config(folder, self._options)[0].parameters
+                if WORKER_GROUP in parameters and parameters[WORKER_GROUP].string_value.strip() == group:
+                    members.append(name)
+        return members
+
+
+def _least_rows(name: str, served: Mapping[str, Config], rows: Mapping[str, int]) -> int:
+    """A step has to take all that its ensemble does. What a BLS call may send is not known."""
+    if callers := [config["max_batch_size"] for config in served.values() if name in step_models(config)]:
+        return int(max(*callers, rows.get(name, 1)))
+    return rows.get(name) or served[name]["max_batch_size"]

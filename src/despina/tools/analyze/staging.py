@@ -1,0 +1,58 @@
+"""The repository that trial servers load. It stands apart from the user's, so that a model writes only here."""
+
+import os
+import shutil
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from despina.repository.layout import CONFIG_FILE
+
+_LARGEST_COPY = 16 << 20  # larger files are weights, and are linked
+_LEFT_OUT = ("__pycache__", ".git")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+class Stage:
+    def __init__(self, source: Path, root: Path) -> None:
+        self._source = source
+        self.root = root
+        self._copied: set[str] = set()
+
+    def arrange(self, models: Collection[str], configs: Mapping[str, str]) -> None:
+        """A model that is not in `configs` gets no config."""
+        if not self._copied:
+            self.remove()  # what a killed run has left
+            self.root.mkdir(parents=True)
+            for entry in self._source.iterdir():  # a model may import from a folder beside its own
+                (self.root / entry.name).symlink_to(entry)
+        for name in models:
+            folder = self.root / name
+            if name not in self._copied:
+                folder.unlink()
+                _mirror(self._source / name, folder, frozenset())
+                self._copied.add(name)
+            (folder / CONFIG_FILE).unlink(missing_ok=True)
+            if name in configs:
+                (folder / CONFIG_FILE).write_text(configs[name], "utf-8")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)  # which follows no link
+        self._copied.clear()
+
+
+def _mirror(source: Path, target: Path, above: frozenset[Path]) -> None:
+    real = source.resolve()
+    if real in above or any(os.path.exists(source / mark) for mark in _ENVIRONMENT_MARKS):
+        target.symlink_to(real)
+        return
+    target.mkdir()
+    for entry in source.iterdir():
+        if entry.name in _LEFT_OUT:
+            continue
+        if entry.is_dir():
+            _mirror(entry, target / entry.name, above | {real})
+        # ONNX Runtime takes external weights only from where the graph's file, or the link to it, lies.
+        elif entry.is_file() and entry.suffix != ".onnx" and entry.stat().st_size <= _LARGEST_COPY:
+            shutil.copy(entry, target / entry.name)
+        else:
+            (target / entry.name).symlink_to(entry)

@@ -1,0 +1,101 @@
+"""The output folder. Every file in it is whole or absent, whenever the run is killed."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from despina.repository.layout import CONFIG_FILE
+from despina.tools.analyze.records import FORMAT_VERSION, AnalysisError, Results
+
+_START_AGAIN = "start again with --fresh, or name another --output"
+
+
+class Store:
+    def __init__(self, folder: Path, repository: Path) -> None:
+        """Holds the folder's lock until `close`."""
+        self.folder = folder.absolute()
+        self.results = self.folder / "results.json"
+        self.report = self.folder / "report.html"
+        self.configs = self.folder / "configs"
+        self.scratch = self.folder / ".trial"
+        self._check_apart(repository)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise AnalysisError(f"another analysis is using {folder}; wait for it, or name another --output") from None
+        except OSError:  # some network file systems have no locks
+            pass
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def load(self, fresh: bool) -> Results | None:
+        """Files that an analysis has not written are never replaced, not even by a fresh start."""
+        if not os.path.lexists(self.results):
+            if taken := [path for path in (self.report, self.configs, self.scratch) if os.path.lexists(path)]:
+                raise AnalysisError(f"{taken[0]} is in the way; remove it, or name another --output", 2)
+            return None
+        try:
+            document = json.loads(self.results.read_bytes())
+            version, _ = document["version"], document["setting"]
+        except (ValueError, KeyError, TypeError):
+            problem = f"{self.results} does not hold the results of an analysis"
+            raise AnalysisError(f"{problem}; remove it, or name another --output", 2) from None
+        if fresh:
+            return None
+        if version != FORMAT_VERSION:
+            problem = f"{self.results} is in format {version}, and this Despina reads {FORMAT_VERSION}"
+            raise AnalysisError(f"{problem}; {_START_AGAIN}", 2)
+        try:
+            return msgspec.convert(document, Results)
+        except msgspec.ValidationError as error:
+            raise AnalysisError(f"{self.results} is damaged ({error}); {_START_AGAIN}", 2) from None
+
+    def check_unchanged(self, before: Mapping[str, str], now: Mapping[str, str]) -> None:
+        if changed := [key for key in before if before[key] != now.get(key)]:
+            problem = f"the trials in {self.folder} no longer apply, since this has changed: {', '.join(changed)}"
+            raise AnalysisError(f"{problem}; {_START_AGAIN}", 2)
+
+    def save(self, results: Results) -> None:
+        _write(self.results, msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n")
+
+    def withdraw(self) -> None:
+        """An earlier answer must not outlive the trials that it came from."""
+        self.report.unlink(missing_ok=True)
+        for folder in (self.configs, self.scratch):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, configs: Mapping[str, str], report: str) -> dict[str, Path]:
+        paths = {name: self.configs / name / CONFIG_FILE for name in configs}
+        for name, path in paths.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _write(path, configs[name].encode())
+        _write(self.report, report.encode(errors="backslashreplace"))
+        return paths
+
+    def _check_apart(self, repository: Path) -> None:
+        output = self.folder.resolve()
+        # A model's folder may be a link to another place, which is the user's just as much.
+        places = [repository.resolve(), *(entry.resolve() for entry in repository.iterdir() if entry.is_symlink())]
+        if any(output.is_relative_to(place) for place in places):
+            problem = f"the output folder {self.folder} is inside the model repository, which is never written to"
+            raise AnalysisError(f"{problem}; name one elsewhere with --output", 2)
+        if any(place.is_relative_to(ours.resolve()) for place in places for ours in (self.configs, self.scratch)):
+            raise AnalysisError(f"the model repository lies where {self.folder} keeps its configs; name another --output", 2)
+
+
+def _write(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

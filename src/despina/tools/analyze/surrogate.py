@@ -1,0 +1,64 @@
+"""A Gaussian process: what the trials so far say about configs that have not been tried, and how surely.
+
+A figure is taken for the sum of three parts: what the config does, how fast the machine is at that time, and noise.
+So a config is not believed for having run in a lucky minute. How large each part is comes from the data.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+# Standard deviations of a logarithm, so 0.1 is about a tenth.
+_EFFECTS = (0.15, 0.4, 1.0)
+_DRIFTS = (0.02, 0.1, 0.2)
+_NOISES = (0.03, 0.07, 0.15)
+_REACHES = (1.0, 2.0)  # in `Knob.position`
+_DRIFT_SECONDS = 30.0
+
+
+class Surrogate:
+    def __init__(self, places: Array, values: Sequence[float], times: Sequence[float]) -> None:
+        self._places = places
+        self._level = float(np.mean(values))
+        centred = np.array(values) - self._level
+        close_in_time = np.exp(-np.abs(np.subtract.outer(times, times)) / _DRIFT_SECONDS)
+        alike = {reach: _likeness(places, places, reach) for reach in _REACHES}
+        best = -math.inf
+        for effect, drift, noise, reach in itertools.product(_EFFECTS, _DRIFTS, _NOISES, _REACHES):
+            covariance = effect**2 * alike[reach] + drift**2 * close_in_time + noise**2 * np.eye(len(centred))
+            likelihood = -centred @ np.linalg.solve(covariance, centred) - np.linalg.slogdet(covariance)[1]
+            if likelihood > best:
+                best, self._effect, self._reach, chosen = likelihood, effect, reach, covariance
+        self._inverse = np.linalg.inv(chosen)
+        self._weights = self._inverse @ centred
+
+    def predict(self, places: Array) -> tuple[Array, Array]:
+        """The mean and the standard deviation of the config's part."""
+        shared = self._effect**2 * _likeness(places, self._places, self._reach)
+        variance = self._effect**2 - ((shared @ self._inverse) * shared).sum(axis=1)
+        return self._level + shared @ self._weights, np.sqrt(np.maximum(variance, 1e-12))
+
+
+def chance_below(values: Array) -> Array:
+    """For a standard normal variable."""
+    return np.array([0.5 * math.erfc(-value / math.sqrt(2)) for value in values])
+
+
+def expected_gain(leads: Array, deviations: Array) -> Array:
+    """The mean of max(0, X), where X is normal."""
+    scaled = leads / deviations
+    gains: Array = leads * chance_below(scaled) + deviations * np.exp(-(scaled**2) / 2) / math.sqrt(2 * math.pi)
+    return gains
+
+
+def _likeness(some: Array, others: Array, reach: float) -> Array:
+    """Matérn's kernel of order 5/2, which allows for the corners that a bottleneck makes."""
+    squares = (some**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * some @ others.T
+    distance = np.sqrt(5 * np.maximum(squares, 0)) / reach
+    likeness: Array = (1 + distance + distance**2 / 3) * np.exp(-distance)
+    return likeness

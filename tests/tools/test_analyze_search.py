@@ -1,0 +1,260 @@
+"""The search, the ladder and the confirmation, on a simulated server whose best config is known."""
+
+import itertools
+import math
+import random
+import statistics
+
+import pytest
+
+from despina.tools.analyze import fit
+from despina.tools.analyze.conclusion import conclude
+from despina.tools.analyze.ladder import climb, rungs_up_to
+from despina.tools.analyze.plan import Effort, Plan
+from despina.tools.analyze.records import (
+    AnalysisError,
+    Device,
+    Figures,
+    Limits,
+    Measurement,
+    OutOfTime,
+    Results,
+    Trial,
+    TrialFailed,
+)
+from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREADS, build_space
+
+CPUS = 8
+MIB = 1 << 20
+RUNGS = rungs_up_to(256)
+ONNX = {
+    "backend": "onnxruntime",
+    "max_batch_size": 32,
+    "instance_group": [{"kind": "KIND_CPU", "count": 1, "passive": False}],
+}
+
+
+def queueing(values, clients, overhead=0.008, per_row=0.001, scaling=0.6):
+    """Throughput and p99 of a closed loop: batches pay off the overhead, threads scale badly, and CPUs run out."""
+    instances, threads = values[INSTANCES], values[THREADS]
+    rows = max(1, min(values[BATCH], clients / instances))
+    running = min(instances, clients)
+    crowding = max(1, running * threads / CPUS) ** 1.2
+    seconds = (overhead + per_row * rows * (1 + rows / 100)) / threads**scaling * crowding
+    if rows < values[BATCH]:
+        seconds += values[DELAY] / 1e6
+    throughput = min(running * rows, clients) / seconds
+    return throughput, 1300 * clients / throughput
+
+
+def flat(values, clients):
+    return 100.0, 10.0 * clients
+
+
+class Simulation:
+    """Stands in for the lab. Its machine drifts by a fifth, and each figure has noise besides."""
+
+    def __init__(self, surface=queueing, limits=None, seed=0, noise=0.07, models=("m",), breaks=lambda *_: None):
+        self.space = build_space(dict.fromkeys(models, ONNX), [], CPUS, 1)
+        self.results = Results(
+            setting={},
+            repository="models",
+            models=list(models),
+            limits=limits or Limits(),
+            cpus=CPUS,
+            devices=[Device("RAM", 64_000 * MIB)],
+            members={model: [model] for model in models},
+        )
+        self.surface, self.noise, self.breaks = surface, noise, breaks
+        self.random = random.Random(seed)
+        self.phase = self.random.uniform(0, 7)
+        self.now = 0.0
+        self.interrupt_after = math.inf
+
+    def spent(self):
+        return self.now
+
+    def truth(self, changes, load, speed=1.0):
+        models, memory = {}, 0
+        for model, clients in load.items():
+            values = self.space.values(self.space.point(changes), model)
+            throughput, p99 = self.surface(values, clients)
+            models[model] = Figures(clients, throughput * speed, p99 / speed / 1.3, p99 / speed, 100)
+            memory += (100 + 200 * values[INSTANCES] + values[BATCH]) * MIB
+        return Measurement(models, memory)
+
+    def run(self, purpose, changes, drive, until, alone, rival):
+        if len(self.results.trials) >= self.interrupt_after:
+            raise KeyboardInterrupt
+        began, measurements, failure = self.now, [], None
+
+        def measure(load):
+            self.take(1, until)
+            self.breaks(self.space.values(self.space.point(changes), next(iter(load))), load)
+            drift = 0.2 * math.sin(self.now / 15 + self.phase) * bool(self.noise)
+            measurements.append(self.truth(changes, load, math.exp(drift + self.random.gauss(0, self.noise))))
+            return measurements[-1]
+
+        self.take(2, until)
+        try:
+            drive(measure)
+        except TrialFailed as error:
+            failure = error.failure
+        trial = Trial(purpose, changes, measurements, failure, began, self.now - began, 2, {}, alone, rival)
+        self.results.trials.append(trial)
+        return trial
+
+    def take(self, seconds, until):
+        if self.now + seconds > until:
+            raise OutOfTime
+        self.now += seconds
+
+    def analyze(self, seconds=300):
+        Plan(self.results, self, Effort(seconds, 200, 256)).carry_out()
+        return conclude(self.results, self.space)
+
+    def true_best(self, changes):
+        loads = [self.truth(changes, {"m": clients}) for clients in RUNGS]
+        return max((each.throughput for each in loads if self.results.limits.ratio(each) <= 1), default=0)
+
+    def grid_best(self):
+        points = itertools.product(*(knob.values for knob in self.space.knobs))
+        return max(self.true_best(self.space.changes(point)) for point in points)
+
+
+@pytest.mark.parametrize("limits", [Limits(), Limits(p99_ms=15), Limits(ram_bytes=800 * MIB)], ids=str)
+def test_a_few_noisy_trials_come_near_the_best_of_the_full_grid(limits):
+    best, shares = Simulation(limits=limits).grid_best(), []
+    for seed in range(4):
+        simulation = Simulation(limits=limits, seed=seed)
+        conclusion = simulation.analyze()
+        assert conclusion.outcome == "gain"
+        assert simulation.now <= 300
+        assert len(simulation.results.of("search")) < simulation.space.size / 30
+        shares.append(simulation.true_best(conclusion.changes) / best)
+    assert statistics.mean(shares) > 0.9 and min(shares) > 0.8, shares
+
+
+def test_noise_and_drift_alone_are_seldom_taken_for_a_gain():
+    conclusions = [Simulation(flat, seed=seed, noise=0.1).analyze(150) for seed in range(30)]
+    kept = [each for each in conclusions if each.outcome == "no_gain"]
+    assert len(kept) >= 28
+    assert all(each.changes == {} and each.recommended == each.default for each in kept)
+    assert any("no gain held" in each.reason for each in kept)  # so the search was fooled, and the turns were not
+
+
+def test_the_default_and_its_rival_take_turns():
+    simulation = Simulation()
+    simulation.analyze()
+    order = "".join("B" if trial.changes else "A" for trial in simulation.results.of("confirm"))
+    assert order.startswith("BAABBA")
+
+
+def test_a_config_that_fails_is_a_result_and_is_not_tried_further():
+    def breaks(values, load):
+        if values[INSTANCES] > 2:
+            raise TrialFailed("memory", "no more")
+
+    simulation = Simulation(breaks=breaks)
+    conclusion = simulation.analyze()
+    assert 1 <= sum(bool(trial.failure) for trial in simulation.results.trials) <= 5
+    assert conclusion.outcome == "gain" and conclusion.changes["m"].get(INSTANCES, 1) <= 2
+
+
+def test_a_finalist_has_to_survive_full_batches_though_the_latency_limit_keeps_them_away():
+    def breaks(values, load):
+        if values[BATCH] > 8 and load["m"] >= values[BATCH] * values[INSTANCES] and load["m"] > 32:
+            raise TrialFailed("crash", "too many rows")
+
+    for seed in range(3):
+        simulation = Simulation(limits=Limits(p99_ms=9), seed=seed, breaks=breaks)
+        changes = simulation.analyze().changes
+        values = simulation.space.values(simulation.space.point(changes), "m")
+        breaks(values, {"m": 256} if values[BATCH] * values[INSTANCES] > 32 else {"m": 1})
+
+
+def test_a_default_that_breaks_a_limit_gives_way_to_a_slower_config_that_does_not():
+    def wants_delay(values, clients):
+        return (50.0, 5.0) if values[INSTANCES] > 1 else (100.0, 30.0)
+
+    conclusion = Simulation(wants_delay, Limits(p99_ms=10)).analyze()
+    assert conclusion.outcome == "meets_limits"
+    assert conclusion.changes["m"][INSTANCES] > 1 and "breaks a limit" in conclusion.reason
+
+
+def test_limits_that_nothing_meets():
+    conclusion = Simulation(limits=Limits(p99_ms=0.1)).analyze(100)
+    assert (conclusion.outcome, conclusion.recommended) == ("nothing_fits", None)
+    assert "Raise the limit" in conclusion.reason
+
+
+def test_a_short_budget_claims_nothing_and_a_longer_one_goes_on():
+    simulation = Simulation()
+    with pytest.raises(AnalysisError, match="larger --time-budget"):
+        simulation.analyze(3)
+    assert simulation.analyze(25).outcome == "unconfirmed" and simulation.now <= 25
+    before = list(simulation.results.trials)
+    assert simulation.analyze(200).outcome == "gain"
+    assert simulation.results.trials[: len(before)] == before
+
+
+def test_an_analysis_that_is_interrupted_after_every_trial_runs_the_same_trials():
+    whole, broken = Simulation(), Simulation()
+    whole.analyze(120)
+    for count in range(1, len(whole.results.trials)):
+        broken.interrupt_after = count
+        with pytest.raises(KeyboardInterrupt):
+            broken.analyze(120)
+    broken.interrupt_after = math.inf
+    broken.analyze(120)
+    broken.analyze(120)
+    assert broken.results.trials == whole.results.trials
+
+
+def climbed(limits, start, surfaces):
+    seen = []
+
+    def measure(load):
+        figures = {model: surfaces[model](clients) for model, clients in load.items()}
+        seen.append(Measurement({m: Figures(load[m], rate, p99, p99, 1) for m, (rate, p99) in figures.items()}, 0))
+        return seen[-1]
+
+    climb(measure, start, limits, RUNGS, 1, 2)
+    return limits.best(seen).load, len(seen)
+
+
+def saturating_at(clients):
+    return lambda given: (100.0 * min(given, clients), 10.0 * max(1, given / clients))
+
+
+def test_the_load_stops_where_throughput_levels_off():
+    assert climbed(Limits(), {"m": 1}, {"m": saturating_at(8)}) == ({"m": 8}, 5)
+
+
+@pytest.mark.parametrize("start", [1, 16, 256])
+def test_the_load_finds_the_latency_limit_from_either_side(start):
+    load, _ = climbed(Limits(p99_ms=25), {"m": start}, {"m": lambda clients: (clients**0.5, 2.0 * clients)})
+    assert load == {"m": 12}
+
+
+def test_each_of_several_models_gets_its_own_load():
+    surfaces = {"slow": saturating_at(1), "fast": saturating_at(16)}
+    assert climbed(Limits(p99_ms=25), dict.fromkeys(surfaces, 1), surfaces)[0] == {"slow": 2, "fast": 16}
+
+
+def test_several_models_are_tuned_together_and_measured_alone():
+    simulation = Simulation(models=("a", "b"))
+    conclusion = simulation.analyze()
+    assert conclusion.outcome == "gain" and set(conclusion.changes) == {"a", "b"}
+    assert set(fit.alone(simulation.results, conclusion)) == {"a", "b"}
+    (ram,) = fit.fits(simulation.results, conclusion)
+    assert ram.fits and ram.groups == [["a", "b"]]
+
+
+def test_models_that_do_not_fit_together_are_put_in_groups():
+    simulation = Simulation(limits=Limits(ram_bytes=700 * MIB), models=("a", "b", "c"))
+    conclusion = simulation.analyze(150)
+    (ram,) = fit.fits(simulation.results, conclusion)
+    assert conclusion.outcome == "nothing_fits"
+    assert not ram.fits and ram.groups == [["a", "b"], ["c"]]
+    assert "more than 700 MiB" in str(ram)
