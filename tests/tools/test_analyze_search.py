@@ -110,7 +110,7 @@ class Simulation:
         self.now += seconds
 
     def analyze(self, seconds=300):
-        Plan(self.results, self, Effort(seconds, 200, 256)).carry_out()
+        Plan(self.results, self, Effort(seconds, 0, 200, 256)).carry_out()
         return conclude(self.results, self.space)
 
     def true_best(self, changes):

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from despina.tools.analyze import wording
-from despina.tools.analyze.duel import LEAST_ROUNDS, Duel, duels, typical_by_load
+from despina.tools.analyze.duel import LEAST_GAIN, LEAST_ROUNDS, Duel, duels, typical_by_load
 from despina.tools.analyze.records import Changes, Failure, Measurement, Results
 from despina.tools.analyze.search import Search
 from despina.tools.analyze.space import Space
 
 Outcome = Literal["gain", "meets_limits", "no_gain", "unconfirmed", "nothing_fits"]
+
+_MORE_TIME = "Run the command again with a larger --time-budget, and it goes on from here."
 
 
 @dataclass(frozen=True)
@@ -54,14 +56,14 @@ def conclude(results: Results, space: Space) -> Conclusion:
         reason = f"Only the default config was measured. {_MORE_TIME}"
         return Conclusion("unconfirmed", {}, default, kept, None, _unconfirmed(kept), reason)
     closest = max(fought, key=lambda duel: duel.gain.estimate if duel.gain else -1, default=None)
+    if closest and not closest.is_over and closest.gain and closest.gain.estimate >= LEAST_GAIN:
+        reason = f"{_no_gain(closest, space)} {_MORE_TIME}"
+        return Conclusion("unconfirmed", {}, default, kept, closest, _unconfirmed(kept), reason)
     return Conclusion("no_gain", {}, default, kept, closest, "Keep the default config.", _no_gain(closest, space))
 
 
 def _has_failed(results: Results, changes: Changes) -> bool:
     return any(trial.failure for trial in results.trials if trial.changes == changes and not trial.alone)
-
-
-_MORE_TIME = "Run the command again with a larger --time-budget, and it goes on from here."
 
 
 def _unconfirmed(kept: Measurement | None) -> str:

@@ -9,6 +9,7 @@ from despina.tools.analyze.space import RUNGS
 
 _A_RISE = 1.05
 _MOST_STEPS = 14
+_MANY, _SLOW_MS = 8, 500  # a measurement lasts several latencies, so further doubling costs much of the budget
 
 
 def rungs_up_to(most: int) -> list[int]:
@@ -39,7 +40,9 @@ def climb(
         if max(ratios.values()) <= 1:
             level_steps = 0 if measurement.throughput > _A_RISE * best else level_steps + 1
             best = max(best, measurement.throughput)
-            if level_steps >= (1 if min(measurement.load.values()) > saturating else patience):
+            fewest = min(measurement.load.values())
+            is_dear = fewest >= _MANY and measurement.p99_ms > _SLOW_MS
+            if level_steps >= (1 if fewest > saturating or is_dear else patience):
                 return
         for model, ratio in ratios.items():
             # Once the server is full, latency is proportional to the clients: Little's law.

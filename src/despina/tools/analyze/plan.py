@@ -26,8 +26,9 @@ Measure = Callable[[Load], Measurement]
 Drive = Callable[[Measure], object]
 
 _SHARE_TO_CONFIRM = 0.42
+_CLEAR_LEAD = 1.0  # which takes few turns to confirm
 _MOST_RIVALS = 2  # each is one more chance for noise to pass as a gain
-_WINDOWS_IN_A_ROUND, _WINDOWS_IN_A_SWEEP = 4, 9
+_WINDOWS_IN_A_ROUND, _WINDOWS_IN_A_SWEEP = 3, 6
 
 
 class Bench(Protocol):
@@ -43,9 +44,14 @@ class Bench(Protocol):
 
 @dataclass(frozen=True)
 class Effort:
-    seconds: float  # for trials, in this run and those before
+    budget: float  # seconds, for this run and those before
+    to_finish: float  # of those, what has to be left after the last trial
     most_trials: int
     most_clients: int
+
+    @property
+    def seconds(self) -> float:
+        return self.budget - self.to_finish
 
 
 class Plan:
@@ -61,8 +67,8 @@ class Plan:
         except OutOfTime:
             problem = "the time budget ran out before the default config had been measured"
             raise AnalysisError(f"{problem}; run the command again with a larger --time-budget") from None
-        given, before = (self._effort.seconds, self._effort.most_trials), self._results.searched_with
-        if given[0] > before[0] + 1 or given[1] > before[1]:
+        given, before = (self._effort.budget, self._effort.most_trials), self._results.searched_with
+        if given[0] > before[0] or given[1] > before[1]:
             with contextlib.suppress(OutOfTime):
                 self._search()
             self._results.searched_with = given
@@ -81,9 +87,9 @@ class Plan:
     def _search(self) -> None:
         space = self._bench.space
         while len(trials := self._results.of("search")) < self._effort.most_trials:
-            until = self._effort.seconds - self._reserve()
             usual = statistics.median(trial.seconds for trial in trials[1:]) if trials[1:] else self._seconds(1, 3)
             search = Search(space, self._limits, self._results.of("search", "sweep"))
+            until = self._effort.seconds - self._reserve(search.lead())
             if self._bench.spent() + usual > until or (point := search.next()) is None:
                 return
             # The leader's load is the best guess at this one's.
@@ -111,13 +117,11 @@ class Plan:
         if unfinished := [duel.changes for duel in fought if not duel.is_over]:
             return unfinished[0]
         winner = conclude(self._results, space).changes
-        lost = 0
-        for point in Search(space, self._limits, self._results.of("search", "sweep")).finalists():
-            if (changes := space.changes(point)) == winner or not changes or lost == _MOST_RIVALS:
+        for point in Search(space, self._limits, self._results.of("search", "sweep")).finalists()[:_MOST_RIVALS]:
+            if (changes := space.changes(point)) == winner or not changes:
                 return None
             if all(duel.changes != changes for duel in fought):
                 return changes
-            lost += 1
         return None
 
     def _alone(self, model: str, changes: Changes) -> None:
@@ -127,7 +131,13 @@ class Plan:
             self._run("alone", own, self._climbing(own, {model: start}, 2), self._effort.seconds, alone=model)
 
     def _run(
-        self, purpose: Purpose, changes: Changes, drive: Drive, until: float, alone: str = "", rival: Changes | None = None
+        self,
+        purpose: Purpose,
+        changes: Changes,
+        drive: Drive,
+        until: float,
+        alone: str = "",
+        rival: Changes | None = None,
     ) -> Trial:
         return self._bench.run(purpose, changes, drive, until, alone, rival or {})
 
@@ -172,13 +182,15 @@ class Plan:
         trials = [trial for trial in self._results.of("search", "sweep") if trial.changes == changes]
         return self._limits.best(typical_by_load([each for trial in trials for each in trial.measurements])).load
 
-    def _reserve(self) -> float:
+    def _reserve(self, lead: float) -> float:
         """The seconds to keep from the search, so that its answer can be confirmed."""
 
         def for_a_duel(rounds: int) -> float:
             return self._seconds(2 + rounds, _WINDOWS_IN_A_SWEEP + rounds * _WINDOWS_IN_A_ROUND)
 
         share = min(_SHARE_TO_CONFIRM * self._effort.seconds, _MOST_RIVALS * for_a_duel(MOST_ROUNDS))
+        if lead > _CLEAR_LEAD:
+            share = min(share, for_a_duel(MOST_ROUNDS // 2))
         return max(share, for_a_duel(LEAST_ROUNDS)) + len(self._several) * self._seconds(1, 4)
 
     def _seconds(self, starts: int, windows: int) -> float:

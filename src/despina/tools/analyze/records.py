@@ -139,6 +139,7 @@ class Results(Struct, kw_only=True):
     repository: str
     models: list[str]
     limits: Limits
+    rows: int = 1  # of each request
     cpus: int
     devices: list[Device]
     members: dict[str, list[str]] = {}  # for each of `models`: itself, and all that it needs

@@ -45,6 +45,13 @@ class Search:
         """The configs that ran within the limits, the most promising first."""
         return [point for point in self._ranked() if self._is_within_limits(point)]
 
+    def lead(self) -> float:
+        """How much more throughput than the default the first finalist seems to have, where 0.1 is a tenth."""
+        if not (finalists := self.finalists()):
+            return 0.0
+        leader, default = self._outlook([finalists[0], self._space.default])[0]
+        return math.expm1(leader - default)
+
     def next(self) -> Point | None:
         """None when no further trial is worth its time."""
         tried = Counter(self._history)
@@ -170,7 +177,9 @@ class Search:
         yield point
         for size in (8, 1):
             for model in self._weights:
-                point = self._space.moved(point, model, {BATCH: min(size, self._space.values(point, model).get(BATCH, 1))})
+                point = self._space.moved(
+                    point, model, {BATCH: min(size, self._space.values(point, model).get(BATCH, 1))}
+                )
             yield point
 
     def _suspects(self, failed: Point) -> list[tuple[int, int, int]]:

@@ -107,14 +107,18 @@ class TrialServer:
             return TrialFailed("memory", self.monitor.overflow)
         self._read_log()
         if kind == "load":
-            detail = "\n".join(dict.fromkeys(e for e in self._errors if not e.startswith("failed to load all"))) or detail
+            detail = (
+                "\n".join(dict.fromkeys(e for e in self._errors if not e.startswith("failed to load all"))) or detail
+            )
         elif crash := self._crash():
             kind, detail = "crash", crash
         if _OUT_OF_MEMORY.search(detail):
             kind = "memory"
         detail = detail.replace(f"{self._repository}{os.sep}", "")
         half = _LONGEST_DETAIL // 2  # a traceback has its point at the end
-        return TrialFailed(kind, detail if len(detail) <= _LONGEST_DETAIL else f"{detail[:half]}\n...\n{detail[-half:]}")
+        return TrialFailed(
+            kind, detail if len(detail) <= _LONGEST_DETAIL else f"{detail[:half]}\n...\n{detail[-half:]}"
+        )
 
     def kill(self) -> None:
         """With all that it has started. psutil sees to it that a pid which has been used again is spared."""

@@ -74,7 +74,12 @@ class Sources:
         return found
 
     def config_texts(
-        self, names: Iterable[str], changes: Changes, space: Space, served: Mapping[str, Config], rows: Mapping[str, int]
+        self,
+        names: Iterable[str],
+        changes: Changes,
+        space: Space,
+        served: Mapping[str, Config],
+        rows: Mapping[str, int],
     ) -> dict[str, str]:
         """`rows` has those of a request, for the models that get requests from the analysis itself."""
         texts = {}
@@ -82,7 +87,9 @@ class Sources:
             source = self[name]
             if name in changes:
                 values = space.values(space.point(changes), name)
-                after = edits.tuned(source.written, served[name], values, changes[name], _least_rows(name, served, rows))
+                after = edits.tuned(
+                    source.written, served[name], values, changes[name], _least_rows(name, served, rows)
+                )
                 texts[name] = edits.rewrite(source.text or "", source.written, after)
             elif source.text is not None:
                 texts[name] = source.text

@@ -21,7 +21,6 @@ class Stage:
     def arrange(self, models: Collection[str], configs: Mapping[str, str]) -> None:
         """A model that is not in `configs` gets no config."""
         if not self._copied:
-            self.remove()  # what a killed run has left
             self.root.mkdir(parents=True)
             for entry in self._source.iterdir():  # a model may import from a folder beside its own
                 (self.root / entry.name).symlink_to(entry)
@@ -34,10 +33,6 @@ class Stage:
             (folder / CONFIG_FILE).unlink(missing_ok=True)
             if name in configs:
                 (folder / CONFIG_FILE).write_text(configs[name], "utf-8")
-
-    def remove(self) -> None:
-        shutil.rmtree(self.root, ignore_errors=True)  # which follows no link
-        self._copied.clear()
 
 
 def _mirror(source: Path, target: Path, above: frozenset[Path]) -> None:

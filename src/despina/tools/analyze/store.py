@@ -73,13 +73,11 @@ class Store:
         for folder in (self.configs, self.scratch):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def publish(self, configs: Mapping[str, str], report: str) -> dict[str, Path]:
-        paths = {name: self.configs / name / CONFIG_FILE for name in configs}
-        for name, path in paths.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _write(path, configs[name].encode())
+    def publish(self, configs: Mapping[str, str], report: str) -> None:
+        for name, text in configs.items():
+            (self.configs / name).mkdir(parents=True, exist_ok=True)
+            _write(self.configs / name / CONFIG_FILE, text.encode())
         _write(self.report, report.encode(errors="backslashreplace"))
-        return paths
 
     def _check_apart(self, repository: Path) -> None:
         output = self.folder.resolve()
@@ -89,7 +87,9 @@ class Store:
             problem = f"the output folder {self.folder} is inside the model repository, which is never written to"
             raise AnalysisError(f"{problem}; name one elsewhere with --output", 2)
         if any(place.is_relative_to(ours.resolve()) for place in places for ours in (self.configs, self.scratch)):
-            raise AnalysisError(f"the model repository lies where {self.folder} keeps its configs; name another --output", 2)
+            raise AnalysisError(
+                f"the model repository lies where {self.folder} keeps its configs; name another --output", 2
+            )
 
 
 def _write(path: Path, data: bytes) -> None:

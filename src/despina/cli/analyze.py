@@ -1,0 +1,196 @@
+"""`despina analyze`: search for the best configs, on servers that it starts."""
+
+import argparse
+import math
+import re
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from despina.core.errors import listing, quote
+from despina.engine.options import EngineOptions
+from despina.flags import serve_flags
+from despina.flags.kinds import choice, folder, integer, repository
+from despina.tools import perf, terminal
+from despina.tools.analyze.records import AnalysisError, Limits
+
+_DESCRIPTION = """\
+Searches for the batch size, queue delay, instance count, threads and concurrency that give the most throughput
+within your limits. It measures real servers on loopback, and claims a gain only if it holds in turns with the
+default config. The repository is only read. Run the same command again to go on after an interrupt."""
+_EPILOG = """\
+examples:
+  despina analyze models classifier --p99-ms 50
+  despina analyze models encoder --shape input_ids:128 --max-ram 2GiB --time-budget 20m
+  despina analyze models detector reader --input-data reader=pages.json    # both on one server
+
+With several models, put MODEL= before a --shape or an --input-data that is for one of them.
+
+exit status: 0 if a config is recommended, even the default; 1 if none is; 2 for wrong usage; 130 if interrupted"""
+# Those that bear on how a model runs. The analysis sets the ports, the log and the repository itself.
+_SERVE_FLAGS = (
+    "--backend-config",
+    "--backend-directory",
+    "--cpus",
+    "--disable-auto-complete-config",
+    "--gpu-fallback",
+    "--gpu-isolation",
+    "--isolation",
+    "--max-pending-bytes",
+    "--max-queue-seconds",
+    "--rate-limit",
+    "--rate-limit-resource",
+)
+_SECONDS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+_BYTES = {"mib": 2**20, "gib": 2**30, "mi": 2**20, "gi": 2**30, "mb": 10**6, "gb": 10**9}
+
+
+def main(arguments: Sequence[str]) -> int:
+    began = time.monotonic()
+    parser = _make_parser()
+    flags = parser.parse_intermixed_args(arguments)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        return _run(flags, _engine_options(parser, flags.serve_flag), began)
+    except KeyboardInterrupt:
+        return terminal.fail("interrupted; the trials so far are saved, and the same command goes on from there", 130)
+    except AnalysisError as error:
+        return terminal.fail(str(error), error.exit_code)
+    except OSError as error:
+        return terminal.fail(f"cannot use {error.filename or flags.output}: {error.strerror or error}")
+
+
+def _run(flags: argparse.Namespace, engine: EngineOptions, began: float) -> int:
+    try:
+        from despina.tools.analyze import summary
+        from despina.tools.analyze.analysis import Request, analyze
+        from despina.tools.analyze.traffic import Workload
+    except ModuleNotFoundError as error:
+        return terminal.fail(f"analyze needs the package {error.name}; run pip install 'despina[analyze]'")
+    request = Request(
+        repository=flags.repository,
+        models=list(dict.fromkeys(flags.models)),
+        output=flags.output,
+        limits=Limits(flags.p99_ms, flags.max_ram, flags.max_gpu_memory),
+        workload=Workload(perf.Inputs(files=flags.input_data), perf.Sequences(), flags.protocol, flags.window),
+        budget=flags.time_budget,
+        most_trials=flags.max_trials,
+        most_clients=flags.max_concurrency,
+        serve_flags=flags.serve_flag,
+        engine=engine,
+        fresh=flags.fresh,
+    )
+    with terminal.progress() as say:
+        answer = analyze(request, began, say)
+    if flags.json:
+        terminal.print_json(summary.as_json(answer))
+    else:
+        summary.show(answer)
+    return 0 if answer.conclusion.recommended else 1
+
+
+def _interrupt(*_: object) -> None:
+    """Once, so that a second signal cannot cut short the stopping of the server, which takes a second at most."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="despina analyze",
+        usage="%(prog)s REPO MODEL [MODEL ...] [options]",
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("repository", type=_local_repository, metavar="REPO", help="the folder of models")
+    add("models", nargs="+", metavar="MODEL", help="the model that gets the requests; several are measured together")
+    add(
+        "--output",
+        type=folder,
+        default=Path("despina-analysis"),
+        metavar="DIR",
+        help="where the report, the configs and the results go (default: %(default)s)",
+    )
+    add("--fresh", action="store_true", help="drop the trials that the output folder has, and start again")
+    add("--json", action="store_true", help="print the answer as JSON")
+
+    add = parser.add_argument_group("limits that a config has to keep").add_argument
+    add("--p99-ms", type=_milliseconds, metavar="MS", help="the 99th percentile of each model's latency")
+    add("--max-ram", type=_size, metavar="SIZE", help="of the server with all its workers, such as 4GiB")
+    add("--max-gpu-memory", type=_size, metavar="SIZE", help="on each GPU")
+
+    add = parser.add_argument_group("the search").add_argument
+    add(
+        "--time-budget",
+        type=_duration,
+        default="5m",
+        metavar="TIME",
+        help="for all of it, over all runs, such as 90s or 1h (default: %(default)s)",
+    )
+    add("--max-trials", type=integer(1, 500), default=200, metavar="N", help="of the search (default: %(default)s)")
+    add(
+        "--max-concurrency",
+        type=integer(1, 1024),
+        default=256,
+        metavar="N",
+        help="the most clients of a model (default: %(default)s)",
+    )
+    add(
+        "--window",
+        type=_duration,
+        default="1s",
+        metavar="TIME",
+        help="the least time for one measurement (default: %(default)s)",
+    )
+    add("--protocol", type=choice("http", "grpc"), default="http", metavar="NAME", help="http (the default) or grpc")
+    add(
+        "--serve-flag",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="for each trial's server, as in --serve-flag=--gpu-fallback=cpu; repeatable",
+    )
+    add("--input-data", action="append", default=[], type=Path)
+    return parser
+
+
+def _engine_options(parser: argparse.ArgumentParser, given: Sequence[str]) -> EngineOptions:
+    if refused := [flag for flag in given if flag.partition("=")[0] not in _SERVE_FLAGS]:
+        parser.error(
+            f"--serve-flag does not take {listing(refused)}; it takes {', '.join(_SERVE_FLAGS)}, as FLAG=VALUE"
+        )
+    try:
+        return serve_flags.read(["--model-repository=.", *given]).engine.with_visible_gpus()
+    except ValueError as error:
+        parser.error(f"--serve-flag: {error}")
+
+
+def _local_repository(text: str) -> Path:
+    if not isinstance(place := repository(text), Path):
+        raise argparse.ArgumentTypeError("expected a folder; copy the models from the object store first")
+    return place
+
+
+def _quantity(text: str, units: dict[str, int], examples: str) -> float:
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+) ?([a-z]*)", text.strip().lower())
+    if not (match and match[2] in units and 0 < float(match[1]) < 1e9):
+        raise argparse.ArgumentTypeError(f"expected {examples}, got {quote(text)}")
+    return float(match[1]) * units[match[2]]
+
+
+def _duration(text: str) -> float:
+    return _quantity(text, _SECONDS, "a time above 0, such as 90s, 5m or 1h")
+
+
+def _size(text: str) -> int:
+    return math.ceil(_quantity(text, _BYTES, "a size with its unit, such as 512MiB, 4GiB or 4GB"))
+
+
+def _milliseconds(text: str) -> float:
+    return _quantity(text, {"": 1, "ms": 1}, "milliseconds above 0, such as 50")

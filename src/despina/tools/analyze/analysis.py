@@ -1,0 +1,148 @@
+"""One run of the command: take up what is stored, carry out the plan, and write the answer."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import platform
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import despina
+from despina.core.machine import usable_cpus
+from despina.engine.options import EngineOptions
+from despina.tools.analyze import fit, monitor, report
+from despina.tools.analyze.answer import Answer
+from despina.tools.analyze.conclusion import conclude
+from despina.tools.analyze.lab import Equipment, Lab
+from despina.tools.analyze.plan import Effort, Plan
+from despina.tools.analyze.records import AnalysisError, Limits, Results
+from despina.tools.analyze.sources import Sources
+from despina.tools.analyze.staging import Stage
+from despina.tools.analyze.store import Store
+from despina.tools.analyze.traffic import Workload
+
+_TO_FINISH = 3.0  # seconds, to stop the last server and draw the report
+_TIMES_THE_IMPORTS = 1.5  # they show how slow this machine is
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    repository: Path
+    models: list[str]
+    output: Path
+    limits: Limits
+    workload: Workload
+    budget: float
+    most_trials: int
+    most_clients: int
+    serve_flags: Sequence[str]
+    engine: EngineOptions  # what those flags come to
+    fresh: bool = False
+
+
+def analyze(request: Request, began: float, say: Callable[[str], None]) -> Answer:
+    """`began` is when the command did, on the monotonic clock. Raises AnalysisError."""
+    to_finish = _TO_FINISH + _TIMES_THE_IMPORTS * (time.monotonic() - began)
+    repository, gpus = request.repository.absolute(), request.engine.config.gpus
+    if request.limits.gpu_bytes and not gpus:
+        raise AnalysisError("--max-gpu-memory is given, but there is no GPU; leave it out, or see nvidia-smi", 2)
+    sources = Sources(repository, request.engine.config, request.models)
+    with contextlib.closing(Store(request.output, repository)) as store:
+        results = _take_up(request, sources, store, say)
+        stage = Stage(repository, store.scratch / "models")
+        lab = Lab(results, Equipment(sources, stage, store, request.workload, request.serve_flags, gpus), began, say)
+        store.save(results)  # first, since it marks the folder as ours
+        store.withdraw()
+        trials_before, spent_before = len(results.trials), results.spent_seconds
+        try:
+            effort = Effort(request.budget, to_finish, request.most_trials, request.most_clients)
+            Plan(results, lab, effort).carry_out()
+        finally:
+            lab.stop_server()
+            store.withdraw()
+            # To look at the answer again costs none of the budget.
+            results.spent_seconds = lab.spent() if len(results.trials) > trials_before else spent_before
+            store.save(results)
+        store.check_unchanged(results.setting, _setting(request, sources, _all_members(results)))
+        answer = _answer(results, lab, store)
+        store.publish(answer.configs, report.render(answer))
+        return answer
+
+
+def _take_up(request: Request, sources: Sources, store: Store, say: Callable[[str], None]) -> Results:
+    stored = store.load(request.fresh)
+    # Where nothing ran, the cause may have been mended in a way that does not show, as by installing a package.
+    if stored and any(trial.measurements for trial in stored.trials):
+        store.check_unchanged(stored.setting, _setting(request, sources, _all_members(stored)))
+        say(
+            f"going on from the {len(stored.trials)} trials in {store.results}, which took {stored.spent_seconds:.0f} s"
+        )
+        return stored
+    members = {model: sources.needed_by([model]) for model in request.models}
+    return Results(
+        setting=_setting(request, sources, sources.needed_by(request.models)),
+        repository=str(request.repository.absolute()),
+        models=request.models,
+        limits=request.limits,
+        rows=request.workload.inputs.batch_size,
+        cpus=request.engine.cpus or usable_cpus(),
+        devices=monitor.devices(request.engine.config.gpus),
+        members=members,
+    )
+
+
+def _all_members(results: Results) -> list[str]:
+    return list(dict.fromkeys(name for members in results.members.values() for name in members))
+
+
+def _setting(request: Request, sources: Sources, members: Sequence[str]) -> dict[str, str]:
+    """Each key completes "this has changed: "."""
+    workload = request.workload
+    files = [file for model in request.models for file in workload.files(model, request.models)]
+    inputs = dataclasses.replace(workload.inputs, files=(), shapes=dict(sorted(workload.inputs.shapes.items())))
+    gpus = [gpu.name for gpu in request.engine.config.gpus]
+    return {
+        "the models": repr(request.models),
+        "the limits": repr(request.limits),
+        "the input options": _digest(repr((inputs, workload.sequences)).encode()),
+        "the input data": _digest(*(data for file in files for data in _contents(file))),
+        "--protocol": workload.protocol,
+        "--max-concurrency": str(request.most_clients),
+        "--serve-flag": _digest(repr(list(request.serve_flags)).encode()),
+        "the machine": ", ".join([platform.machine(), f"{usable_cpus()} CPUs", *gpus]),
+        "the version of Despina": despina.__version__,
+        **sources.fingerprints(members),
+    }
+
+
+def _contents(path: Path) -> list[bytes]:
+    files = sorted(filter(os.path.isfile, path.iterdir())) if path.is_dir() else [path]
+    if path.exists() and not all(map(os.path.isfile, files)):
+        raise AnalysisError(f"--input-data {path} is read for every trial, so it has to be a file or a folder", 2)
+    try:
+        return [file.read_bytes() for file in files]
+    except OSError as error:
+        raise AnalysisError(f"cannot read --input-data {error.filename}: {error.strerror}", 2) from None
+
+
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+
+
+def _answer(results: Results, lab: Lab, store: Store) -> Answer:
+    space, members = lab.space, _all_members(results)
+    conclusion = conclude(results, space)
+    return Answer(
+        results=results,
+        space=space,
+        conclusion=conclusion,
+        alone=fit.alone(results, conclusion),
+        fits=fit.fits(results, conclusion),
+        originals=lab.configs(members, {}),
+        configs=lab.configs(members, conclusion.changes) if conclusion.recommended else {},
+        configs_folder=store.configs,
+        report_file=store.report,
+        results_file=store.results,
+    )
