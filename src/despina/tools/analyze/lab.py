@@ -198,7 +198,8 @@ class Lab:
         """Whether the failure was only that a model called one of the repository that had not been loaded."""
         sources, results, loaded = self._equipment.sources, self._results, self._members(targets)
         missing = [name for name in _UNKNOWN_MODEL.findall(failure.detail) if name in sources and name not in loaded]
-        for target in targets if missing else ():
+        callers = [target for target in targets if failure.detail.startswith(f"{target} answered")] or targets
+        for target in callers if missing else ():
             results.members[target] = sources.needed_by([*results.members[target], *missing])
             results.setting = sources.fingerprints(results.members[target]) | results.setting
         return bool(missing)

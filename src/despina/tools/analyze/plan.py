@@ -1,13 +1,14 @@
 """The order of the trials, and how the time budget is shared among them. It follows from the results so far."""
 
 import contextlib
+import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from despina.tools.analyze.conclusion import conclude
-from despina.tools.analyze.duel import LEAST_ROUNDS, MOST_ROUNDS, duels, judge, typical_by_load
+from despina.tools.analyze.duel import LEAST_ROUNDS, MOST_ROUNDS, judge, typical_by_load
 from despina.tools.analyze.ladder import climb, one_rung_down, rungs_up_to
 from despina.tools.analyze.records import (
     AnalysisError,
@@ -100,27 +101,27 @@ class Plan:
 
     def _confirm(self) -> None:
         until = self._effort.seconds - len(self._several) * self._seconds(1, 4)
-        for _ in range(_MOST_RIVALS):
-            if (rival := self._next_rival()) is None:
-                return
-            while not (duel := judge(rival, self._results.trials, self._limits)).is_over:
-                if not any(trial.changes == rival for trial in self._results.of("sweep")):
-                    if self._run("sweep", rival, self._sweeping(rival), until).failure:
-                        break
-                    continue
-                changes = rival if duel.is_rivals_turn else {}
+        while rival := self._rival():
+            if any(trial.changes == rival for trial in self._results.of("sweep")):
+                changes = rival if judge(rival, self._results.trials, self._limits).is_rivals_turn else {}
                 self._run("confirm", changes, self._taking_a_turn(changes, rival), until, rival=rival)
+            else:
+                self._run("sweep", rival, self._sweeping(rival), until)
 
-    def _next_rival(self) -> Changes | None:
-        """The most promising config whose case is open, unless one at least as promising has won."""
-        space, fought = self._bench.space, duels(self._results.trials, self._limits)
-        if unfinished := [duel.changes for duel in fought if not duel.is_over]:
-            return unfinished[0]
+    def _rival(self) -> Changes | None:
+        """The config whose case is open, or else the most promising one, unless a better one has won."""
+        space, trials = self._bench.space, self._results.trials
+        swept = [trial.changes for trial in self._results.of("sweep") if not trial.failure]
+        if open_cases := [changes for changes in swept if not judge(changes, trials, self._limits).is_over]:
+            return open_cases[0]
+        since_the_search = itertools.takewhile(lambda trial: trial.purpose != "search", reversed(trials))
+        if sum(trial.purpose == "sweep" and not trial.failure for trial in since_the_search) >= _MOST_RIVALS:
+            return None
         winner = conclude(self._results, space).changes
-        for point in Search(space, self._limits, self._results.of("search", "sweep")).finalists()[:_MOST_RIVALS]:
-            if (changes := space.changes(point)) == winner or not changes:
+        for point in Search(space, self._limits, self._results.of("search", "sweep")).finalists():
+            if (changes := space.changes(point)) in (winner, {}):
                 return None
-            if all(duel.changes != changes for duel in fought):
+            if changes not in swept:
                 return changes
         return None
 

@@ -70,7 +70,7 @@ def turns(answer: Answer, duel: Duel) -> str:
     with _style():
         axes = _axes("turn", _throughput_label(answer))
         for side, (_, label, colour) in zip((duel.default, duel.rival), _highlighted(answer), strict=True):
-            values = [each.throughput for each in side.turns]
+            values = [each.throughput for each in side.turns[: duel.rounds]]
             axes.plot(range(1, len(values) + 1), values, "o-", color=colour, label=label, ms=4)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         return _svg(axes)

@@ -3,6 +3,7 @@
 After a few educated guesses, the next config is the one near the leaders with the highest expected improvement.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -59,10 +60,10 @@ class Search:
             return None
         if not self._ran:
             return next((point for point in self._retreats() if point not in tried), None)
-        suspects = [self._suspects(point) for point in self._failed]
+        suspects = self._suspects()
 
         def is_safe(point: Point) -> bool:
-            return not any(all(sign * (point[i] - value) >= 0 for i, value, sign in each) for each in suspects)
+            return not any(all(sign * (point[i] - value) >= 0 for (i, sign), value in each.items()) for each in suspects)
 
         if guess := next((point for point in self._guesses() if point not in tried and is_safe(point)), None):
             return guess
@@ -182,12 +183,20 @@ class Search:
                 )
             yield point
 
-    def _suspects(self, failed: Point) -> list[tuple[int, int, int]]:
-        """How it differs from the nearest config that ran: knob, value and direction. To go as far is to fail too."""
-        points = [point for point, _ in self._ran]
-        distances = np.abs(self._places(points) - self._places([failed])).sum(axis=1)
-        nearest = points[int(distances.argmin())]
-        return [(i, value, 1 if value > nearest[i] else -1) for i, value in enumerate(failed) if value != nearest[i]]
+    def _suspects(self) -> list[dict[tuple[int, int], int]]:
+        """What made configs fail, as values by knob and direction. To go as far in all of them is to fail too."""
+        points, found = [point for point, _ in self._ran], []
+        for failed in self._failed:
+            nearest = points[int(np.abs(self._places(points) - self._places([failed])).sum(axis=1).argmin())]
+            moves = {(i, 1 if value > nearest[i] else -1): value for i, value in enumerate(failed) if value != nearest[i]}
+            unproven = {(i, sign): value for (i, sign), value in moves.items() if all(sign * (value - point[i]) > 0 for point in points)}
+            found.append((unproven or moves, unproven))
+        # What two failures have in common, and no config that ran has had, is enough by itself.
+        common = [
+            {move: max(one[move], other[move], key=lambda value: move[1] * value) for move in one.keys() & other.keys()}
+            for (_, one), (_, other) in itertools.combinations(found, 2)
+        ]
+        return [each for each in (*(moves for moves, _ in found), *common) if each]
 
     def _candidates(self) -> list[Point]:
         """Within two knobs of the leader, since instances and threads pay only together, and one of the others."""

@@ -40,8 +40,8 @@ class Surrogate:
     def predict(self, places: Array) -> tuple[Array, Array]:
         """The mean and the standard deviation of the config's part."""
         shared = self._effect**2 * _likeness(places, self._places, self._reach)
-        variance = self._effect**2 - ((shared @ self._inverse) * shared).sum(axis=1)
-        return self._level + shared @ self._weights, np.sqrt(np.maximum(variance, 1e-12))
+        variance = self._effect**2 - (_product(shared, self._inverse) * shared).sum(axis=1)
+        return self._level + (shared * self._weights).sum(axis=1), np.sqrt(np.maximum(variance, 1e-12))
 
 
 def chance_below(values: Array) -> Array:
@@ -56,9 +56,15 @@ def expected_gain(leads: Array, deviations: Array) -> Array:
     return gains
 
 
+def _product(left: Array, right: Array) -> Array:
+    """Not by BLAS, whose threads would go on spinning on the CPUs that the next trial needs."""
+    product: Array = np.einsum("ij,jk->ik", left, right)
+    return product
+
+
 def _likeness(some: Array, others: Array, reach: float) -> Array:
     """Matérn's kernel of order 5/2, which allows for the corners that a bottleneck makes."""
-    squares = (some**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * some @ others.T
+    squares = (some**2).sum(axis=1)[:, None] + (others**2).sum(axis=1) - 2 * _product(some, others.T)
     distance = np.sqrt(5 * np.maximum(squares, 0)) / reach
     likeness: Array = (1 + distance + distance**2 / 3) * np.exp(-distance)
     return likeness
