@@ -110,7 +110,11 @@ def test_an_interrupted_run_goes_on_without_repeating_a_trial(analysis):
     for number, stop in analysis.stops.items():
         assert trials[: len(stop.trials)] == stop.trials
         if number != signal.SIGKILL:
-            assert (stop.status, "the same command goes on" in stop.errors, "Traceback" in stop.errors) == (130, True, False)
+            assert (stop.status, "the same command goes on" in stop.errors, "Traceback" in stop.errors) == (
+                130,
+                True,
+                False,
+            )
     searched = [json.dumps(trial["changes"]) for trial in trials if trial["purpose"] == "search"]
     assert len(set(searched)) == len(searched) == 3
 
@@ -165,7 +169,9 @@ def test_models_that_do_not_fit_together_on_a_stand_in_gpu(tmp_path, stand_in_li
     python_model(repository, "b", CONFIG.replace("dims: [-1]", "dims: [1]") + "instance_group { gpus: [0] }")
     environment = os.environ | {"LD_LIBRARY_PATH": str(stand_in_libraries), "CUDA_VISIBLE_DEVICES": "1"}
     flags = ("--shape=a=X:5", "--p99-ms=0.001", "--max-trials=1", "--json", *QUICK)
-    done = despina("analyze", repository, "a", "b", *flags, cwd=tmp_path, env=environment | {"STAND_IN_LOG": os.devnull})
+    done = despina(
+        "analyze", repository, "a", "b", *flags, cwd=tmp_path, env=environment | {"STAND_IN_LOG": os.devnull}
+    )
     answer = json.loads(done.stdout)
     assert (done.returncode, answer["outcome"], answer["configs"]) == (1, "nothing_fits", {})
     assert set(answer["alone"]) == set(answer["default"]["models"]) == {"a", "b"}

@@ -13,7 +13,9 @@ from despina.tools.analyze.sources import Sources
 from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREADS, batch_limit, build_space
 from tests.support.models import python_model, write_model
 
-TENSORS = 'input { name: "X" data_type: TYPE_FP32 dims: [1] }\noutput { name: "X_OUT" data_type: TYPE_FP32 dims: [1] }\n'
+TENSORS = (
+    'input { name: "X" data_type: TYPE_FP32 dims: [1] }\noutput { name: "X_OUT" data_type: TYPE_FP32 dims: [1] }\n'
+)
 FILES = {"onnxruntime": "model.onnx", "pytorch": "model.pt", "openvino": "model.xml", "fil": "xgboost.model"}
 ENSEMBLE = f"""platform: "ensemble" max_batch_size: 16 {TENSORS}
 ensemble_scheduling {{ step {{ model_name: "m" model_version: -1

@@ -74,7 +74,9 @@ def lab_for(folder, models, limits=None, **patience):
     )
     children = psutil.Process().children(recursive=True)
     with contextlib.closing(Store(folder / "out", repository)) as store:
-        equipment = Equipment(sources, Stage(repository, store.scratch / "models"), store, Workload(window=0.05), **patience)
+        equipment = Equipment(
+            sources, Stage(repository, store.scratch / "models"), store, Workload(window=0.05), **patience
+        )
         lab = Lab(results, equipment, time.monotonic(), lambda _: None)
 
         def run(changes, clients=1, seconds=100):
@@ -135,7 +137,9 @@ def test_requests_that_fail_from_the_start_are_blamed_on_the_inputs(tmp_path):
 
 
 def test_a_full_queue_is_a_limit_on_the_clients_and_no_failure(tmp_path):
-    python_model(tmp_path / "models", "m", TENSORS + "dynamic_batching { default_queue_policy { max_queue_size: 1 } }", MOODY)
+    python_model(
+        tmp_path / "models", "m", TENSORS + "dynamic_batching { default_queue_policy { max_queue_size: 1 } }", MOODY
+    )
     with lab_for(tmp_path, ["m"]) as bench:
         trial = bench.run({}, clients=16)
         assert not trial.failure and Limits().ratio(trial.measurements[0]) > 1

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from despina.cli.perf import _input_flags
 from despina.core.errors import listing, quote
 from despina.engine.options import EngineOptions
 from despina.flags import serve_flags
@@ -74,7 +75,7 @@ def _run(flags: argparse.Namespace, engine: EngineOptions, began: float) -> int:
         models=list(dict.fromkeys(flags.models)),
         output=flags.output,
         limits=Limits(flags.p99_ms, flags.max_ram, flags.max_gpu_memory),
-        workload=Workload(perf.Inputs(files=flags.input_data), perf.Sequences(), flags.protocol, flags.window),
+        workload=Workload(_inputs(flags), flags.protocol, flags.window),
         budget=flags.time_budget,
         most_trials=flags.max_trials,
         most_clients=flags.max_concurrency,
@@ -156,8 +157,22 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="FLAG",
         help="for each trial's server, as in --serve-flag=--gpu-fallback=cpu; repeatable",
     )
-    add("--input-data", action="append", default=[], type=Path)
+    _input_flags(parser)
     return parser
+
+
+def _inputs(flags: argparse.Namespace) -> perf.Inputs:
+    files = [Path(each) for each in flags.input_data if each not in ("random", "zero")]
+    return perf.Inputs(
+        flags.batch_size,
+        dict(flags.shape),
+        files,
+        zeros="zero" in flags.input_data,
+        parameters=dict(flags.request_parameter),
+        json_tensors=flags.input_tensor_format == "json",
+        string_length=flags.string_length,
+        string=flags.string_data,
+    )
 
 
 def _engine_options(parser: argparse.ArgumentParser, given: Sequence[str]) -> EngineOptions:

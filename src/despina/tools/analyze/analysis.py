@@ -106,7 +106,7 @@ def _setting(request: Request, sources: Sources, members: Sequence[str]) -> dict
     return {
         "the models": repr(request.models),
         "the limits": repr(request.limits),
-        "the input options": _digest(repr((inputs, workload.sequences)).encode()),
+        "the input options": _digest(repr(inputs).encode()),
         "the input data": _digest(*(data for file in files for data in _contents(file))),
         "--protocol": workload.protocol,
         "--max-concurrency": str(request.most_clients),

@@ -176,7 +176,7 @@ class Lab:
             protocol = "grpc" if config.get("model_transaction_policy", {}).get("decoupled") else workload.protocol
             target = perf.Target(server.addresses[protocol], protocol)
             inputs = workload.inputs_of(model, self._results.models, config)
-            jobs[model] = perf.Job(target, model, inputs=inputs, sequences=workload.sequences)
+            jobs[model] = perf.Job(target, model, inputs=inputs)
         rates: dict[str, float] = {}
         for model, figures in (pair for each in self._measurements() for pair in each.models.items()):
             rates[model] = max(rates.get(model, 0.0), figures.throughput / self._results.rows)

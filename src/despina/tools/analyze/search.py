@@ -63,7 +63,9 @@ class Search:
         suspects = self._suspects()
 
         def is_safe(point: Point) -> bool:
-            return not any(all(sign * (point[i] - value) >= 0 for (i, sign), value in each.items()) for each in suspects)
+            return not any(
+                all(sign * (point[i] - value) >= 0 for (i, sign), value in each.items()) for each in suspects
+            )
 
         if guess := next((point for point in self._guesses() if point not in tried and is_safe(point)), None):
             return guess
@@ -90,8 +92,12 @@ class Search:
     def _places(self, points: Sequence[Point]) -> Array:
         knobs = self._space.knobs
         weights = [max(self._weights[model] for model in knob.models) for knob in knobs]
-        positions = [[knob.position(value) for knob, value in zip(knobs, point, strict=True)] for point in points]
-        return np.array(positions, np.float64).reshape(len(points), len(knobs)) * weights
+        values = np.array(points, np.float64).reshape(len(points), len(knobs))
+        for index, knob in enumerate(knobs):
+            values[:, index] = weights[index] * np.interp(
+                values[:, index], knob.values, list(map(knob.position, knob.values))
+            )
+        return values
 
     def _merit(self, trial: Trial) -> float:
         """A config that is too slow for even one client still says in which direction to look."""
@@ -188,8 +194,14 @@ class Search:
         points, found = [point for point, _ in self._ran], []
         for failed in self._failed:
             nearest = points[int(np.abs(self._places(points) - self._places([failed])).sum(axis=1).argmin())]
-            moves = {(i, 1 if value > nearest[i] else -1): value for i, value in enumerate(failed) if value != nearest[i]}
-            unproven = {(i, sign): value for (i, sign), value in moves.items() if all(sign * (value - point[i]) > 0 for point in points)}
+            moves = {
+                (i, 1 if value > nearest[i] else -1): value for i, value in enumerate(failed) if value != nearest[i]
+            }
+            unproven = {
+                (i, sign): value
+                for (i, sign), value in moves.items()
+                if all(sign * (value - point[i]) > 0 for point in points)
+            }
             found.append((unproven or moves, unproven))
         # What two failures have in common, and no config that ran has had, is enough by itself.
         common = [

@@ -1,5 +1,6 @@
 """Which settings may be varied for a model, and over which values."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -86,11 +87,19 @@ class Space:
 
     def tidy(self, point: Point) -> Point:
         """A delay means nothing where there is no batch to gather."""
-        single = {k.models for k, value in zip(self.knobs, point, strict=True) if k.name == BATCH and value == 1}
-        return tuple(
-            knob.default if knob.name == DELAY and knob.models in single else value
-            for knob, value in zip(self.knobs, point, strict=True)
-        )
+        for batch, delay in self._batches_and_delays:
+            if point[batch] == 1:
+                point = (*point[:delay], self.knobs[delay].default, *point[delay + 1 :])
+        return point
+
+    @functools.cached_property
+    def _batches_and_delays(self) -> list[tuple[int, int]]:
+        places = {(knob.models, knob.name): index for index, knob in enumerate(self.knobs)}
+        return [
+            (places[models, BATCH], index)
+            for (models, name), index in places.items()
+            if name == DELAY and (models, BATCH) in places
+        ]
 
     def neighbours(self, point: Point) -> Iterator[Point]:
         """One knob away. Counts move by two steps at most, since each instance may cost much memory."""

@@ -23,7 +23,6 @@ class Workload:
     """The requests. A shape's name or a file's path that starts with MODEL= is for that model only."""
 
     inputs: perf.Inputs = dataclasses.field(default_factory=perf.Inputs)
-    sequences: perf.Sequences = dataclasses.field(default_factory=perf.Sequences)
     protocol: Literal["http", "grpc"] = "http"
     window: float = 1.0
 
