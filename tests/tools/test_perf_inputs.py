@@ -46,7 +46,7 @@ def test_generated_numbers_are_varied_and_harmless(datatype):
 
     values = as_numbers(datatype, data)
     assert shape == (3, 50) and len(values) == 150 and len(np.unique(values)) > 1
-    assert 0 <= values.min() and values.max() <= (255 if datatype is datatypes.UINT8 else 1)
+    assert values.min() >= 0 and values.max() <= (255 if datatype is datatypes.UINT8 else 1)
 
 
 def test_generated_strings():

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from despina.cli.perf import _input_flags
+from despina.cli.input_flags import add_input_flags, read_inputs
 from despina.core.errors import listing, quote
 from despina.engine.options import EngineOptions
 from despina.flags import serve_flags
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
-        return _run(flags, _engine_options(parser, flags.serve_flag), began)
+        return _run(flags, read_inputs(parser, flags), _engine_options(parser, flags.serve_flag), began)
     except KeyboardInterrupt:
         return terminal.fail("interrupted; the trials so far are saved, and the same command goes on from there", 130)
     except AnalysisError as error:
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         return terminal.fail(f"cannot use {error.filename or flags.output}: {error.strerror or error}")
 
 
-def _run(flags: argparse.Namespace, engine: EngineOptions, began: float) -> int:
+def _run(flags: argparse.Namespace, inputs: perf.Inputs, engine: EngineOptions, began: float) -> int:
     try:
         from despina.tools.analyze import summary
         from despina.tools.analyze.analysis import Request, analyze
@@ -75,7 +75,7 @@ def _run(flags: argparse.Namespace, engine: EngineOptions, began: float) -> int:
         models=list(dict.fromkeys(flags.models)),
         output=flags.output,
         limits=Limits(flags.p99_ms, flags.max_ram, flags.max_gpu_memory),
-        workload=Workload(_inputs(flags), flags.protocol, flags.window),
+        workload=Workload(inputs, flags.protocol, flags.window),
         budget=flags.time_budget,
         most_trials=flags.max_trials,
         most_clients=flags.max_concurrency,
@@ -157,22 +157,8 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="FLAG",
         help="for each trial's server, as in --serve-flag=--gpu-fallback=cpu; repeatable",
     )
-    _input_flags(parser)
+    add_input_flags(parser)
     return parser
-
-
-def _inputs(flags: argparse.Namespace) -> perf.Inputs:
-    files = [Path(each) for each in flags.input_data if each not in ("random", "zero")]
-    return perf.Inputs(
-        flags.batch_size,
-        dict(flags.shape),
-        files,
-        zeros="zero" in flags.input_data,
-        parameters=dict(flags.request_parameter),
-        json_tensors=flags.input_tensor_format == "json",
-        string_length=flags.string_length,
-        string=flags.string_data,
-    )
 
 
 def _engine_options(parser: argparse.ArgumentParser, given: Sequence[str]) -> EngineOptions:

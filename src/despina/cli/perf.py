@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from despina.cli.input_flags import add_input_flags, read_inputs
 from despina.flags.kinds import choice, integer
 from despina.tools import terminal
 from despina.tools.perf import Concurrency, InputError, Inputs, Job, Rate, Sequences, Target, Timing, export, report
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = _parser()
     flags = _parse(parser, arguments)
     try:
-        job = _job(flags)
+        job = _job(flags, read_inputs(parser, flags))
         if flags.csv:
             export.check_writable(flags.csv)
     except InputError as error:
@@ -96,8 +97,6 @@ def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> argpars
         parser.error("name one model, as in: despina perf MODEL --url 127.0.0.1:8000")
     if (flags.rate or flags.concurrency).is_endless and not flags.latency_threshold:
         parser.error("a range that ends in 0 needs --latency-threshold to stop it")
-    if len(flags.input_data) > 1 and {"random", "zero"} & set(flags.input_data):
-        parser.error("--input-data takes either random, zero, or files")
     for name in dict.fromkeys(each.partition("=")[0] for each in arguments):
         if name in _IDLE_SWITCHES + _IDLE_OPTIONS:
             print(f"despina: perf_analyzer's {name} has no effect here", file=sys.stderr)
@@ -110,17 +109,7 @@ def _loads(flags: argparse.Namespace) -> list[Concurrency | Rate]:
     return [Concurrency(int(each)) for each in flags.concurrency.values]
 
 
-def _job(flags: argparse.Namespace) -> Job:
-    inputs = Inputs(
-        batch_size=flags.batch_size,
-        shapes=dict(flags.shape),
-        files=[Path(each) for each in flags.input_data if each not in ("random", "zero")],
-        zeros="zero" in flags.input_data,
-        string_length=flags.string_length,
-        string=flags.string_data,
-        parameters=dict(flags.request_parameter),
-        json_tensors=flags.input_tensor_format == "json",
-    )
+def _job(flags: argparse.Namespace, inputs: Inputs) -> Job:
     return Job(
         _target(flags),
         flags.model or flags.m,
@@ -161,7 +150,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="the model's name")
     parser.add_argument("-x", "--model-version", default="", metavar="N", help="default: the server's choice")
-    for add_flags in (_server_flags, _load_flags, _input_flags, _timing_flags, _output_flags, _other_spellings):
+    for add_flags in (_server_flags, _load_flags, add_input_flags, _timing_flags, _output_flags, _other_spellings):
         add_flags(parser)
     return parser
 
@@ -222,49 +211,6 @@ def _load_flags(parser: argparse.ArgumentParser) -> None:
         default=Sequences.at_once,
         metavar="N",
         help="how many are open at once, at a rate (default: %(default)s)",
-    )
-
-
-def _input_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the inputs").add_argument
-    add("-b", "--batch-size", type=integer(1, 2**20), default=1, metavar="N", help="rows a request (default: 1)")
-    add(
-        "--shape",
-        type=values.shape,
-        action="append",
-        default=[],
-        metavar="NAME:SIZES",
-        help="an input's shape without the batch dimension, such as IMAGE:3,224,224; repeatable",
-    )
-    add(
-        "--input-data",
-        action="append",
-        default=[],
-        metavar="random|zero|PATH",
-        help="a JSON file in perf_analyzer's format, or a folder with a file for each input; repeatable "
-        "(default: random)",
-    )
-    add(
-        "--string-length",
-        type=integer(0),
-        default=Inputs.string_length,
-        metavar="N",
-        help="of random strings (default: %(default)s)",
-    )
-    add("--string-data", metavar="TEXT", help="use this for every string")
-    add(
-        "--request-parameter",
-        type=values.parameter,
-        action="append",
-        default=[],
-        metavar="NAME:VALUE:TYPE",
-        help="such as max_tokens:64:int; repeatable",
-    )
-    add(
-        "--input-tensor-format",
-        type=choice("binary", "json"),
-        metavar="binary|json",
-        help="of inputs and outputs over HTTP (default: binary, if the server has that extension)",
     )
 
 

@@ -10,8 +10,6 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from despina.core.durations import duration as duration
-
 _PIPE_COLUMNS = 10_000  # so that no line is folded for grep
 
 

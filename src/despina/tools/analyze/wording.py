@@ -1,8 +1,8 @@
 """Figures and configs in words, the same in the terminal and in the report."""
 
+from despina.core.durations import duration
 from despina.tools.analyze.records import Changes, Failure, Limits, Load, Measurement
 from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREADS
-from despina.tools.terminal import duration
 
 KNOB_NAMES = {BATCH: "batch size", DELAY: "queue delay", INSTANCES: "instances", THREADS: "threads"}
 FAILURES = {

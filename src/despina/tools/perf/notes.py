@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from despina.core.durations import duration
 from despina.tools.perf.options import Job, Rate, Timing
 from despina.tools.perf.results import Measurement
 from despina.tools.perf.verdict import SATURATED
-from despina.tools.terminal import duration
 
 
 class Note(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 
+from despina.core.durations import duration
 from despina.tools import terminal
 from despina.tools.perf.options import Rate
 from despina.tools.perf.results import Latency, Measurement, ServerTime
@@ -38,7 +39,7 @@ def _table(all_measured: Sequence[Measurement], *headings: str, text_columns: in
 
 
 def _times(latency: Latency | None, *names: str) -> list[str]:
-    return [terminal.duration(getattr(latency, name)) if latency else _NONE for name in names]
+    return [duration(getattr(latency, name)) if latency else _NONE for name in names]
 
 
 def _overview(all_measured: Sequence[Measurement]) -> Table:
@@ -74,7 +75,7 @@ def _breakdown(all_measured: Sequence[Measurement]) -> Table:
     table = _table(all_measured, *headings, text_columns=2)
     for each in all_measured:
         assert each.server
-        outside = terminal.duration(max(0.0, each.latency.mean - each.server.total)) if each.latency else _NONE
+        outside = duration(max(0.0, each.latency.mean - each.server.total)) if each.latency else _NONE
         whole, *steps = _rows(each.server, depth=0)
         table.add_row(f"{each.load.level:g}", *whole, outside)
         for step in steps:
@@ -85,6 +86,6 @@ def _breakdown(all_measured: Sequence[Measurement]) -> Table:
 def _rows(time: ServerTime, depth: int) -> Iterator[list[str]]:
     stages = time.queue, time.compute_input, time.compute_infer, time.compute_output, time.total
     batch = _NONE if time.batch_size is None else f"{time.batch_size:.1f}"
-    yield ["  " * depth + terminal.printable(time.model), batch, *map(terminal.duration, stages)]
+    yield ["  " * depth + terminal.printable(time.model), batch, *map(duration, stages)]
     for step in time.steps:
         yield from _rows(step, depth + 1)

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from despina.core.durations import duration
 from despina.tools.perf.errors import PerfError
 from despina.tools.perf.notes import Note, notes_on
 from despina.tools.perf.options import Concurrency, Job, Rate, Timing
 from despina.tools.perf.results import Measurement, Window
 from despina.tools.perf.session import measure
-from despina.tools.terminal import duration
 
 
 @dataclass
