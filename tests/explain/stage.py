@@ -23,7 +23,8 @@ _CALLER = """
 import asyncio
 
 def calls(request):
-    return [pb_utils.InferenceRequest(model_name=n, requested_output_names=["Y"], inputs=request.inputs()) for n in NAMES]
+    asked = {"requested_output_names": ["Y"], "inputs": request.inputs()}
+    return [pb_utils.InferenceRequest(model_name=name, **asked) for name in NAMES]
 
 class TritonPythonModel:
 """

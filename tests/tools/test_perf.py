@@ -53,7 +53,8 @@ class TritonPythonModel:
                 sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.array([number], np.int32))]))
             sender.send(error, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
-STEP = '{{ model_name: "witness" model_version: -1 input_map {{ key: "X" value: "{}" }} output_map {{ key: "Y" value: "{}" }} }}'
+STEP = """{{ model_name: "witness" model_version: -1
+  input_map {{ key: "X" value: "{}" }} output_map {{ key: "Y" value: "{}" }} }}"""
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,14 @@ FOREST_FILES = {
     "treelite_checkpoint": "checkpoint.tl",
 }
 
+# The config parameter that sizes each backend's thread pool. Of several spellings, the first wins.
+THREAD_PARAMETERS = {
+    ONNX: ("intra_op_thread_count",),
+    PYTORCH: ("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
+    OPENVINO: ("INFERENCE_NUM_THREADS",),
+    FIL: ("cpu_nthread",),
+}
+
 _BUILT_IN = "despina.runtime.backends"
 
 

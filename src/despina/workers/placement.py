@@ -1,7 +1,8 @@
 """Which instances live in which worker, and which GPU each worker sees."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from despina.core.gpus import Gpu
 from despina.core.parameters import GPU_ISOLATION, WORKER_GROUP, parameters_of, switch_in
@@ -20,7 +21,7 @@ class Placement:
     pinned_to: Gpu | None = None  # the only GPU that it sees; None if it sees all that the server does
 
 
-def group_of(config: Config) -> str:
+def group_of(config: Mapping[str, Any]) -> str:
     """The name of the model's worker group; empty if it has none."""
     return parameters_of(config).get(WORKER_GROUP, "").strip()
 

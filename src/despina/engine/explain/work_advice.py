@@ -7,18 +7,12 @@ from despina.core.errors import listing
 from despina.core.parameters import MAX_EXECUTION_SECONDS, WORKER_GROUP, seconds_in
 from despina.engine.explain.case import Advice, Case, parameter
 from despina.engine.explain.window import Calls
-from despina.repository.known_backends import FIL, ONNX, OPENVINO, PYTORCH
+from despina.repository.known_backends import OPENVINO, PYTORCH, THREAD_PARAMETERS
 from despina.workers.placement import group_of
 
 _DOMINANT = 0.6
 _CROWDED = 1.5  # threads that want a core, for each core
 _SATURATED = 0.9
-_THREAD_PARAMETERS = {
-    ONNX: "intra_op_thread_count",
-    PYTORCH: "INTRA_OP_THREAD_COUNT",
-    OPENVINO: "INFERENCE_NUM_THREADS",
-    FIL: "cpu_nthread",
-}
 
 
 def worker_group(case: Case) -> Iterator[Advice]:
@@ -92,10 +86,10 @@ def threads(case: Case) -> Iterator[Advice]:
         lines.append(f"instance_group [{{ count: {count} kind: KIND_CPU }}]")
     if working > _CROWDED * case.instances:
         backend, each = case.config["backend"], max(own_cores // count, 1)
-        if backend in _THREAD_PARAMETERS:
+        if backend in THREAD_PARAMETERS:
             # PyTorch's is for each instance. The others' instances share a pool, in which OpenVINO's do not work.
             size = {PYTORCH: each, OPENVINO: own_cores}.get(backend, own_cores - count + 1)
-            lines.append(parameter(_THREAD_PARAMETERS[backend], size))
+            lines.append(parameter(THREAD_PARAMETERS[backend][0], size))
         else:
             why += f" In model.py, size each instance's thread pools for {each}, as by torch.set_num_threads({each})."
     elif not lines:

@@ -8,8 +8,9 @@ from typing import Any
 from google.protobuf import text_format
 
 from despina.repository.fields import is_repeated
+from despina.repository.known_backends import THREAD_PARAMETERS
 from despina.repository.outline import Token, tokenize
-from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREAD_PARAMETERS, THREADS, Config
+from despina.tools.analyze.space import BATCH, DELAY, INSTANCES, THREADS, Config
 
 _TUNED_FIELDS = ("max_batch_size", "dynamic_batching", "instance_group", "parameters")
 

@@ -30,7 +30,8 @@ def climb(
     """
     at = {model: _rung(rungs, clients) for model, clients in start.items()}
     too_high = dict.fromkeys(at, len(rungs))
-    seen, best, level_steps = [], 0.0, 0
+    seen: list[dict[str, int]] = []
+    best, level_steps = 0.0, 0
     while at not in seen and len(seen) < _MOST_STEPS:
         seen.append(dict(at))
         measurement = measure({model: rungs[index] for model, index in at.items()})

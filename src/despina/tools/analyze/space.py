@@ -8,19 +8,12 @@ from typing import Any
 
 from despina.core.parameters import parameters_of
 from despina.repository.ensembles import step_models
-from despina.repository.known_backends import FIL, LLM, ONNX, OPENVINO, PYTORCH
+from despina.repository.known_backends import LLM, OPENVINO, PYTORCH, THREAD_PARAMETERS
 from despina.tools.analyze.records import Changes
 from despina.workers.placement import group_of
 
 BATCH, DELAY, INSTANCES, THREADS = "batch_size", "queue_delay_us", "instances", "threads"
 
-# The first spelling wins, in the backend too.
-THREAD_PARAMETERS = {
-    ONNX: ("intra_op_thread_count",),
-    PYTORCH: ("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
-    OPENVINO: ("INFERENCE_NUM_THREADS",),
-    FIL: ("cpu_nthread",),
-}
 RUNGS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 Config = Mapping[str, Any]  # as GET /v2/models/NAME/config has it

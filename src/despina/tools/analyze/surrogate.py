@@ -34,7 +34,7 @@ class Surrogate:
             likelihood = -centred @ np.linalg.solve(covariance, centred) - np.linalg.slogdet(covariance)[1]
             if likelihood > best:
                 best, self._effect, self._reach, chosen = likelihood, effect, reach, covariance
-        self._inverse = np.linalg.inv(chosen)
+        self._inverse = np.linalg.inv(chosen).astype(np.float64)
         self._weights = self._inverse @ centred
 
     def predict(self, places: Array) -> tuple[Array, Array]:

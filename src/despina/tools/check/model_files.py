@@ -43,8 +43,8 @@ class FileChecker:
     async def check(self, subject: Subject) -> None:
         if subject.draft is None:
             for version in versions_in(subject.directory.path)[-1:]:  # its code can be read all the same
-                if (file := subject.directory.path / str(version) / RUNTIME).is_file():
-                    self._check_code(subject, version, file)
+                if (code := subject.directory.path / str(version) / RUNTIME).is_file():
+                    self._check_code(subject, version, code)
             return
         self._note_missing_gpu(subject)
         for version in subject.draft.versions:

@@ -59,7 +59,7 @@ async def find_working_size(model: HostedModel) -> int:
     """Runs the model on zeros, with one size after another. Raises the ServingError of the first if none works."""
     signature, failures = model.signature, []
     is_batched = signature.max_batch_size > 0
-    tried = []
+    tried: list[dict[str, list[int]]] = []
     for size in _SIZES:
         shapes = {name: _shape(port, signature, size) for name, port in signature.inputs.items()}
         if shapes in tried or (tried and sum(map(math.prod, shapes.values())) > _MOST_VALUES):
