@@ -1,0 +1,82 @@
+"""This tree against a git revision, in many short turns: for differences that `make bench` cannot tell from drift."""
+
+import argparse
+import dataclasses
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.figures import Figure, Sample
+from bench.process import serving
+from bench.rows import LoadRow, select_rows
+from bench.servers import Server, despina
+
+_CHECKOUT = Path(__file__).parent.parent
+_TURN_S = 0.3
+_PAIRS_PER_START = 4
+
+
+def compare(ours: Server, theirs: Server, rows: Sequence[LoadRow], starts: int) -> list[list[tuple[Sample, Sample]]]:
+    """For each row, pairs of samples. Both servers are up, and one is idle. Each start has its own luck in memory."""
+    pairs: list[list[tuple[Sample, Sample]]] = [[] for _ in rows]
+    for start in range(starts):
+        print(f"Start {start + 1} of {starts}", file=sys.stderr)
+        for row, taken in zip(rows, pairs, strict=True):
+            models = [row.model, *row.callees]
+            with serving(ours, models, row.worker_group) as one, serving(theirs, models, row.worker_group) as other:
+                for turn in range(_PAIRS_PER_START):
+                    order = (one, other) if turn % 2 else (other, one)
+                    samples = {server: row.load.run(server, row.model, _TURN_S) for server in order}
+                    taken.append((samples[one], samples[other]))
+    return pairs
+
+
+def ratio_with_interval(pairs: Sequence[tuple[Sample, Sample]], figure: Figure) -> tuple[float, float, float]:
+    """The median of the pairs' ratios, and the ratios between which the true one lies with 95% confidence."""
+    ratios = sorted(ours[figure] / theirs[figure] for ours, theirs in pairs)
+    outside = max(math.floor(len(ratios) / 2 - 0.98 * math.sqrt(len(ratios))) - 1, 0)
+    return statistics.median(ratios), ratios[outside], ratios[-1 - outside]
+
+
+def _server(name: str, source: Path) -> Server:
+    return dataclasses.replace(despina(), name=name, environment=os.environ | {"PYTHONPATH": str(source)})
+
+
+def _export(revision: str, folder: Path) -> Path:
+    archive = subprocess.run(["git", "-C", _CHECKOUT, "archive", revision, "src"], stdout=subprocess.PIPE)
+    if archive.returncode:
+        raise BenchError(f"git cannot export src at {revision}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.revision", description=__doc__)
+    parser.add_argument("revision", help="such as HEAD~1")
+    parser.add_argument("--only", nargs="+", default=["tiny-32"], metavar="WORDS", help="default: tiny-32")
+    parser.add_argument("--starts", type=int, default=10, help="of both servers, for each row (default: %(default)s)")
+    arguments = parser.parse_args()
+    try:
+        rows = [row for row in select_rows(arguments.only) if isinstance(row, LoadRow)]
+        if not rows or arguments.starts < 1:
+            parser.error("choose rows that put a load on a server, such as tiny or hops, and at least one start")
+        with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
+            theirs = _server(arguments.revision, _export(arguments.revision, Path(folder)))
+            results = compare(_server("this tree", _CHECKOUT / "src"), theirs, rows, arguments.starts)
+    except BenchError as error:
+        sys.exit(f"bench: {error}")
+    print(f"| Work | Figure | This tree / {arguments.revision} | 95% interval |\n| --- | --- | --- | --- |")
+    for row, pairs in zip(rows, results, strict=True):
+        for figure in pairs[0][0]:
+            median, low, high = ratio_with_interval(pairs, figure)
+            print(f"| {row.label} | {figure.value} | {median:.3f} | {low:.3f} to {high:.3f} |")
+
+
+if __name__ == "__main__":
+    main()
