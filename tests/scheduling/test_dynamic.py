@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from despina.scheduling.closings import Closings
 from despina.scheduling.dynamic import DynamicBatcher
 from despina.scheduling.policy import BatchPolicy, Terms
 
@@ -22,7 +23,8 @@ class Queue:
         config = {"max_batch_size": max_batch_size, "dynamic_batching": {"max_queue_delay_microseconds": delay}}
         config["dynamic_batching"].update(batching)
         self.policy = BatchPolicy.from_config(config)
-        self.batcher = DynamicBatcher(self.policy)
+        self.closings = Closings()
+        self.batcher = DynamicBatcher(self.policy, self.closings)
 
     def add(self, name, at=0, rows=1, shape="s", priority=0, timeout=0):
         item = Item(name, self.policy.terms(rows, shape, priority, timeout), at * 1000)
@@ -210,3 +212,25 @@ def test_whatever_happens_each_request_leaves_once_and_each_batch_is_legal(event
             assert now * 1000 < batcher.next_batch_ns() == min(item.arrival_ns for item in waiting) + delay * 1000
         assert batcher.waiting == len(waiting)
     assert waiting == []
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "at", "batch", "reason"),
+    [
+        ("sss", {"max_batch_size": 2}, 0, "01", "full"),
+        ("ss", {"max_batch_size": 2, "delay": 100}, 0, "01", "full"),
+        ("sss", {"preferred_batch_size": [2]}, 0, "01", "preferred_size"),
+        ("ss", {"preferred_batch_size": [2], "delay": 100}, 0, "01", "preferred_size"),
+        ("ss", {"delay": 100}, 100, "01", "delay"),
+        ("ss", {"delay": 100}, 99, "", None),
+        ("sts", {}, 0, "02", "shapes"),
+        ("sts", {"preserve_ordering": True}, 0, "0", "shapes"),
+        ("sss", {}, 0, "012", "none_waiting"),
+    ],
+)
+def test_why_a_batch_closed(shapes, options, at, batch, reason):
+    queue = Queue(**options)
+    for number, shape in enumerate(shapes):
+        queue.add(str(number), shape=shape)
+    assert queue.take(at) == batch
+    assert {why: count for why, count in queue.closings.counts.items() if count} == ({reason: 1} if reason else {})
