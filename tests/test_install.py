@@ -44,7 +44,8 @@ def test_wheel_is_pure_python_typed_and_whole(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert {name.split("/")[0] for name in files} == {"despina", "triton_python_backend_utils"}
     assert {"despina/py.typed", "triton_python_backend_utils/py.typed", "despina/schema/descriptors.binpb"} <= files
-    assert {Path(name).suffix for name in files} == {".py", ".typed", ".proto", ".binpb"}
+    page_and_sdk = {".html", ".css", ".js", ".c", ".h", ".java"}
+    assert {Path(name).suffix for name in files} == {".py", ".typed", ".proto", ".binpb", *page_and_sdk}
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])

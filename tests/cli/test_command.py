@@ -39,7 +39,7 @@ def fails_to_serve(repository, *flags):
 
 def test_help_version_and_an_unknown_command():
     assert run("--version").stdout == f"despina {despina.__version__}\n"
-    assert run("--help").stdout.startswith("usage: despina serve")
+    assert run("--help").stdout.startswith("usage: despina COMMAND")
     assert "--model-repository DIR" in run("serve", "--help").stdout
     unknown = run("srve")
     assert (unknown.returncode, unknown.stderr.splitlines()[0]) == (2, "despina: there is no command 'srve'")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
+from despina import Server
 from tests.explain import stage
 from tests.support.server import request, wait_for
 from tests.support.tools import despina
@@ -110,3 +111,15 @@ def test_access_rules_hold(serve, tmp_path):
             status
         ] * 2
     assert server.post("/ui").status == 405
+
+
+def test_the_recorder_sleeps_between_requests_and_misses_none(tmp_path):
+    stage.sleeper(tmp_path, "m", 0)
+    with Server(model_repository=tmp_path) as server:
+        host = server._host
+        for requests in (1, 2):
+            assert host.engine.recorder.sleeps
+            server.model("m").predict({"X": [[0]]})
+            wait_for(lambda: host.engine.recorder.sleeps, "the recorder to sleep")
+            slices = host.run(host.engine.recorder.slices, host.engine.catalog.find("m", ""))
+            assert [each.sums["requests"] for each in slices] == [1] * requests

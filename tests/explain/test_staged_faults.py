@@ -206,7 +206,7 @@ def test_too_many_threads_for_the_cores(serve, tmp_path):
         def is_measured():
             send(scene.server, "dense", each=1)
             measured = scene.server.get("/v2/explain").json()["models"][0]["measured"]
-            return measured["cpu"] and measured["requests"] >= 10
+            return measured and measured["cpu"] and measured["requests"] >= 10
 
         wait_for(is_measured, "the workers' use of the CPU")
         return scene.explain("dense")

@@ -173,8 +173,14 @@ def server(repository, serve_for_module):
 
 
 def test_the_other_protocols_port_is_named(server, protocol):
-    with pytest.raises(PerfError, match="--protocol"):
+    with pytest.raises(PerfError, match="--protocol" if protocol == "grpc" else "This is the gRPC port"):
         measure(Job(Target(server.http_address if protocol == "grpc" else server.grpc_address, protocol), "echo"))
+
+
+def test_connections_that_the_server_retires_cost_no_request(repository, serve):
+    server = serve(repository, "--grpc-max-connection-age=100")
+    measured = measure(Job(Target(server.grpc_address, "grpc"), "echo", Concurrency(8)), Timing(duration=0.5, warmup=0))
+    assert measured.requests and measured.first_error is None
 
 
 def test_a_closed_port_is_named():

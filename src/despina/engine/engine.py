@@ -84,7 +84,7 @@ class Engine:
         self.shared_memory = SharedMemory(options.allow_client_shm, heap.allocate, self.budget, self.infer)
         self.log_control = LogControl(workers)
         self.tracer = Tracer(options.trace, self.catalog)
-        self._loader.on_serving = self.tracer.model_serves
+        self._loader.on_serving = self._model_serves
         self.serving = self.draining = False
 
     async def start(self) -> None:
@@ -282,6 +282,10 @@ class Engine:
     async def unload_archive(self, context: Context, key: str) -> None:
         self._require_control(context)
         await self.archives.unload(key)
+
+    def _model_serves(self, model: Model) -> None:
+        self.tracer.model_serves(model)
+        self.recorder.begin_afresh(model)
 
     def _forget_routes(self) -> None:
         self._plans.clear()

@@ -133,7 +133,7 @@ class ModelDraft:
                 report.fault(("max_batch_size",), f"{problem}; lower it")
         elif not backend_of(self.config).is_python and needs_completion(config):
             report.fault((), f"the {self.backend} backend cannot tell this model's inputs and outputs; declare them")
-        elif findings.get("config") is not None:
+        elif findings.get("config") is not None and (self._options.auto_complete or config.backend == LLM):
             report.completed_by = HOOK
             apply_hook_config(config, findings["config"], report)
             check_enums(config, report)

@@ -176,6 +176,8 @@ def _unknown_field(name: str, block: Entry, descriptor: Any) -> str:
         return f'{problem}; write each item as {{ key: "NAME" value: {value} }}'
     if _FIELD_ALIASES.get(name) in known:
         return f"{problem}; write {_FIELD_ALIASES[name]}"
+    if close := suggestion(name.lower(), known, _SURELY_MEANT):
+        return f"{problem}; correct the name{close}"
     for field in descriptor.fields:
         if name not in ("type", "kind") and field.message_type and name in field.message_type.fields_by_name:
             return f"{problem}; move it inside {field.name} {{ }}"

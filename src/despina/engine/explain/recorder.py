@@ -31,11 +31,11 @@ class Slice:
 
 @dataclass
 class _History:
-    definition: object  # that the slices are of
     slices: collections.deque[Slice] = field(default_factory=lambda: collections.deque(maxlen=_SLICES))
     totals: Sums = field(default_factory=Sums)  # at the end of the last slice
     cpu: Sums = field(default_factory=Sums)  # since then
     ended: int = 0
+    definition: object = None  # that the slices are of
 
 
 class Recorder:
@@ -57,6 +57,14 @@ class Recorder:
         self.sleeps = False  # so that nothing wakes it
         if self._task:
             self._task.cancel()
+
+    def begin_afresh(self, model: Model) -> None:
+        """A model's statistics go on across a reload, but what was measured before it no longer holds."""
+        history = self._history(model)
+        if history.definition is not None and history.definition is not model.definition:
+            _cut(model, history)
+            history.slices.clear()
+        history.definition = model.definition
 
     def slices(self, model: Model) -> list[Slice]:
         """Up to now, the latest last, and only of its present config."""
@@ -100,15 +108,7 @@ class Recorder:
             await asyncio.sleep(0)
 
     def _history(self, model: Model) -> _History:
-        """A model's statistics go on across a reload, but what was measured before it no longer holds."""
-        history = self._histories.get(model.statistics)
-        if history is None:
-            history = self._histories[model.statistics] = _History(model.definition)
-        elif history.definition is not model.definition:
-            _cut(model, history)
-            history.slices.clear()
-            history.definition = model.definition
-        return history
+        return self._histories.get(model.statistics) or self._histories.setdefault(model.statistics, _History())
 
 
 def _cut(model: Model, history: _History) -> None:

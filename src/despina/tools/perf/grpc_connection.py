@@ -38,10 +38,11 @@ class Message(NamedTuple):
 
 
 class _Stream:
-    __slots__ = ("call", "error", "read", "received", "status", "taken", "unread", "unsent", "window")
+    __slots__ = ("call", "error", "message", "read", "received", "status", "taken", "unread", "unsent", "window")
 
     def __init__(self, message: Message, call: Call, window: int) -> None:
         self.call = call
+        self.message = message
         self.read = message.read
         self.window = window
         self.unsent: bytes | memoryview = message.body
@@ -93,7 +94,9 @@ class GrpcConnection(Connection[Message]):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.pool.connections.discard(self)
-        self._retire(0, self._why_lost)
+        self._retire()
+        for stream_id in list(self._streams):
+            self._end(stream_id, self._why_lost)
         if not self._greeting.done():
             self._greeting.set_exception(ConnectionError(_NOT_GRPC))
 
@@ -203,9 +206,14 @@ class GrpcConnection(Connection[Message]):
             self._write(frame(frames.PING, frames.ACK, 0, payload))
         elif kind == frames.RST_STREAM and stream_id in self._streams:
             self._blocked.pop(stream_id, None)
-            self._end(stream_id, f"the server reset the call, with HTTP/2's error {word}")
+            if word == frames.ErrorCode.REFUSED_STREAM:
+                self._send_again(stream_id)
+            else:
+                self._end(stream_id, f"the server reset the call, with HTTP/2's error {word}")
         elif kind == frames.GOAWAY:
-            self._retire(word, "the server closed the connection before it took the request")
+            self._retire()
+            for untaken in [each for each in self._streams if each > word]:
+                self._send_again(untaken)
 
     def _on_settings(self, payload: bytes) -> None:
         if len(payload) % frames.SETTING.size:
@@ -230,22 +238,28 @@ class GrpcConnection(Connection[Message]):
                 break
             self._send(stream_id, stream, [])
 
-    def _retire(self, last_kept: int, reason: str) -> None:
+    def _retire(self) -> None:
         self._is_retired = True
         self.pool.withdraw(self)
-        for stream_id in [each for each in self._streams if each > last_kept]:
-            self._end(stream_id, reason)
+
+    def _send_again(self, stream_id: int) -> None:
+        """A request that the server says it has not begun, as gRPC's own clients do. Its clock runs on."""
+        stream = self._remove(stream_id, resets=False)
+        self.pool.send(stream.message, stream.call)
 
     def _end(self, stream_id: int, error: str | None, resets: bool = False) -> None:
+        stream = self._remove(stream_id, resets)
+        if not self.pool.is_closed:
+            stream.call.end(stream.error or error)
+
+    def _remove(self, stream_id: int, resets: bool) -> _Stream:
         stream = self._streams.pop(stream_id)
         if self._blocked.pop(stream_id, None) or resets:
             self._write(frame(frames.RST_STREAM, 0, stream_id, WORD.pack(frames.ErrorCode.CANCEL)))
-        if self.pool.is_closed:
-            return
         if self._is_retired:
             if not self._streams:
                 self.transport.close()
-        elif self._is_full and len(self._streams) < self._most_streams:
+        elif self._is_full and len(self._streams) < self._most_streams and not self.pool.is_closed:
             self._is_full = False
             self.pool.offer(self)
-        stream.call.end(stream.error or error)
+        return stream

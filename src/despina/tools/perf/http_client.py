@@ -19,6 +19,7 @@ _ROUTES = {"metadata": "", "config": "/config", "statistics": "/stats"}
 _DISCARD, _KEEP, _EVENTS = range(3)
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _ERROR_EVENT = re.compile(rb'data: ?(\{\s*"error"\s*:.*)', re.DOTALL)
+_STATES_LENGTH = re.compile(rb"\n(content-length|transfer-encoding):", re.IGNORECASE)
 _LONGEST_ERROR = 2000
 
 
@@ -34,11 +35,13 @@ class _Connection(Connection[_Message]):
         self._call: Call | None = None
         self._reading = _DISCARD
         self._status = 0
+        self._head = b""  # with what came in the same read
+        self._has_head = False
         self._body = bytearray()
         self._error: str | None = None
 
     def start(self, message: _Message, call: Call) -> bool:
-        self._call = call
+        self._call, self._head, self._has_head = call, b"", False
         parts, self._reading = message
         self.transport.writelines(parts)
         return False
@@ -48,6 +51,8 @@ class _Connection(Connection[_Message]):
         self._end(reason)
 
     def data_received(self, data: bytes) -> None:
+        if not self._has_head:
+            self._head += data
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError:
@@ -59,11 +64,14 @@ class _Connection(Connection[_Message]):
     def connection_lost(self, error: Exception | None) -> None:
         self.pool.connections.discard(self)
         self.pool.withdraw(self)
+        is_whole = self._has_head and not (error or _STATES_LENGTH.search(self._head.partition(b"\r\n\r\n")[0]))
+        if is_whole and not self.pool.is_closed:  # such a response ends with its connection
+            self.on_message_complete()
         hint = "" if self._status else "; check --protocol, and whether the server wants TLS or a client certificate"
         self._end(f"the server closed the connection{hint}")
 
     def on_headers_complete(self) -> None:
-        self._status = self._parser.get_status_code()
+        self._status, self._has_head = self._parser.get_status_code(), True
 
     def on_body(self, data: bytes) -> None:
         if self._reading or self._status != 200:
@@ -81,7 +89,7 @@ class _Connection(Connection[_Message]):
             call.respond(bytes(self._body))
         self._call = self._error = None
         self._body.clear()
-        if self._parser.should_keep_alive():
+        if self._parser.should_keep_alive() and not self.transport.is_closing():
             self.pool.offer(self)
         else:
             self.transport.close()

@@ -21,7 +21,8 @@ _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_TOP_PAD_", "MALLOC_MMAP_THRESHOL
 
 
 def keep_freed_memory() -> None:
-    is_ours_to_set = not (scope.member().source.in_server or any(name in os.environ for name in _USERS_OWN))
+    in_server = bool(scope.members) and scope.member().source.in_server
+    is_ours_to_set = not (in_server or any(name in os.environ for name in _USERS_OWN))
     if is_ours_to_set and platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         for setting, value in _SETTINGS.items():

@@ -1,6 +1,7 @@
 """What the four kinds of PyTorch model have in common."""
 
 import abc
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from despina.backend import BackendError, InvalidInput
 
 CPU = torch.device("cpu")
+
+_TRACED_FRAME = re.compile(r"^\S.*\(\d+\): \S+$", re.MULTILINE)  # FILE(LINE): FUNCTION
 
 TENSOR, STRINGS = "Tensor", "List[str]"
 
@@ -53,8 +56,8 @@ class Program(abc.ABC):
     def explain(self, error: Exception) -> BackendError:
         """What the client of a failed run is told."""
         text = str(error).strip()
-        if "Traceback of TorchScript" in text:  # the cause follows the last excerpt of source
-            lines = text.rpartition("<--- HERE")[2].splitlines()
+        if "Traceback of TorchScript" in text:  # the cause follows the last excerpt of source, or a trace's frames
+            lines = _TRACED_FRAME.split(text.rpartition("<--- HERE")[2])[-1].splitlines()
             text = " ".join(line for line in lines if line and not line[0].isspace()) or text
         kind = InvalidInput if "index out of range" in text or text.startswith("Guard failed") else BackendError
         return kind(f"in PyTorch: {text or type(error).__name__}")
