@@ -20,9 +20,13 @@ _MOST_REPEATS = 3
 _DEFAULT_EVERY = 8  # trials; the same config at another time shows how the machine drifts
 _SIMPLIFY_EVERY = 3
 _LEADERS = 3
+_MORE_CLIENTS = 2  # times as many as any config so far could serve
+_FIRST_BATCH = 16
 _MOST_CANDIDATES = 4000
 _LEAST_WEIGHT = 0.1
+_DOUBLINGS_A_STEP = 1.5
 _GUESSED_FROM_WEIGHT = 0.6
+_GUESSED_UNTIL = 12  # trials
 
 
 class Search:
@@ -69,9 +73,17 @@ class Search:
 
         if guess := next((point for point in self._guesses() if point not in tried and is_safe(point)), None):
             return guess
+        # One figure is too noisy to lead the search, or to be written off by.
+        if unsure := next((point for point in self.finalists()[:_LEADERS] if tried[point] == 1), None):
+            return unsure
         if len(self._history) % _SIMPLIFY_EVERY == 0 and (plain := self._simplified()) not in tried and is_safe(plain):
             return plain
-        candidates = [point for point in self._candidates() if tried[point] < _MOST_REPEATS and is_safe(point)]
+        clients = _MORE_CLIENTS * self._most_clients()
+        candidates = [
+            point
+            for point in self._candidates()
+            if tried[point] < _MOST_REPEATS and is_safe(point) and self._space.is_felt_by(point, clients)
+        ]
         if not candidates:
             return None
         worth = self._worth(candidates, tried)
@@ -93,11 +105,19 @@ class Search:
         knobs = self._space.knobs
         weights = [max(self._weights[model] for model in knob.models) for knob in knobs]
         values = np.array(points, np.float64).reshape(len(points), len(knobs))
+        # To trade threads for instances changes less than to change either alone.
+        totals = [
+            weights[threads] * np.log2(values[:, instances] * values[:, threads]) / _DOUBLINGS_A_STEP
+            for instances, threads in self._space.instances_and_threads
+        ]
         for index, knob in enumerate(knobs):
             values[:, index] = weights[index] * np.interp(
                 values[:, index], knob.values, list(map(knob.position, knob.values))
             )
-        return values
+        return np.column_stack([values, *totals])
+
+    def _most_clients(self) -> int:
+        return max(sum(self._limits.best(trial.measurements).load.values()) for _, trial in self._ran)
 
     def _merit(self, trial: Trial) -> float:
         """A config that is too slow for even one client still says in which direction to look."""
@@ -156,13 +176,20 @@ class Search:
             now = space.values(space.default, model)
             wide = max(min(space.cpus, 2 * now.get(INSTANCES, 1), 8), 2)
             for wanted in (
-                {BATCH: 16} if now.get(BATCH, 16) < 16 else {},
+                {BATCH: _FIRST_BATCH} if now.get(BATCH, _FIRST_BATCH) < _FIRST_BATCH else {},
                 {INSTANCES: wide, THREADS: space.cpus // wide},
                 {INSTANCES: 1, THREADS: space.cpus},
             ):
                 point = space.moved(leader, model, wanted)
                 if not any(space.moved(each, model, wanted) == each for each in self._history):
                     yield point
+        # The light steps of a pipeline gain too little to show one by one.
+        light = [model for model, weight in self._weights.items() if weight < _GUESSED_FROM_WEIGHT]
+        unbatched = [model for model in light if space.values(space.default, model).get(BATCH) == 1]
+        for point in [point for point in self._leaders()[:2] if len(self._history) < _GUESSED_UNTIL]:
+            for model in unbatched:
+                point = space.moved(point, model, {BATCH: _FIRST_BATCH})
+            yield point
 
     def _simplified(self) -> Point:
         """The leader, without the changes that seem to do nothing for it."""

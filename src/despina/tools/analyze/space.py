@@ -44,6 +44,7 @@ class Space:
     knobs: tuple[Knob, ...]
     cpus: int = 1
     notes: tuple[str, ...] = ()  # what is not varied, and why
+    rows: int = 1  # of a request
 
     @property
     def default(self) -> Point:
@@ -94,6 +95,24 @@ class Space:
             if name == DELAY and (models, BATCH) in places
         ]
 
+    @functools.cached_property
+    def instances_and_threads(self) -> list[tuple[int, int]]:
+        """The positions of both knobs, for each model that has both."""
+        places = {(model, knob.name): index for index, knob in enumerate(self.knobs) for model in knob.models}
+        return [
+            (places[model, INSTANCES], index)
+            for (model, name), index in places.items()
+            if name == THREADS and (model, INSTANCES) in places
+        ]
+
+    def is_felt_by(self, point: Point, clients: int) -> bool:
+        """Whether so many could tell each changed batch size from the default, and from the next smaller one."""
+        most = clients * self.rows
+        return not any(
+            knob.name == BATCH and value != knob.default and (min(value, knob.default) >= most or value >= 2 * most)
+            for knob, value in zip(self.knobs, point, strict=True)
+        )
+
     def neighbours(self, point: Point) -> Iterator[Point]:
         """One knob away. Counts move by two steps at most, since each instance may cost much memory."""
         for index, knob in enumerate(self.knobs):
@@ -127,7 +146,7 @@ def build_space(configs: Mapping[str, Config], idle: Sequence[str], cpus: int, r
         knobs += _instances(members, [configs[member] for member in members], cpus, notes)
     order = list(configs)
     knobs.sort(key=lambda knob: (order.index(knob.models[0]), (BATCH, DELAY, INSTANCES, THREADS).index(knob.name)))
-    return Space(tuple(knob for knob in knobs if len(knob.values) > 1), cpus, tuple(notes))
+    return Space(tuple(knob for knob in knobs if len(knob.values) > 1), cpus, tuple(notes), rows)
 
 
 def batch_limit(config: Config) -> int:
