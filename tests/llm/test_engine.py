@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from despina.backend import BackendError
+from despina.runtime.backends.llm import cpu_weights
 from despina.runtime.backends.llm.engine import Engine
 from despina.runtime.backends.llm.generation import Generation
 from despina.runtime.backends.llm.loading import load
@@ -94,11 +95,23 @@ def test_the_models_generation_config_counts_as_in_generate(kind, generation, tm
     assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 30) for each in PROMPTS]
 
 
-def test_weights_are_laid_out_for_the_cpu_unless_the_model_reads_them_itself(tmp_path):
-    if not torch.backends.mkldnn.is_available():
+@pytest.mark.parametrize("intel", [True, False])
+def test_weights_are_laid_out_for_the_cpu_and_give_the_same_tokens(intel, tmp_path, monkeypatch):
+    if not (intel or torch.backends.mkldnn.is_available()):
         pytest.skip("this PyTorch has no oneDNN")
-    models = [load_tiny(tmp_path / kind, kind).runner._model for kind in ("llama", "mamba")]
-    assert [each.lm_head.weight.is_mkldnn for each in models] == [True, False]
+    monkeypatch.setattr(cpu_weights, "has_intel_cpu", lambda: intel)
+    loaded = load_tiny(tmp_path, "llama", {"eos_token_id": None})
+
+    generations, _ = run(loaded, *((each, Parameters(max_tokens=20)) for each in PROMPTS))
+
+    weight = loaded.runner._model.lm_head.weight
+    assert weight.stride(0) == 1 if intel else weight.is_mkldnn
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 20) for each in PROMPTS]
+
+
+def test_weights_that_the_model_reads_itself_keep_their_layout(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_weights, "has_intel_cpu", lambda: False)
+    assert not load_tiny(tmp_path, "mamba").runner._model.lm_head.weight.is_mkldnn
 
 
 def test_a_models_own_16_bits_still_run_together(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""How many CPUs and how much memory this process may really use."""
+"""Which CPUs, how many of them and how much memory this process may really use."""
 
 import math
 import os
@@ -22,6 +22,10 @@ def usable_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
     ]
     limits = [int(text) for file in files if (text := _read(file).strip()).isdigit()]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def has_intel_cpu(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    return "GenuineIntel" in _read(cpuinfo)
 
 
 def _groups(membership: Path) -> list[Path]:

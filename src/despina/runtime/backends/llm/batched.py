@@ -84,7 +84,10 @@ class _DecoderRunner:
         def attend(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any]) -> torch.Tensor:
             layer, window, scale = next(layers), options.get("sliding_window"), options.get("scaling")
             self.saw_window |= bool(window)
-            pieces = zip(group, *(each.split(counts, 2) for each in (query, key, value)), strict=True)
+            if len(group) == 1:  # splitting and joining would take 3% of a small model's step
+                alone = _causal(query, *_extended(group[0][0], layer, key, value), window, scale)
+                return alone.transpose(1, 2).contiguous()
+            pieces = zip(group, *(each.split_with_sizes(counts, 2) for each in (query, key, value)), strict=True)
             results = [_causal(q, *_extended(each, layer, k, v), window, scale) for (each, _), q, k, v in pieces]
             return torch.cat(results, 2).transpose(1, 2).contiguous()
 

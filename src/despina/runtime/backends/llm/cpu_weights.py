@@ -1,4 +1,4 @@
-"""Lays out a model's weights for oneDNN, as `torch.compile` would, but without needing a compiler.
+"""Lays out a model's weights once for the CPU, as `torch.compile` would, but without needing a compiler.
 
 With the few rows of a step, PyTorch's usual matrix product spends much of its time rearranging the weights anew.
 """
@@ -9,27 +9,38 @@ from typing import Any
 import torch
 
 from despina.core.log import logger
+from despina.core.machine import has_intel_cpu
 from despina.runtime.backends.llm.runner import Runner
 from despina.runtime.backends.llm.trial import Trial
 
 _USUAL_ROWS = 16
 
 
+def _by_columns(layer: torch.nn.Linear) -> None:
+    """MKL then reads the weights in place. On Intel that equals oneDNN for many rows, and takes 0.7 of it for one."""
+    _set_weight(layer, layer.weight.t().contiguous().t())
+
+
+def _for_onednn(layer: torch.nn.Linear) -> None:
+    _set_weight(layer, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS))
+    layer.forward = functools.partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+
+
 def prepack(model: Any, runner: Runner, trial: Trial) -> None:
     """Leaves the model as it was if this PyTorch cannot, or if the model reads a layer's weights by itself."""
     if model.device.type != "cpu" or model.dtype != torch.float32:
         return
+    layout = _by_columns if has_intel_cpu() else _for_onednn
     layers = [module for module in model.modules() if type(module) is torch.nn.Linear]
     try:
         for layer in layers:
-            _set_weight(layer, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS))
-            layer.forward = functools.partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+            layout(layer)
         trial.check(runner)
     except Exception as error:
         logger.debug("the weights keep their usual layout: %r", error)
         for layer in layers:
             vars(layer).pop("forward", None)
-            _set_weight(layer, layer.weight.to_dense())
+            _set_weight(layer, layer.weight.to_dense().contiguous())
 
 
 def _set_weight(layer: torch.nn.Linear, weight: torch.Tensor) -> None:
