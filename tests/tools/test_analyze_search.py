@@ -150,6 +150,20 @@ def test_the_default_and_its_rival_take_turns():
     assert order.startswith("BAABBA")
 
 
+def test_under_a_latency_limit_neither_side_is_denied_the_others_clients():
+    simulation = Simulation(limits=Limits(p99_ms=25))
+    rival = simulation.analyze(150).changes
+    turns = [trial for trial in simulation.results.of("confirm") if trial.rival == rival]
+    most = {bool(trial.changes): max(each.load["m"] for each in trial.measurements) for trial in turns}
+    assert most[False] == most[True]
+
+
+@pytest.mark.parametrize(("batch", "clients", "felt"), [(1, 1, True), (8, 1, False), (8, 6, True), (16, 6, False)])
+def test_a_batch_size_that_the_clients_cannot_fill_is_not_worth_a_trial(batch, clients, felt):
+    space = Simulation().space
+    assert space.is_felt_by(space.moved(space.default, "m", {BATCH: batch}), clients) == felt
+
+
 def test_a_config_that_fails_is_a_result_and_is_not_tried_further():
     def breaks(values, load):
         if values[INSTANCES] > 2:

@@ -165,10 +165,12 @@ class Plan:
 
     def _taking_a_turn(self, changes: Changes, rival: Changes) -> Drive:
         loads = [self._best_load(changes)]
-        if self._limits.p99_ms:  # the load that just met the limit may have done so by luck
+        others = self._best_load({} if changes else rival)
+        if self._limits.p99_ms:  # a load may have met the limit, or missed it, by luck
             loads.append(one_rung_down(loads[0], self._rungs))
+            loads += [others] * (sum(others.values()) > sum(loads[0].values()))
         elif not changes:  # so that no gain comes from the number of clients alone
-            loads.append(self._best_load(rival))
+            loads.append(others)
         # A duel that is taken up again keeps its loads, or its turns could not be compared.
         for trial in self._results.of("confirm"):
             if (trial.changes, trial.rival) == (changes, rival):
