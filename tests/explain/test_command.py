@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -47,6 +49,22 @@ def test_exit_codes(server):
     assert despina("explain", "patient", url, "--fail-on-advice").returncode == 3
     result = despina("explain", "idle", url, "--fail-on-advice")
     assert (result.returncode, "Send it traffic" in result.stdout) == (0, True)
+    assert "no model is loaded" in despina("explain", "broken", url).stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
+def test_output_that_is_full_closed_or_only_ascii(server):
+    command = [sys.executable, "-m", "despina", "explain", "--url", server.http_address, "--json"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full, open(writer, "w") as closed:
+        ended = [subprocess.run(command, stdout=out, stderr=subprocess.PIPE, text=True) for out in (full, closed)]
+    assert [(each.returncode, each.stderr) for each in ended] == [
+        (1, "despina: cannot write the output: No space left on device\n"),
+        (1, ""),
+    ]
+    plain = despina(*command[3:-1], env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert plain.returncode == 0 and " us " in plain.stdout
 
 
 def test_a_wrong_model_or_address(server):
@@ -62,14 +80,14 @@ def test_a_wrong_model_or_address(server):
         ("", f"grpc://{server.grpc_address}", "expected HOST:PORT"),
     ):
         result = despina("explain", model, "--url", url, "--json")
-        assert (result.returncode, result.stdout) == (1, "") and words in result.stderr
+        assert result.returncode == 1 and words in result.stderr and words in json.loads(result.stdout)["error"]
 
 
 def test_failures_and_restarts_are_counted(server):
     assert server.infer("fragile", ("X", "FP32", [1, 1], [0]), id="crash").status == 500
     wait_for(lambda: server.get("/v2/models/fragile/explain").json()["models"][0]["restarts"] == 1)
     printed = despina("explain", "fragile", "--url", server.http_address).stdout
-    assert "All 1 requests failed" in printed and "restarted 1 times" in printed
+    assert "Every request failed" in printed and "restarted 1 time;" in printed and "No advice yet" in printed
 
 
 def test_a_slow_sender_shows_as_receiving(server):

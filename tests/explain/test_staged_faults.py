@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from google.protobuf import text_format
@@ -95,6 +96,99 @@ def test_an_overloaded_model_without_batching(scene):
     assert model["measured"]["batch_size"] > 2
 
 
+@pytest.mark.parametrize(
+    ("name", "config", "kind"),
+    [
+        ("refusing", 'parameters { key: "max_queue_seconds" value { string_value: "0.02" } }', "batching"),
+        ("bounded", "dynamic_batching { default_queue_policy { max_queue_size: 1 } }", "instances"),
+    ],
+)
+def test_a_model_that_keeps_its_queue_short_by_refusing(scene, name, config, kind):
+    stage.sleeper(scene.repository, name, 0.05, config)
+    scene.load(name)
+    statuses = []
+
+    def client(_):
+        while statuses.count(200) < 20:
+            statuses.append(scene.server.infer(name, ("X", "FP32", [1, 1], [0])).status)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(client, range(4)))
+    found = {each["kind"].replace("capacity", "instances"): each["why"] for each in scene.explain(name)[1]}
+    assert "of the requests were refused for overload" in found[kind]
+
+
+def test_several_instance_groups_grow_together(scene):
+    stage.sleeper(scene.repository, "grouped", 0.05, "instance_group [{ kind: KIND_CPU }, { kind: KIND_CPU }]")
+    scene.load("grouped")
+    send(scene.server, "grouped", clients=16, each=3)
+    (more,) = [each for each in scene.explain("grouped")[1] if each["kind"] == "instances"]
+    counts = [group.count for group in text_format.Parse(more["config"][0]["lines"], ModelConfig()).instance_group]
+    assert len(counts) == 2 and more["title"] == f"Run {sum(counts)} instances, not 2"
+
+
+def test_failed_batches_keep_an_instance_busy_too(scene):
+    folder = stage.sleeper(scene.repository, "failing", 0.05)
+    code = folder / "1/model.py"
+    code.write_text(
+        code.read_text().replace("        return [", "        assert not requests[0].request_id()\n        return [")
+    )
+    scene.load("failing")
+    for id in ("", *["wrong"] * 10, ""):
+        scene.server.infer("failing", ("X", "FP32", [1, 1], [0]), id=id)
+    measured = scene.explain("failing")[0]["measured"]
+    assert measured["failures"] == 10 and measured["busy_share"] > 0.4  # the successes alone make a sixth
+
+
+def test_a_batch_that_does_not_end(scene, tmp_path):
+    folder, hold = stage.sleeper(scene.repository, "stuck", 0), tmp_path / "hold"
+    code = folder / "1/model.py"
+    code.write_text(code.read_text().replace("time.sleep(0)", f"while os.path.exists('{hold}'): time.sleep(0.01)"))
+    scene.load("stuck")
+    send(scene.server, "stuck")
+    hold.touch()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(send, scene.server, "stuck", clients=3, each=1)
+            wait_for(lambda: scene.explain("stuck")[1], "advice")
+            model, advice = scene.explain("stuck")
+            printed = despina("explain", "--url", scene.server.http_address).stdout
+        finally:
+            hold.unlink()
+    assert kinds(advice) == ["stuck"] and f"--pid {model['instances'][0]['pid']}" in advice[0]["why"]
+    assert "A batch has been running for" in printed and "with 2 requests waiting" in printed
+    assert "stuck" not in kinds(scene.explain("stuck")[1])
+
+
+def step(scene, model, id, **flags):
+    reply = scene.server.infer(model, ("X", "FP32", [1, 1], [0]), parameters={"sequence_id": id, **flags})
+    assert reply.status == 200, reply.body
+
+
+@pytest.mark.parametrize("strategy", ["oldest { max_candidate_sequences: 8", "direct { minimum_slot_utilization: 1"])
+def test_a_sequence_batchers_delay(scene, strategy):
+    name = strategy.split()[0]
+    stage.sleeper(
+        scene.repository, name, 0, f"sequence_batching {{ {strategy} max_queue_delay_microseconds: 40000 }} }}"
+    )
+    scene.load(name)
+    for id in range(1, 13):
+        step(scene, name, id, sequence_start=True, sequence_end=True)
+    model, advice = scene.explain(name)
+    assert (model["batching"], kinds(advice)) == ("sequence", ["delay"])
+    assert advice[0]["config"][0]["lines"] == f"sequence_batching {{ {name} {{ max_queue_delay_microseconds: 0 }} }}"
+
+
+def test_sequences_that_wait_for_a_slot(scene):
+    config = "sequence_batching { max_sequence_idle_microseconds: 50000 oldest { max_candidate_sequences: 1 } }"
+    stage.sleeper(scene.repository, "narrow", 0, config)
+    scene.load("narrow")
+    for id in range(1, 13):  # each waits until the one before has expired
+        step(scene, "narrow", id, sequence_start=True)
+    _, advice = scene.explain("narrow")
+    assert kinds(advice) == ["slots"] and "max_candidate_sequences: 4" in advice[0]["config"][0]["lines"]
+
+
 def test_full_batches(scene):
     stage.sleeper(scene.repository, "full", 0.05, "dynamic_batching {}")
     scene.load("full")
@@ -154,6 +248,8 @@ def test_a_bls_model_that_waits_for_slow_calls(scene):
     model, advice = scene.explain("parallel")
     assert model["measured"]["calls_overlap"] and shares(model)["slow"] > 0.5
     assert "serial_calls" not in kinds(advice)
+    (calls,) = [part for part in model["measured"]["time"] if "model" in part]
+    assert calls["seconds_each"] > 0.03 and calls["seconds_each"] > calls["seconds"] / calls["count"]
 
 
 def test_a_bls_model_whose_calls_are_mostly_travel(scene):
@@ -170,6 +266,18 @@ def test_a_bls_model_whose_calls_are_mostly_travel(scene):
     model, advice = scene.explain("chatty")
     assert (model["worker_group"], {"worker_group", "serial_calls"} & set(kinds(advice))) == ("chatty", set())
     assert [part["count"] for part in model["measured"]["time"] if part["part"] == "call"] == [100]
+
+
+def test_no_worker_group_is_advised_where_it_cannot_help(scene):
+    environment = f'parameters {{ key: "EXECUTION_ENV_PATH" value {{ string_value: "{sys.prefix}" }} }}'
+    stage.sleeper(scene.repository, "near", 0)
+    stage.sleeper(scene.repository, "apart", 0, environment)
+    stage.caller(scene.repository, "awaiting", ["near"], at_once=True)
+    stage.caller(scene.repository, "reaching", ["apart"] * 100)
+    scene.load("near", "apart", "awaiting", "reaching")
+    for name in ("awaiting", "reaching"):
+        send(scene.server, name)
+        assert "worker_group" not in kinds(scene.explain(name)[1])
 
 
 def test_an_ensembles_steps_and_their_advice(scene):

@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         report = fetch_report(flags.url, flags.model, headers, flags.ca_file)
     except NoReport as error:
-        return terminal.fail(str(error))
+        return terminal.fail(str(error), as_json=flags.json)
     except KeyboardInterrupt:
         return 130
     if flags.json:

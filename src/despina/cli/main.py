@@ -1,5 +1,6 @@
 """The `despina` command."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from collections.abc import Sequence
 import despina
 from despina.core.errors import quote
 
-_COMMANDS = ("serve", "check", "init", "explain", "perf", "analyze", "sagemaker", "sdk")
+_TOOLS = ("check", "init", "explain", "perf", "analyze")
+_COMMANDS = ("serve", *_TOOLS, "sagemaker", "sdk")
 _USAGE = """\
 usage: despina COMMAND [arguments]
 
@@ -39,6 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         given.insert(0, "serve")
     if given and given[0] in _COMMANDS:
         # Each command pays only for its own imports.
-        return int(importlib.import_module(f"despina.cli.{given[0]}").main(given[1:]))
+        command = functools.partial(importlib.import_module(f"despina.cli.{given[0]}").main, given[1:])
+        if given[0] not in _TOOLS:
+            return int(command())
+        from despina.tools import terminal
+
+        return terminal.run_command(command)
     print(f"despina: there is no command {quote(given[0])}\n\n{_USAGE}" if given else _USAGE, file=sys.stderr)
     return 2

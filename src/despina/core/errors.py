@@ -60,6 +60,10 @@ def quote(value: object) -> str:
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listing(names: Iterable[object]) -> str:
     """Names for a message: 'a', 'b', 'c'."""
     quoted = [quote(name) for name in names]

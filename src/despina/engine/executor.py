@@ -92,6 +92,10 @@ class Executor:
         self._streams = Streams(setup.model_name, setup.outputs, setup.statistics)
         self._on_response = self._receive_response  # bound once
 
+    def oldest_run(self) -> Run | None:
+        """Of those that an instance is working on."""
+        return next((run for run in self.runs if run.answer is None and run.first_serial), None)
+
     def run(self, instance: Instance, requests: list[Request], now_ns: int, crowded: bool = False) -> None:
         """`instance` must not be running a batch. No request ends before this returns."""
         run = Run(instance, requests, now_ns, crowded)
@@ -207,6 +211,7 @@ class Executor:
         if isinstance(parts, ServingError):
             for request in run.requests:
                 self._fail_in_run(run, request, parts, Failure.BACKEND)
+            self._statistics.timings.occupied_ns += monotonic_ns() - run.sent_ns
             return
         outputs = self._outputs
         rows = position = 0
@@ -249,6 +254,8 @@ class Executor:
         if rows:
             stages_ns = TIMES.unpack(parts[-1])
             self._statistics.count_batch(rows, arrivals_ns, run.sent_ns, monotonic_ns(), stages_ns, run.back_ns)
+        else:
+            self._statistics.timings.occupied_ns += run.back_ns - run.sent_ns
 
     def _count_late(
         self, request: Request, sent_ns: int, stages_ns: tuple[int, ...], error: ServingError | None

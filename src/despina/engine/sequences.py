@@ -90,7 +90,9 @@ class SequenceDispatcher(Dispatcher):
         self._policy = policy
         self._tensors = tensors
         self._has_state = bool(tensors.initial.specs)
-        self._batcher: SequenceBatcher[Instance, _Step] = SequenceBatcher(policy, self._prepare)
+        self._batcher: SequenceBatcher[Instance, _Step] = SequenceBatcher(
+            policy, self._prepare, setup.statistics.timings.closings
+        )
         self._occupied: collections.Counter[Instance] = collections.Counter()  # with a batch, or with the hook
         self._invented_ids = itertools.count(1)
 

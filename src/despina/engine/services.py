@@ -157,22 +157,25 @@ class ModelServices:
         """Those within a worker group, which the engine never saw; and how long callers waited for the others."""
         direct, through_engine = payload
         for name, version, rows, caller, count, total_ns, infer_ns in direct:
-            self._count_waits(worker, caller, name, count, total_ns, direct=count)
+            self._count_waits(worker, caller, name, count, total_ns, blocking=count, direct=count)
             if model := self._model(worker, name, version):
                 if rows > 0:
                     model.statistics.count_direct(rows, count, total_ns, infer_ns)
                 for _ in range(0 if rows > 0 else count):
                     model.statistics.count_failure(Failure.BACKEND if rows == FAILED else Failure.OTHER, 0)
-        for caller, name, count, total_ns in through_engine:
-            self._count_waits(worker, caller, name, count, total_ns, direct=0)
+        for caller, name, count, total_ns, blocking in through_engine:
+            self._count_waits(worker, caller, name, count, total_ns, blocking, direct=0)
 
-    def _count_waits(self, worker: Worker, caller: int, callee: str, count: int, total_ns: int, direct: int) -> None:
+    def _count_waits(
+        self, worker: Worker, caller: int, callee: str, count: int, total_ns: int, blocking: int, direct: int
+    ) -> None:
         owner = worker.owners.get(caller)
         if owner and (model := self._model(worker, owner.source.name, owner.source.version)):
             times = model.timings.calls_to(callee[:_LONGEST_NAME])
             times[0] += count
             times[1] += total_ns
             times[2] += direct
+            times[3] += blocking
 
     def _model(self, worker: Worker, name: str, version: int) -> Model | None:
         entry = self._catalog.entry(name, _namespace(worker))

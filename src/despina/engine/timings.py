@@ -34,7 +34,8 @@ class Timings:
         self.first_arrival_ns = 0  # of the requests counted since this was last set to 0
         self.latencies = np.zeros(_BINS, np.int64)  # how many fell in each bin
         self.closings = Closings()
-        self.calls: dict[str, list[int]] = {}  # by callee: how many, their time, and how many stayed in the worker
+        # By callee: how many, their time, how many stayed in the worker, and how many were a plain `exec`.
+        self.calls: dict[str, list[int]] = {}
 
     def add_requests(self, ends_ns: Values, durations_ns: Values) -> None:
         bins = np.minimum(np.log(np.maximum(durations_ns, 1)) / _LOG_STEP, _BINS - 1).astype(np.intp)
@@ -49,7 +50,7 @@ class Timings:
         """For the caller to add to."""
         if callee not in self.calls and len(self.calls) >= _MOST_CALLEES:
             callee = "(others)"
-        return self.calls.setdefault(callee, [0, 0, 0])
+        return self.calls.setdefault(callee, [0, 0, 0, 0])
 
     def _arrived(self, arrival_ns: int) -> None:
         self.first_arrival_ns = min(self.first_arrival_ns or arrival_ns, arrival_ns)

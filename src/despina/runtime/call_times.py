@@ -12,20 +12,22 @@ class CallTimes:
     """Used from any thread."""
 
     def __init__(self) -> None:
-        self.ended: collections.deque[tuple[int, str, int]] = collections.deque()  # caller's instance, callee, time
+        # The caller's instance, the callee, whether the caller's thread waited, and for how long.
+        self.ended: collections.deque[tuple[int, str, bool, int]] = collections.deque()
         self._due_ns = 0
 
     def is_due(self) -> bool:
         return monotonic_ns() >= self._due_ns
 
     def take(self) -> list[Any]:
-        """For each caller and callee: how many calls, and their time."""
+        """For each caller and callee: how many calls, their time, and how many blocked."""
         self._due_ns = monotonic_ns() + _REPORT_EVERY_NS
         sums: dict[tuple[int, str], list[int]] = {}
         with contextlib.suppress(IndexError):
             while True:
-                caller, callee, duration_ns = self.ended.popleft()
-                totals = sums.get((caller, callee)) or sums.setdefault((caller, callee), [0, 0])
+                caller, callee, blocks, duration_ns = self.ended.popleft()
+                totals = sums.get((caller, callee)) or sums.setdefault((caller, callee), [0, 0, 0])
                 totals[0] += 1
                 totals[1] += duration_ns
+                totals[2] += blocks
         return [[*key, *totals] for key, totals in sums.items()]

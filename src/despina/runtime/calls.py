@@ -109,7 +109,7 @@ class ServerLink:
         for _, number in stack:
             waiters += _pack_number(number)
         call = Call(self, next(self._numbers))
-        call.timed = member.number, callee[0], began_ns
+        call.timed = member.number, callee[0], blocks, began_ns
         if stack:
             if (runner := scope.running.runner) and (batch := runner.batch):
                 serials = range(batch.first_serial, batch.first_serial + len(batch.requests))
@@ -142,9 +142,9 @@ class ServerLink:
         """That should go with a batch's results."""
         return bool(self.direct.uncounted or (self.call_times.ended and self.call_times.is_due()))
 
-    def count_wait(self, caller: int, callee: str, began_ns: int) -> None:
+    def count_wait(self, caller: int, callee: str, blocks: bool, began_ns: int) -> None:
         times, runner = self.call_times, scope.running.runner
-        times.ended.append((caller, callee, monotonic_ns() - began_ns))
+        times.ended.append((caller, callee, blocks, monotonic_ns() - began_ns))
         if len(times.ended) > _MOST_UNCOUNTED or (not (runner and runner.batch) and times.is_due()):
             self.channel.send_soon(*self.counts_frame())
 
@@ -195,7 +195,7 @@ class Call:
         self._read = 0
         self.number = number
         self.ended = False
-        self.timed: tuple[int, str, int] | None = None  # its caller's instance, its callee, and when it began
+        self.timed: tuple[int, str, bool, int] | None = None  # the arguments of `count_wait`
         self.answers: Answers = collections.deque()
         link.channel.answers[number] = self.answers
 

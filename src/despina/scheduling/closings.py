@@ -1,4 +1,4 @@
-"""Why the dynamic batcher's batches were no larger."""
+"""Why a model's batches were no larger."""
 
 from collections.abc import Hashable
 
@@ -11,8 +11,9 @@ NONE_WAITING = "none_waiting"
 
 
 class Closings:
-    __slots__ = ("counts", "shapes")
+    __slots__ = ("counts", "shapes", "slotless")
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys((FULL, PREFERRED_SIZE, DELAY, SHAPES, NONE_WAITING), 0)
         self.shapes: tuple[Hashable, ...] = ()  # the keys of the latest requests that could not share a batch
+        self.slotless = 0  # requests whose sequence had no slot when they came

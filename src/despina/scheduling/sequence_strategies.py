@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
+from despina.scheduling.closings import DELAY, Closings
 from despina.scheduling.dynamic import DynamicBatcher, Waiting
 from despina.scheduling.sequence_policy import SequencePolicy
 
@@ -27,7 +28,8 @@ class Strategy(Protocol[T]):
 class Direct(Generic[T]):
     """A sequence's slot is its row in every batch, so that the model can keep state by row."""
 
-    def __init__(self, policy: SequencePolicy) -> None:
+    def __init__(self, policy: SequencePolicy, closings: Closings) -> None:
+        self._closings = closings
         self._least_ready = policy.least_utilization * policy.slots * (1 - 1e-6)  # the share had only 32 bits
         self._delay_ns = policy.max_delay_ns
         self._slots: dict[T, int] = {}  # in the order of their offers, so that no shape starves
@@ -50,6 +52,7 @@ class Direct(Generic[T]):
             if now_ns < due_ns:
                 self._due_ns = due_ns
                 return ()
+            self._closings.counts[DELAY] += bool(self._delay_ns)
         for item in ready.values():
             del self._slots[item]
         return [ready.get(slot) for slot in range(max(ready) + 1)]

@@ -1,7 +1,11 @@
 """How the tools write: results to standard output, progress to standard error, and nothing but text into a pipe."""
 
+import codecs
 import contextlib
+import errno
+import io
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -11,6 +15,30 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 _PIPE_COLUMNS = 10_000  # so that no line is folded for grep
+_IN_ASCII = {"µ": "u", "·": "/", "█": "#"}
+
+
+def run_command(command: Callable[[], int]) -> int:
+    """With no traceback if standard output is closed, full, or takes only ASCII."""
+    codecs.register_error("despina", _spell_in_ascii)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="despina")
+    try:
+        code = command()
+        sys.stdout.flush()
+        return code
+    except OSError as error:
+        if error.filename or error.errno not in (errno.EPIPE, errno.ENOSPC):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again as it exits
+        return 1 if error.errno == errno.EPIPE else fail(f"cannot write the output: {error.strerror}")
+
+
+def _spell_in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end]
+    return "".join(_IN_ASCII.get(each, ascii(each)[1:-1]) for each in text), error.end
 
 
 def console(stderr: bool = False) -> Console:
@@ -38,7 +66,9 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def fail(message: str, code: int = 1) -> int:
+def fail(message: str, code: int = 1, as_json: bool = False) -> int:
+    if as_json:
+        print_json({"version": 1, "error": message})
     print(f"despina: {printable(message)}", file=sys.stderr)
     return code
 

@@ -7,12 +7,16 @@ FEWEST_REQUESTS = 10
 _LEAST_SHARE = 0.15  # of a request's time
 _LEAST_SECONDS = 0.0002
 
-_RULES = (
+_QUEUE_RULES = (
     queue_advice.batching,
     queue_advice.shapes,
     queue_advice.delay,
     queue_advice.batch_size,
     queue_advice.instances,
+    queue_advice.slots,
+)
+_WORK_RULES = (
+    work_advice.stuck,
     work_advice.worker_group,
     work_advice.serial_calls,
     work_advice.threads,
@@ -26,7 +30,9 @@ def advise(case: Case) -> list[Advice]:
     if case.window.requests < FEWEST_REQUESTS:
         return []
     least = max(_LEAST_SHARE * case.window.latency, _LEAST_SECONDS)
-    found = [advice for rule in _RULES for advice in rule(case) if advice.at_stake >= least]
+    # Where requests are refused, more is at stake than the time of the others.
+    found = [each for rule in _QUEUE_RULES for each in rule(case) if each.at_stake >= least or case.refused_share]
+    found += [each for rule in _WORK_RULES for each in rule(case) if each.at_stake >= least]
     if any(advice.kind == "threads" for advice in found):  # the cores only seem to be taken
         found = [advice for advice in found if advice.kind not in ("instances", "capacity")]
     return sorted(found, key=lambda advice: -advice.at_stake)

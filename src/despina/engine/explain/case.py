@@ -9,6 +9,10 @@ from despina.engine.explain.window import Window
 
 # With steady random arrivals, requests wait this long when their instances are three quarters busy.
 _LONG_QUEUE = 1.5
+_MANY_REFUSED = 0.05
+_OVERDUE = 10  # times the p99
+_LONG_BATCH_SECONDS = 2.0
+BUSY = 0.6
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Case:
     window: Window
     shapes: Sequence[Hashable]  # the batcher's keys of requests that could not share a batch
     callee: Callable[[str], "Case | None"]
+    waiting: int  # requests, now
+    running: float  # for how long the oldest batch has been, or 0
+    running_pid: int | None
 
     @property
     def batching(self) -> dict[str, Any] | None:
@@ -31,8 +38,15 @@ class Case:
         return found if self.config["max_batch_size"] else None
 
     @property
+    def sequence_strategy(self) -> str:
+        if "sequence_batching" not in self.config:
+            return ""
+        return "oldest" if "oldest" in self.config["sequence_batching"] else "direct"
+
+    @property
     def delay(self) -> float:
-        return float((self.batching or {}).get("max_queue_delay_microseconds", 0)) / 1e6
+        block = self.batching or self.config.get("sequence_batching", {}).get(self.sequence_strategy, {})
+        return float(block.get("max_queue_delay_microseconds", 0)) / 1e6
 
     @property
     def is_ensemble(self) -> bool:
@@ -47,9 +61,22 @@ class Case:
         return min(self.window.busy_instances / self.instances, 1.0) if self.instances else 0.0
 
     @property
+    def refused_share(self) -> float:
+        """Of the requests, for want of instances. 0 unless that is many."""
+        refusals = self.window.sums["refusals"]
+        share = refusals / (refusals + self.window.requests) if refusals else 0.0
+        return share if share >= _MANY_REFUSED and self.busy_share >= BUSY else 0.0
+
+    @property
+    def has_overdue_batch(self) -> bool:
+        return self.running > max(_LONG_BATCH_SECONDS, _OVERDUE * self.window.percentile(0.99))
+
+    @property
     def backlog(self) -> float:
-        """Of a request's time in the queue, what was spent behind others. 0 unless that is long."""
+        """Of a request's time in the queue, what was spent behind others. 0 unless the model cannot keep up."""
         waited = self.window.queue - self.delay
+        if self.refused_share:  # which is what keeps the queue short
+            return max(waited, 1e-6)
         return waited if waited > _LONG_QUEUE * self.window.service and self.instances else 0.0
 
 
@@ -60,6 +87,14 @@ class Advice:
     why: str  # what was measured
     at_stake: float  # of a request's seconds, the most that it could save
     config: Sequence[tuple[str, str]] = ()  # a model, and lines for its config.pbtxt
+
+
+def instance_groups(groups: Sequence[dict[str, Any]]) -> str:
+    def fields(group: dict[str, Any]) -> str:
+        gpus = f" gpus: {group['gpus']}" if group["gpus"] else ""
+        return f"{{ count: {group['count']} kind: {group['kind']}{gpus}{' passive: true' * group['passive']} }}"
+
+    return f"instance_group [{', '.join(map(fields, groups))}]"
 
 
 def parameter(key: str, value: object) -> str:

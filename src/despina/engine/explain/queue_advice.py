@@ -3,11 +3,14 @@
 import ast
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from despina.core.durations import duration
+from despina.core.errors import counted
 from despina.core.parameters import MAX_QUEUE_SECONDS
-from despina.engine.explain.case import Advice, Case, parameter, text
+from despina.engine.explain.case import BUSY, Advice, Case, instance_groups, parameter, text
 from despina.scheduling.closings import DELAY, FULL, PREFERRED_SIZE, SHAPES
+from despina.scheduling.sequence_policy import SequencePolicy
 
 _MOST = 0.5  # of the batches
 _NEARLY_ALL = 0.8
@@ -22,7 +25,8 @@ def batching(case: Case) -> Iterator[Advice]:
     waiting = _waiting(case)
     size = _power_of_two(min(max(waiting, 2), _LARGEST_FIRST_BATCH) * max(window.rows_a_batch, 1))
     lines = [f"max_batch_size: {size}"] * (limit < 2 * window.rows_a_batch) + ["dynamic_batching { }"]
-    why = f"{_backlog(case)} They run one at a time, though about {waiting:.0f} wait for each instance."
+    why = f"{_backlog(case)} They run one at a time"
+    why += "." if case.refused_share else f", though about {waiting:.0f} wait for each instance."
     if case.is_python:
         why += " It helps if `execute` computes its requests together."
     if not limit and all(port["dims"][:1] == [-1] for port in (*case.config["input"], *case.config["output"])):
@@ -63,14 +67,16 @@ def delay(case: Case) -> Iterator[Advice]:
     why += f", and held {window.requests_a_batch:.1f} requests on average. "
     why += f"The instances were busy {case.busy_share:.0%} of the time. With no delay, batches still form under load."
     title = "Remove the queue delay: it " + ("gathers no batch" if is_in_vain else "keeps idle instances waiting")
-    lines = "dynamic_batching { max_queue_delay_microseconds: 0 }"
+    lines = "{ max_queue_delay_microseconds: 0 }"
+    strategy = case.sequence_strategy
+    lines = f"sequence_batching {{ {strategy} {lines} }}" if strategy else f"dynamic_batching {lines}"
     yield Advice("delay", title, why, min(window.queue, case.delay), [(case.name, lines)])
 
 
 def shapes(case: Case) -> Iterator[Advice]:
     window = case.window
     share = window.closed_by.get(SHAPES, 0)
-    if share < _MOST or not (case.backlog or case.delay):
+    if share < _MOST or case.batching is None or not (case.backlog or case.delay):
         return
     seen = [dict(ast.literal_eval(str(key))) for key in case.shapes]
     varied = {
@@ -105,9 +111,9 @@ def instances(case: Case) -> Iterator[Advice]:
     """Or, where there is no room for them, more machines."""
     window = case.window
     callees = filter(None, (case.callee(each.model) for each in window.calls if each.share > 0.25))
-    if not case.backlog or case.busy_share < 0.6 or any(callee.backlog for callee in callees):
+    if not case.backlog or case.busy_share < BUSY or any(callee.backlog for callee in callees):
         return  # they wait for something else: a rate limit, their own sequence, or another model
-    growth = min(1 + case.backlog / window.service, _MOST_GROWTH)
+    growth = min(_waiting(case), _MOST_GROWTH)
     why = f"{_backlog(case)} The instances were busy {case.busy_share:.0%} of the time"
     if case.is_on_gpu:
         growth, why = 2, f"{why}. It helps if they leave the GPU idle in between, and each takes its memory."
@@ -118,26 +124,56 @@ def instances(case: Case) -> Iterator[Advice]:
         spare = case.cores - window.cpu("demand") - window.loop_share
         growth = min(growth, 1 + max(spare, 0) / max(own, 1e-3))
         why += f", and used {window.cpu('ran'):.1f} of the {case.cores} cores."
-    # All groups grow alike, so only the first one's lines are given.
-    group = case.config["instance_group"][0]
-    count = math.floor(group["count"] * growth + 0.25)
-    if count > group["count"]:
-        gpus = f" gpus: {group['gpus']}" if group["gpus"] else ""
-        lines = f"instance_group [{{ count: {count} kind: {group['kind']}{gpus} }}]"
-        at_stake = case.backlog * (1 - group["count"] / count)
-        yield Advice("instances", f"Run {count} instances, not {group['count']}", why, at_stake, [(case.name, lines)])
+    groups = case.config["instance_group"]
+    grown = _grown(groups, growth)
+    if (after := _count(grown)) > (before := _count(groups)):
+        title, at_stake = f"Run {after} instances, not {before}", case.backlog * (1 - before / after)
+        yield Advice("instances", title, why, at_stake, [(case.name, instance_groups(grown))])
+        return
+    why += " The rest are taken, so more instances would not help."
+    config = []
+    if not case.refused_share:
+        why += " Meanwhile, a limit refuses what would wait long."
+        config = [(case.name, parameter(MAX_QUEUE_SECONDS, f"{max(case.delay + 4 * window.service, 0.1):.2g}"))]
+    yield Advice("capacity", "Add cores or replicas", why, case.backlog / 3, config)
+
+
+def slots(case: Case) -> Iterator[Advice]:
+    slotless, rows = case.window.sums["slotless"], case.config["max_batch_size"]
+    if not (slotless and case.backlog) or case.busy_share >= BUSY:
+        return
+    each = SequencePolicy.from_config(case.config).slots
+    why = (
+        f"{counted(slotless, 'request')} found no free slot for their sequence, while the instances were busy "
+        f"{case.busy_share:.0%} of the time. Each instance holds {counted(each, 'sequence')}, and one keeps its slot "
+        "until a request ends it or max_sequence_idle_microseconds have passed."
+    )
+    if case.sequence_strategy == "oldest":
+        lines = f"sequence_batching {{ oldest {{ max_candidate_sequences: {_MOST_GROWTH * each} }} }}"
+    elif rows:
+        lines = f"max_batch_size: {_MOST_GROWTH * each}"
     else:
-        why += " The rest are taken, so more instances would not help. Meanwhile, a limit refuses what would wait long."
-        lines = parameter(MAX_QUEUE_SECONDS, f"{max(case.delay + 4 * window.service, 0.1):.2g}")
-        yield Advice("capacity", "Add cores or replicas", why, case.backlog / 3, [(case.name, lines)])
+        lines = instance_groups(_grown(case.config["instance_group"], 2))
+    yield Advice("slots", "Make room for more sequences", why, case.backlog, [(case.name, lines)])
+
+
+def _grown(groups: list[dict[str, Any]], factor: float) -> list[dict[str, Any]]:
+    return [each if each["passive"] else each | {"count": math.floor(each["count"] * factor + 0.25)} for each in groups]
+
+
+def _count(groups: list[dict[str, Any]]) -> int:
+    return sum(each["count"] * max(len(each["gpus"]), 1) for each in groups if not each["passive"])
 
 
 def _waiting(case: Case) -> float:
-    return case.backlog / case.window.service + 1
+    """For each instance, with the one that runs and those that were turned away."""
+    return max(case.backlog / case.window.service + 1, 2 * bool(case.refused_share)) / (1 - case.refused_share)
 
 
 def _backlog(case: Case) -> str:
-    return f"A request waits {duration(case.backlog)} for an instance, and runs for {duration(case.window.service)}."
+    refused = f"{case.refused_share:.0%} of the requests were refused for overload. " * bool(case.refused_share)
+    waits, runs = duration(case.backlog), duration(case.window.service)
+    return f"{refused}A request waits {waits} for an instance, and runs for {runs}."
 
 
 def _power_of_two(least: float) -> int:

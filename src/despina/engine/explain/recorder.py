@@ -145,12 +145,14 @@ def _totals(statistics: Statistics) -> Sums:
             "sending_ns": timings.sending_ns,
             "late_sending_ns": timings.late_sending_ns,
             "occupied_ns": timings.occupied_ns,
+            "slotless": timings.closings.slotless,
         }
     )
     for reason, count in timings.closings.counts.items():
         sums["closed", reason] = count
     for callee, times in timings.calls.items():
-        sums["calls", callee], sums["call_ns", callee], sums["direct_calls", callee] = times
+        for family, total in zip(("calls", "call_ns", "direct_calls", "blocking_calls"), times, strict=True):
+            sums[family, callee] = total
     for number in np.flatnonzero(timings.latencies).tolist():
         sums["latency", number] = int(timings.latencies[number])
     return sums

@@ -7,8 +7,9 @@ from time import monotonic_ns
 from typing import Any
 
 from despina.core.durations import duration
-from despina.core.errors import ServingError
+from despina.core.errors import ServingError, counted
 from despina.engine.catalog import Catalog, Entry
+from despina.engine.executor import Executor
 from despina.engine.explain.advice import FEWEST_REQUESTS, advise
 from despina.engine.explain.case import Advice, Case
 from despina.engine.explain.recorder import Recorder, Slice
@@ -76,6 +77,7 @@ class _Cases:
         if model not in self._cases:
             config = model.definition.config
             self.slices[model] = slices = self._recorder.slices(model)
+            run = model.dispatcher.oldest_run() if isinstance(model.dispatcher, Executor) else None
             self._cases[model] = Case(
                 name=model.name,
                 config=config,
@@ -86,6 +88,9 @@ class _Cases:
                 window=Window(latest_activity(slices), model.decoupled),
                 shapes=model.timings.closings.shapes,
                 callee=functools.partial(self._callee, model),
+                waiting=model.dispatcher.waiting,
+                running=(monotonic_ns() - run.sent_ns) / 1e9 if run else 0.0,
+                running_pid=run.instance.worker.pid if run else None,
             )
         return self._cases[model]
 
@@ -109,12 +114,13 @@ def _describe(model: Model, case: Case, slices: list[Slice]) -> dict[str, Any]:
     described = {
         "backend": "ensemble" if case.is_ensemble else config["backend"],
         "max_batch_size": config["max_batch_size"],
+        "batching": "sequence" if case.sequence_strategy else None if case.batching is None else "dynamic",
         "worker_group": group_of(config) or None,
         "instances": [*map(_instance, model.instances)],
         "steps": [*_steps(config)],
         "restarts": model.statistics.restarts,
-        "now": _now([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, model.dispatcher.waiting),
-        "summary": _summary(case),
+        "now": _now([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, case),
+        "summary": _overdue(case) + _summary(case),
         "measured": None,
     }
     if slices:
@@ -122,6 +128,7 @@ def _describe(model: Model, case: Case, slices: list[Slice]) -> dict[str, Any]:
             "seconds": window.span,
             "ended_seconds_ago": (now_ns - slices[-1].end_ns) / 1e9,
             "requests": window.requests,
+            "enough_for_advice": window.requests >= FEWEST_REQUESTS,
             "failures": window.sums["failures"],
             "refusals": window.sums["refusals"],
             "cache_hits": window.sums["cache_hits"],
@@ -130,7 +137,7 @@ def _describe(model: Model, case: Case, slices: list[Slice]) -> dict[str, Any]:
             "time": [*_parts(case)],
             "calls_overlap": window.call_share > 1.1,
             "batch_size": window.rows_a_batch,
-            "batches_closed_by": window.closed_by if case.batching is not None else {},
+            "batches_closed_by": window.closed_by if described["batching"] else {},
             "busy_share": case.busy_share if case.instances else None,
             "cpu": _cpu(window),
         }
@@ -151,7 +158,7 @@ def _steps(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"model": step["model_name"], "after": after}
 
 
-def _now(slices: list[Slice], now_ns: int, waiting: int) -> dict[str, Any]:
+def _now(slices: list[Slice], now_ns: int, case: Case) -> dict[str, Any]:
     window = Window(slices)
     seconds = max((now_ns - slices[0].start_ns) / 1e9, _NOW_NS / 1e9) if slices else 1.0
     return {
@@ -159,7 +166,8 @@ def _now(slices: list[Slice], now_ns: int, waiting: int) -> dict[str, Any]:
         "failures_per_second": window.sums["failures"] / seconds,
         "latency_seconds": window.latency if window.requests else None,
         "batch_size": window.rows_a_batch if window.batches else None,
-        "waiting": waiting,
+        "waiting": case.waiting,
+        "running_seconds": case.running or None,
     }
 
 
@@ -178,7 +186,8 @@ def _parts(case: Case) -> Iterator[dict[str, Any]]:
     order = [step["model"] for step in _steps(case.config)]
     for calls in sorted(window.calls, key=lambda each: order.index(each.model) if each.model in order else 0):
         part = "step" if case.is_ensemble else "call"
-        yield {"part": part, "seconds": window.seconds_in(calls), "model": calls.model, "count": calls.count}
+        about = {"model": calls.model, "count": calls.count, "seconds_each": calls.seconds}
+        yield {"part": part, "seconds": window.seconds_in(calls), **about}
     if case.is_ensemble:  # its own time goes to writing its response
         yield {"part": "sending", "seconds": window.sending + window.copies + max(own, 0.0)}
     else:
@@ -186,11 +195,18 @@ def _parts(case: Case) -> Iterator[dict[str, Any]]:
         yield {"part": "sending", "seconds": window.sending}
 
 
+def _overdue(case: Case) -> str:
+    """The figures are of requests that have ended, so they would hide this."""
+    if not case.has_overdue_batch:
+        return ""
+    return f"A batch has been running for {duration(case.running)}, with {counted(case.waiting, 'request')} waiting. "
+
+
 def _summary(case: Case) -> str:
     window = case.window
     if not window.requests:
         failures = window.sums["failures"]
-        return f"All {failures} requests failed." if failures else "It has answered no request since it was loaded."
+        return "Every request failed." if failures else "It has answered no request since it was loaded."
     largest = max(_parts(case), key=lambda part: part["seconds"])
     place = _PLACES.get(largest["part"]) or f"to {'the step' if case.is_ensemble else 'calls to'} {largest['model']}"
     summary = (

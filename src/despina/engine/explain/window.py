@@ -35,6 +35,7 @@ class Calls:
     seconds: float  # of one call
     share: float  # of the caller's compute time. Calls that overlap add up to more than 1.
     is_direct: bool  # most stayed within the worker
+    is_blocking: bool  # most were a plain `exec`, which alone can stay there
 
 
 class Window:
@@ -127,6 +128,7 @@ class Window:
                 sums["call_ns", name] / count / 1e9,
                 _ratio(sums["call_ns", name], computed_ns),
                 2 * sums["direct_calls", name] > count,
+                2 * sums["blocking_calls", name] > count,
             )
             for name, count in self.family("calls").items()
             if self.requests

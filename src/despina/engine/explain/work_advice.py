@@ -1,10 +1,11 @@
 """Advice on the time that requests spend outside the queue."""
 
+import math
 from collections.abc import Iterator
 
 from despina.core.durations import duration
 from despina.core.errors import listing
-from despina.core.parameters import MAX_EXECUTION_SECONDS, WORKER_GROUP, seconds_in
+from despina.core.parameters import EXECUTION_ENV_PATH, MAX_EXECUTION_SECONDS, WORKER_GROUP, parameters_of, seconds_in
 from despina.engine.explain.case import Advice, Case, parameter
 from despina.engine.explain.window import Calls
 from despina.repository.known_backends import OPENVINO, PYTORCH, THREAD_PARAMETERS
@@ -15,6 +16,20 @@ _CROWDED = 1.5  # threads that want a core, for each core
 _SATURATED = 0.9
 
 
+def stuck(case: Case) -> Iterator[Advice]:
+    callees = filter(None, (case.callee(each.model) for each in case.window.calls))
+    if not case.has_overdue_batch or any(callee.has_overdue_batch for callee in callees):
+        return
+    usual = case.window.percentile(0.99)
+    why = (
+        f"A batch has been running for {duration(case.running)}, though 99% of requests took {duration(usual)} or "
+        f"less. `py-spy dump --pid {case.running_pid}` shows where it is. With a limit, such a worker is replaced."
+    )
+    config = [(case.name, parameter(MAX_EXECUTION_SECONDS, math.ceil(max(20 * usual, 10))))]
+    has_limit = seconds_in(case.config, MAX_EXECUTION_SECONDS)
+    yield Advice("stuck", "Find out why a batch does not end", why, case.running, [] if has_limit else config)
+
+
 def worker_group(case: Case) -> Iterator[Advice]:
     window = case.window
     if case.is_ensemble or not _can_join_group(case):
@@ -22,8 +37,10 @@ def worker_group(case: Case) -> Iterator[Advice]:
     lost: dict[Calls, float] = {}
     for calls in window.calls:
         callee = case.callee(calls.model)
+        if not callee or calls.is_direct or not calls.is_blocking:
+            continue
         # A callee that gathers its callers' requests into batches would lose that.
-        if callee and not calls.is_direct and _can_join_group(callee) and callee.window.requests_a_batch < 1.5:
+        if _can_join_group(callee) and _share_environment(case, callee) and callee.window.requests_a_batch < 1.5:
             on_the_way = calls.seconds - callee.window.queue - callee.window.compute
             if callee.window.requests and on_the_way > 0:
                 lost[calls] = window.seconds_in(calls) * on_the_way / calls.seconds
@@ -32,8 +49,8 @@ def worker_group(case: Case) -> Iterator[Advice]:
     names = [calls.model for calls in lost]
     why = (
         f"A request makes {sum(calls.count for calls in lost):.3g} calls to {listing(names)}, and they spend "
-        f"{duration(sum(lost.values()))} between processes. In a worker group, each is a function call. "
-        "Give the members the same number of instances."
+        f"{duration(sum(lost.values()))} between processes. In a worker group, each `exec` is a function call, "
+        "though an `async_exec` is not. Give the members the same number of instances."
     )
     lines = parameter(WORKER_GROUP, group_of(case.config) or case.name)
     config = [(name, lines) for name in dict.fromkeys([case.name, *names])]
@@ -80,10 +97,10 @@ def threads(case: Case) -> Iterator[Advice]:
         f"{working} threads worked for this model, on a server with {case.cores} cores. "
         f"They spent {waited / (ran + waited):.0%} of their time waiting for a core, and a batch waits for the last."
     )
-    group, lines = case.config["instance_group"][0], []
-    count = min(group["count"], own_cores)
-    if count < group["count"]:
-        lines.append(f"instance_group [{{ count: {count} kind: KIND_CPU }}]")
+    count, lines = min(case.instances, own_cores), []
+    if count < case.instances:
+        several = len(case.config["instance_group"]) > 1
+        lines.append(f"instance_group [{{ count: {count} kind: KIND_CPU }}]" + "  # in place of all groups" * several)
     if working > _CROWDED * case.instances:
         backend, each = case.config["backend"], max(own_cores // count, 1)
         if backend in THREAD_PARAMETERS:
@@ -126,6 +143,12 @@ def event_loop(case: Case) -> Iterator[Advice]:
 
 def _is_decoupled(case: Case) -> bool:
     return bool(case.config.get("model_transaction_policy", {}).get("decoupled"))
+
+
+def _share_environment(case: Case, other: Case) -> bool:
+    """Any path but an absolute one is a model's own."""
+    ours, theirs = (parameters_of(each.config).get(EXECUTION_ENV_PATH, "") for each in (case, other))
+    return ours == theirs and ours[:1] in ("", "/")
 
 
 def _can_join_group(case: Case) -> bool:

@@ -122,7 +122,7 @@ function pipelineNodes(model) {
   const nodes = [{ name: model.name, note: model.backend, sources: [] }];
   for (const step of steps) {
     const part = called.find((each) => each.model === step.model);
-    const note = part ? `${number(part.count)} × ${duration(part.seconds / part.count)}` : "";
+    const note = part ? (part.part === "call" ? `${number(part.count)} × ` : "") + duration(part.seconds_each) : "";
     nodes.push({ name: step.model, note, sources: step.after.length ? step.after.map((each) => each + 1) : [0] });
   }
   const column = (node) => (node.column ??= 1 + Math.max(-1, ...node.sources.map((each) => column(nodes[each]))));
@@ -182,11 +182,14 @@ function detail(model) {
 }
 
 function adviceItem({ model, title, why, seconds_at_stake, config }) {
+  const words = why.split("`").map((text, i) => (i % 2 ? make("code", {}, text) : text));
+  const ago = report.models.findLast((each) => each.name === model && each.measured)?.measured.ended_seconds_ago;
+  const age = ago > 5 ? ` Its last request ended ${duration(ago)} ago.` : "";
   return make(
     "article",
     {},
     make("h3", {}, make("a", { href: linkTo(model) }, model), `: ${title}`),
-    make("p", {}, why, make("span", { class: "faint" }, ` At stake: ${duration(seconds_at_stake)} a request.`)),
+    make("p", {}, words, make("span", { class: "faint" }, ` At stake: ${duration(seconds_at_stake)} a request.${age}`)),
     config.map((each) => make("pre", {}, make("span", { class: "faint" }, `# ${each.model}/config.pbtxt\n`), each.lines)),
   );
 }
@@ -203,7 +206,7 @@ function chosenModel() {
 function render() {
   const { server, models, advice } = report;
   const chosen = chosenModel();
-  show("server", `${server.name} ${server.version} · ${server.serving ? "serving" : "not serving"} · ${server.cores} cores`);
+  show("server", `${server.version} · ${server.serving ? "serving" : "not serving"} · ${server.cores} cores`);
   show("models", models.map((model) => modelRows(model, model === chosen)));
   show("detail", chosen ? detail(chosen) : make("p", { class: "faint" }, "No model is loaded."));
   show("advice", advice.length ? advice.map(adviceItem) : make("p", { class: "faint" }, "Nothing stands out."));

@@ -9,6 +9,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from despina.core.durations import duration
+from despina.core.errors import counted
 from despina.tools.terminal import printable, table
 
 _BAR_COLUMNS = 30
@@ -24,14 +25,13 @@ _CLOSED_BY = {
 def print_report(out: Console, report: dict[str, Any], is_of_one: bool) -> None:
     """Of a whole server, the models with nothing to tell get only a line."""
     models = report["models"]
-    told = [model for model in models if is_of_one or model.get("measured") or model["state"] == "UNAVAILABLE"]
+    told = [model for model in models if is_of_one or _has_had_work(model) or model["state"] == "UNAVAILABLE"]
     for model in told:
         _print_model(out, model)
     if idle := [printable(model["name"]) for model in models if model not in told]:
         out.print(f"No requests yet: {', '.join(dict.fromkeys(idle))}\n")
     if not report["advice"]:
-        has_traffic = any(model.get("measured") for model in models)
-        out.print("No advice: nothing stands out." if has_traffic else "Send it traffic, as with `despina perf MODEL`.")
+        out.print(_why_no_advice(models))
         return
     out.print("What would help, the most first", style="bold")
     for rank, advice in enumerate(report["advice"], 1):
@@ -43,6 +43,20 @@ def print_report(out: Console, report: dict[str, Any], is_of_one: bool) -> None:
             _print_indented(out, f"# {change['model']}/config.pbtxt", 5, "dim")
             for line in change["lines"].split("\n"):
                 out.print(f"     {printable(line)}", style="green", soft_wrap=True)
+
+
+def _has_had_work(model: dict[str, Any]) -> bool:
+    return "now" in model and bool(model["measured"] or model["now"]["running_seconds"] or model["now"]["waiting"])
+
+
+def _why_no_advice(models: list[dict[str, Any]]) -> str:
+    if not any("now" in model for model in models):
+        return "No advice, since no model is loaded."
+    if not any(map(_has_had_work, models)):
+        return "Send it traffic, as with `despina perf MODEL`."
+    if not any(model.get("measured") and model["measured"]["enough_for_advice"] for model in models):
+        return "No advice yet, since too few requests have succeeded."
+    return "No advice: nothing stands out."
 
 
 def _print_model(out: Console, model: dict[str, Any]) -> None:
@@ -66,7 +80,10 @@ def _print_time(out: Console, measured: dict[str, Any]) -> None:
     for part in measured["time"]:
         share, label = part["seconds"] / measured["latency_seconds"]["mean"], part["part"]
         if "model" in part:
-            label = f"step {part['model']}" if label == "step" else f"{part['count']:.3g} calls to {part['model']}"
+            count = f"{part['count']:.3g}"
+            label = (
+                f"step {part['model']}" if label == "step" else f"{count} call{'s' * (count != '1')} to {part['model']}"
+            )
         bar = [Text("█" * round(share * _BAR_COLUMNS), style="cyan")] * out.is_terminal
         parts.add_row(f"  {printable(label)}", duration(part["seconds"]), f"{share:.0%}", *bar)
     out.print(parts)
@@ -90,13 +107,13 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
     latency, ago = measured["latency_seconds"], measured["ended_seconds_ago"]
     if measured["requests"]:
         yield (
-            f"{measured['requests']:,} requests in {duration(measured['seconds'])}"
+            f"{counted(measured['requests'], 'request')} in {duration(measured['seconds'])}"
             + (f", ending {duration(ago)} ago" if ago > 5 else "")
             + f": {measured['requests_per_second']:,.1f} a second, "
             f"median {duration(latency['p50'])}, p99 {duration(latency['p99'])}."
         )
     if measured["failures"]:
-        yield f"{measured['failures']:,} requests failed, of which {measured['refusals']:,} were refused for overload."
+        yield f"{counted(measured['failures'], 'request')} failed; refused for overload: {measured['refusals']:,}."
     if measured["cache_hits"]:
         yield f"{measured['cache_hits']:,} were answered from the cache."
     if measured["calls_overlap"]:
@@ -106,7 +123,9 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
         for why, share in measured["batches_closed_by"].items()
         if share >= 0.005
     ]
-    if reasons:
+    if model["batching"] == "sequence":
+        yield f"Batches held the requests of {measured['batch_size']:.1f} sequences."
+    elif reasons:
         yield f"Batches held {measured['batch_size']:.1f} of {model['max_batch_size']} rows: {', '.join(reasons)}."
     elif measured["requests"] and not model["steps"]:
         yield f"Dynamic batching is off. Executions held {measured['batch_size']:.1f} rows."
@@ -116,8 +135,10 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
             f"; workers used {cpu['cores_used']:.1f} cores, and waited for {cpu['cores_awaited']:.1f}" if cpu else ""
         )
         yield f"Instances were busy {measured['busy_share']:.0%} of the time{cores}."
+    if waiting := model["now"]["waiting"]:
+        yield f"In the queue now: {counted(waiting, 'request')}."
     if model["restarts"]:
-        yield f"Workers have been restarted {model['restarts']} times; the server's log says why."
+        yield f"Workers have been restarted {counted(model['restarts'], 'time')}; the server's log says why."
 
 
 def _print_indented(out: Console, text: str, columns: int = 2, style: str = "") -> None:
