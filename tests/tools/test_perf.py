@@ -97,6 +97,12 @@ def witnessed(tmp_path):
     return [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
 
 
+def test_a_queue_that_is_still_filling_is_not_measured(ours):
+    measured = measure(Job(Target(ours.http_address), "witness", Concurrency(16), asking(sleep_ms=20)), BRIEF)
+
+    assert measured.latency.p50 > 12 * 0.02
+
+
 def test_the_figures_are_those_of_the_model(target):
     inputs = Inputs(batch_size=3, shapes={"X": [5]}, parameters={"sleep_ms": 5})
 

@@ -17,6 +17,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.tools.perf import Concurrency, Inputs, Job, PerfError, ServerLost, Target, Timing, arguments, measure
+from despina.tools.perf.sweep import run_sweep
 from tests.support.models import python_model
 from tests.support.server import wait_for
 from tests.support.tools import despina
@@ -212,14 +213,27 @@ def test_a_dead_server_is_given_up(repository, serve, protocol):
         measure(job, Timing(window=0.05, warmup=0, timeout=600), kill)
 
 
-def test_an_interrupt_keeps_the_results_so_far(server, tmp_path):
+def test_a_server_that_ends_between_two_loads_is_not_blamed_on_the_flags(repository, serve):
+    doomed = serve(repository, "--isolation=thread")
+
+    def say(step):
+        if step.startswith("concurrency 2"):
+            doomed.stop()
+
+    job, loads = Job(Target(doomed.http_address), "echo"), [Concurrency(1), Concurrency(2)]
+    outcome = run_sweep(job, loads, Timing(duration=0.05, warmup=0), 0, say)
+    assert len(outcome.measurements) == 1 and str(outcome.error).endswith("refused; the server has stopped")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_the_results_so_far(server, tmp_path, number):
     flags = ["echo", "--url", server.http_address, "--concurrency=1:500", "--duration=0.2", "--warmup=0", "--json"]
     with (tmp_path / "progress").open("w") as progress:
         command = [sys.executable, "-m", "despina", "perf", *flags]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=progress)
     try:
         wait_for(lambda: "concurrency 2, window 1" in (tmp_path / "progress").read_text())
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         document = json.loads(process.communicate(timeout=60)[0])
     finally:
         process.kill()

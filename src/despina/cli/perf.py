@@ -4,9 +4,11 @@ import argparse
 import contextlib
 import os
 import resource
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import FrameType
 
 from despina.cli.input_flags import add_input_flags, read_inputs
 from despina.flags.kinds import choice, integer
@@ -53,7 +55,8 @@ def main(arguments: Sequence[str]) -> int:
         if flags.csv:
             export.check_writable(flags.csv)
     except InputError as error:
-        return terminal.fail(str(error), 2)
+        return terminal.fail(str(error), 2, flags.json)
+    signal.signal(signal.SIGTERM, _interrupt)
     with contextlib.suppress(ValueError, OSError):  # over HTTP, each request in flight has a socket
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     timing = Timing(
@@ -71,16 +74,25 @@ def main(arguments: Sequence[str]) -> int:
     return _deliver(outcome, flags)
 
 
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    """As Ctrl-C does, for which the event loop may have its own handler."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+
 def _deliver(outcome: Outcome, flags: argparse.Namespace) -> int:
+    unwritten = ""
+    if flags.csv and outcome.measurements:  # first, since standard output may be a pipe that has closed
+        try:
+            export.write_csv(flags.csv, outcome.measurements)
+        except OSError as error:
+            unwritten = f"cannot write to {flags.csv}: {error.strerror}"
     if flags.json:
         terminal.print_json(export.as_json(outcome))
     elif outcome.measurements:
         report.show(outcome)
-    if flags.csv and outcome.measurements:
-        try:
-            export.write_csv(flags.csv, outcome.measurements)
-        except OSError as error:
-            return terminal.fail(f"cannot write to {flags.csv}: {error.strerror}")
+    if unwritten:
+        return terminal.fail(unwritten)
     if outcome.was_interrupted:
         return terminal.fail("interrupted", 130)
     if outcome.error:

@@ -93,7 +93,7 @@ class Pool(Generic[Message]):
         self._free: list[Connection[Message]] = []
         self._waiting: collections.deque[tuple[Message, Call]] = collections.deque()
         self._opening: set[asyncio.Task[None]] = set()
-        self._has_connected = self.is_closed = False
+        self._has_connected = self.has_answered = self.is_closed = False
 
     def send(self, message: Message, call: Call) -> None:
         if self._free:
@@ -108,7 +108,9 @@ class Pool(Generic[Message]):
     async def ask(self, message: Message) -> bytes:
         question = Question()
         self.send(message, question)
-        return await question.answer
+        answer = await question.answer
+        self.has_answered = True
+        return answer
 
     def offer(self, connection: Connection[Message]) -> None:
         self._free.append(connection)

@@ -67,8 +67,8 @@ class _Connection(Connection[_Message]):
         is_whole = self._has_head and not (error or _STATES_LENGTH.search(self._head.partition(b"\r\n\r\n")[0]))
         if is_whole and not self.pool.is_closed:  # such a response ends with its connection
             self.on_message_complete()
-        hint = "" if self._status else "; check --protocol, and whether the server wants TLS or a client certificate"
-        self._end(f"the server closed the connection{hint}")
+        hint = "; check --protocol, and whether the server wants TLS or a client certificate"
+        self._end("the server closed the connection" + hint * (not (self._status or self.pool.has_answered)))
 
     def on_headers_complete(self) -> None:
         self._status, self._has_head = self._parser.get_status_code(), True

@@ -118,7 +118,9 @@ def _base64(spec: TensorSpec, content: dict[str, Any]) -> bytes:
 
 
 def _with_shape(spec: TensorSpec, shape: object) -> TensorSpec:
-    if not (isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape) and fits(shape, spec.shape)):
+    if not (isinstance(shape, list) and all(type(n) is int and n >= 0 for n in shape)):
+        raise InputError(f"the shape {quote(shape)} of input {spec} is no list of sizes; write it as [3, 224]")
+    if not fits(shape, spec.shape):
         raise InputError(f"the shape {quote(shape)} does not fit the input {spec}; leave out any batch dimension")
     return spec._replace(shape=tuple(shape))
 

@@ -69,6 +69,11 @@ class Load:
     def in_flight(self) -> int:
         return sum(lane.is_busy for lane in self._lanes)
 
+    @property
+    def requests_to_warm_up(self) -> int:
+        """Until as many have ended as were sent at once, latencies are those of a queue that is still filling."""
+        return len(self._lanes)
+
     def start(self) -> None:
         for lane in self._lanes:
             self._send(lane, monotonic())
@@ -160,6 +165,10 @@ class OpenLoad(Load):
         self._alarm = Alarm(self._send_due)
         self._due = 0.0
         self._overdue = 0.0  # requests, at the last cut
+
+    @property
+    def requests_to_warm_up(self) -> int:
+        return 1
 
     def start(self) -> None:
         self._due = monotonic()

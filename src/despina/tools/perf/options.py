@@ -90,5 +90,5 @@ class Timing:
     percentile: float | None = None  # the latency that has to agree; by default the mean
     max_windows: int = 10
     duration: float | None = None  # measure for this long instead, stable or not
-    warmup: float = 0.5  # not measured; drawn out until a request has ended
+    warmup: float = 0.5  # not measured; drawn out until each client has had an answer
     timeout: float = 30.0  # for a request, or for the next response of a stream

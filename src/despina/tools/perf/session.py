@@ -142,7 +142,11 @@ async def _measure(runs: Sequence[_Run], timing: Timing, on_window: OnWindow | N
 
     for load in loads.values():
         load.start()
-    await next_window(timing.warmup, 1)
+    await asyncio.sleep(timing.warmup)
+    for load in loads.values():
+        await _ended(load, load.requests_to_warm_up)
+    for run, load in loads.items():
+        run.cut(load)
     deadline = time.monotonic() + (timing.duration or 0)
     for number in range(AGREEING_WINDOWS if timing.duration else timing.max_windows):
         if timing.duration:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from despina.core.durations import duration
-from despina.tools.perf.errors import PerfError
+from despina.tools.perf.errors import PerfError, ServerLost
 from despina.tools.perf.notes import Note, notes_on
 from despina.tools.perf.options import Concurrency, Job, Rate, Timing
 from despina.tools.perf.results import Measurement, Window
@@ -44,6 +44,8 @@ def run_sweep(
                 break
     except PerfError as error:
         outcome.error = error
+        if outcome.measurements and "; check --" in str(error):  # those flags have worked so far
+            outcome.error = ServerLost(f"{str(error).partition('; check --')[0]}; the server has stopped")
     except KeyboardInterrupt:
         outcome.was_interrupted = True
     return outcome
