@@ -103,6 +103,7 @@ def test_the_gain_is_found_and_confirmed(analysis):
     assert 0 < answer["gain"]["low"] < answer["gain"]["estimate"]
     assert answer["recommended"]["ram_bytes"] > 20 << 20
     assert [failure["kind"] for failure in answer["failures"]] == ["load"]
+    assert any(note.startswith("Answers were not compared") for note in answer["notes"])
 
 
 def test_an_interrupted_run_goes_on_without_repeating_a_trial(analysis):
@@ -136,6 +137,16 @@ def test_the_printed_command_installs_a_config_that_loads(analysis, tmp_path, se
     assert "dynamic, up to 16" in serve(copy).log
 
 
+def test_a_second_run_follows_a_moved_repository_and_spares_the_users_files(analysis, tmp_path):
+    moved, output = (shutil.copytree(each, tmp_path / each.name) for each in (analysis.repository, analysis.output))
+    arguments = ("analyze", moved, NAME, "--output", output, *analysis.arguments[5:])
+    (notes := output / "configs" / NAME / "notes.txt").write_text("mine")
+    assert despina(*arguments).stdout.rstrip().endswith(str(moved)) and notes.read_text() == "mine"
+    (config := notes.with_name("config.pbtxt")).write_text("# edited")
+    refused = despina(*arguments, "--fresh", "--json")
+    assert "has been edited" in json.loads(refused.stdout)["error"] and config.read_text() == "# edited"
+
+
 def test_the_report_in_a_browser(analysis):
     report = analysis.output / "report.html"
     with page() as opened:
@@ -156,9 +167,11 @@ def test_a_change_is_noticed_and_named(analysis, tmp_path):
     copy = shutil.copytree(analysis.repository, tmp_path / "copy")
     (copy / NAME / "1" / "helper.py").write_text("# new")
     (copy / NAME / "config.pbtxt").write_text(CONFIG + 'backend: "python" dynamic_batching {}')
+    (copy / "shared.py").write_text("# new")
     before = contents(analysis.output)
     refused = despina("analyze", copy, *analysis.arguments[2:], "--shape=X:4", "--p99-ms=9")
-    changed = f"the limits, the input options, the config of {NAME}, the files of {NAME}; start again with --fresh"
+    changed = "the limits, the input options, the code beside the models, "
+    changed += f"the config of {NAME}, the files of {NAME}; start again with --fresh"
     assert refused.returncode == 2 and f"this has changed: {changed}" in refused.stderr
     assert contents(analysis.output) == before
 

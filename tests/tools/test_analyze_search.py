@@ -214,6 +214,14 @@ def test_a_short_budget_claims_nothing_and_a_longer_one_goes_on():
     assert simulation.results.trials[: len(before)] == before
 
 
+def test_a_duel_that_is_cut_off_after_any_turn_is_not_taken_for_a_loss():
+    simulation = Simulation()
+    assert simulation.analyze().outcome == "gain"
+    trials = simulation.results.trials
+    while trials.pop().purpose == "confirm":
+        assert conclude(simulation.results, simulation.space).outcome in ("gain", "unconfirmed")
+
+
 def test_an_analysis_that_is_interrupted_after_every_trial_runs_the_same_trials():
     whole, broken = Simulation(), Simulation()
     whole.analyze(120)

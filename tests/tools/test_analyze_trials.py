@@ -182,3 +182,21 @@ def test_gpu_memory_is_that_of_our_processes_or_else_the_rise_of_the_device(monk
     monitor.begin_window()
     use = monitor.read()[1]["GPU-0"]
     assert (use.memory_bytes, use.utilization) == (500, 0.8)
+
+
+@pytest.mark.parametrize("mark", ["pyvenv.cfg", "conda-meta"])
+def test_a_model_whose_folder_is_an_environment_keeps_its_config(tmp_path, mark):
+    folder = python_model(tmp_path / "models", "m", TENSORS)
+    (folder / mark).touch()
+    (folder / "lib").mkdir()
+    before = (folder / "config.pbtxt").read_text()
+    Stage(tmp_path / "models", tmp_path / "stage").arrange(["m"], {"m": "# a trial's"})
+    assert (folder / "config.pbtxt").read_text() == before and (tmp_path / "stage/m/lib").is_symlink()
+
+
+def test_one_stray_error_does_not_rule_out_the_default(tmp_path):
+    (sign := tmp_path / "fail").touch()
+    once = f"if os.path.exists('{sign}'): raise ValueError(os.unlink('{sign}'))"
+    python_model(tmp_path / "models", "m", TENSORS, MOODY.replace("time.sleep(0.002)", once))
+    with lab_for(tmp_path, ["m"]) as bench:
+        assert not bench.run({}).failure and not sign.exists()

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from despina.cli.input_flags import add_input_flags, read_inputs
 from despina.core.errors import listing, quote
@@ -15,6 +16,9 @@ from despina.flags import serve_flags
 from despina.flags.kinds import choice, folder, integer, repository
 from despina.tools import perf, terminal
 from despina.tools.analyze.records import AnalysisError, Limits
+
+if TYPE_CHECKING:
+    from despina.tools.analyze.answer import Answer
 
 _DESCRIPTION = """\
 Searches for the batch size, queue delay, instance count, threads and concurrency that give the most throughput
@@ -54,22 +58,29 @@ def main(arguments: Sequence[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     try:
-        return _run(flags, read_inputs(parser, flags), _engine_options(parser, flags.serve_flag), began)
+        answer = _run(flags, read_inputs(parser, flags), _engine_options(parser, flags.serve_flag), began)
     except KeyboardInterrupt:
-        return terminal.fail("interrupted; the trials so far are saved, and the same command goes on from there", 130)
+        problem = "interrupted; the trials so far are saved, and the same command goes on from there"
+        return terminal.fail(problem, 130, flags.json)
     except AnalysisError as error:
-        return terminal.fail(str(error), error.exit_code)
+        return terminal.fail(str(error), error.exit_code, flags.json)
     except OSError as error:
-        return terminal.fail(f"cannot use {error.filename or flags.output}: {error.strerror or error}")
+        return terminal.fail(f"cannot use {error.filename or flags.output}: {error.strerror or error}", 1, flags.json)
+    from despina.tools.analyze import summary
+
+    if flags.json:
+        terminal.print_json(summary.as_json(answer))
+    else:
+        summary.show(answer)
+    return 0 if answer.conclusion.recommended else 1
 
 
-def _run(flags: argparse.Namespace, inputs: perf.Inputs, engine: EngineOptions, began: float) -> int:
+def _run(flags: argparse.Namespace, inputs: perf.Inputs, engine: EngineOptions, began: float) -> "Answer":
     try:
-        from despina.tools.analyze import summary
         from despina.tools.analyze.analysis import Request, analyze
         from despina.tools.analyze.traffic import Workload
     except ModuleNotFoundError as error:
-        return terminal.fail(f"analyze needs the package {error.name}; run pip install 'despina[analyze]'")
+        raise AnalysisError(f"analyze needs the package {error.name}; run pip install 'despina[analyze]'") from None
     request = Request(
         repository=flags.repository,
         models=list(dict.fromkeys(flags.models)),
@@ -84,12 +95,7 @@ def _run(flags: argparse.Namespace, inputs: perf.Inputs, engine: EngineOptions, 
         fresh=flags.fresh,
     )
     with terminal.progress() as say:
-        answer = analyze(request, began, say)
-    if flags.json:
-        terminal.print_json(summary.as_json(answer))
-    else:
-        summary.show(answer)
-    return 0 if answer.conclusion.recommended else 1
+        return analyze(request, began, say)
 
 
 def _interrupt(*_: object) -> None:

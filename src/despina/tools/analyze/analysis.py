@@ -67,18 +67,19 @@ def analyze(request: Request, began: float, say: Callable[[str], None]) -> Answe
             store.save(results)
         store.check_unchanged(results.setting, _setting(request, sources, _all_members(results)))
         answer = _answer(results, lab, store)
-        store.publish(answer.configs, report.render(answer))
+        store.publish(results, answer.configs, report.render(answer))
         return answer
 
 
 def _take_up(request: Request, sources: Sources, store: Store, say: Callable[[str], None]) -> Results:
     stored = store.load(request.fresh)
-    # Where nothing ran, the cause may have been mended in a way that does not show, as by installing a package.
-    if stored and any(trial.measurements for trial in stored.trials):
+    # Where nothing worked, the cause may have been mended in a way that does not show, as by installing a package.
+    if stored and any(trial.measurements and not trial.failure for trial in stored.trials):
         store.check_unchanged(stored.setting, _setting(request, sources, _all_members(stored)))
         say(
             f"going on from the {len(stored.trials)} trials in {store.results}, which took {stored.spent_seconds:.0f} s"
         )
+        stored.repository = str(request.repository.absolute())  # it may have moved
         return stored
     members = {model: sources.needed_by([model]) for model in request.models}
     return Results(
@@ -113,6 +114,7 @@ def _setting(request: Request, sources: Sources, members: Sequence[str]) -> dict
         "--serve-flag": _digest(repr(list(request.serve_flags)).encode()),
         "the machine": ", ".join([platform.machine(), f"{usable_cpus()} CPUs", *gpus]),
         "the version of Despina": despina.__version__,
+        "the code beside the models": _digest(*(file.read_bytes() for file in sources.shared_code())),
         **sources.fingerprints(members),
     }
 

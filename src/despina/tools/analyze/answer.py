@@ -4,11 +4,13 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from despina.core.errors import counted
+from despina.repository.backends import backend_of
 from despina.tools.analyze import wording
 from despina.tools.analyze.conclusion import Conclusion
 from despina.tools.analyze.fit import DeviceFit
 from despina.tools.analyze.records import Measurement, Results, Trial
-from despina.tools.analyze.space import BATCH, Space
+from despina.tools.analyze.space import BATCH, Space, batch_limit
 
 Table = list[list[str]]  # the first row has the headings
 
@@ -38,7 +40,7 @@ class Answer:
 
     def effort(self) -> str:
         tried = len({repr(trial.changes) for trial in self.results.of("search")})
-        text = f"{wording.counted(tried, 'config')} of {self.space.size:,} tried in {self.results.spent_seconds:.0f} s"
+        text = f"{counted(tried, 'config')} of {self.space.size:,} tried in {self.results.spent_seconds:.0f} s"
         return text + (f"; {len(self.failed)} failed" if self.failed else "")
 
     def comparison(self) -> Table:
@@ -101,8 +103,13 @@ class Answer:
                 and "dynamic_batching" in self.results.served[model]
                 and model in self.results.models
             ):
-                rows = wording.counted(max(size, self.results.rows), "row")
+                rows = counted(max(size, self.results.rows), "row")
                 cautions.append(f"With a lower max_batch_size, {model} may refuse a request of more than {rows}.")
+            served = self.results.served[model]
+            if size and size > 1 >= batch_limit(served) and backend_of(served).is_python:
+                cautions.append(
+                    f"Answers were not compared: see that {model} is right for several requests in one execute."
+                )
         if (shown := conclusion.recommended) and shown.client_bound:
             cautions.append("The client was at its own limit, so the server may do more than these figures show.")
         if shown and self.results.limits.p99_ms and min(each.requests for each in shown.models.values()) < _FEW_FOR_P99:

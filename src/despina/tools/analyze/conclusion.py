@@ -5,7 +5,7 @@ from typing import Literal
 
 from despina.tools.analyze import wording
 from despina.tools.analyze.duel import LEAST_GAIN, LEAST_ROUNDS, Duel, duels, typical_by_load
-from despina.tools.analyze.records import Changes, Failure, Measurement, Results
+from despina.tools.analyze.records import Changes, Failure, Limits, Measurement, Results
 from despina.tools.analyze.search import Search
 from despina.tools.analyze.space import Space
 
@@ -34,6 +34,8 @@ def conclude(results: Results, space: Space) -> Conclusion:
     default = limits.best(typical_by_load(measurements)) if measurements and not failure else None
     default_fits = default is not None and limits.ratio(default) <= 1
 
+    if default_fits:  # then a rival's own turns say nothing without the default's
+        fought = [duel for duel in fought if duel.gain or duel.is_over]
     if default_fits and (won := [duel for duel in fought if duel.holds]):
         return _gain(max(won, key=lambda duel: duel.gain.low if duel.gain else 0))
     if not default_fits and (within := [duel for duel in fought if duel.rival.is_within_limits]):
@@ -50,7 +52,7 @@ def conclude(results: Results, space: Space) -> Conclusion:
         reason = f"The search favoured {wording.config(untested)}, but the time ran out before that could be confirmed."
         return Conclusion("unconfirmed", {}, default, kept, None, _unconfirmed(kept), f"{reason} {_MORE_TIME}")
     if not default_fits:
-        headline = "No config that was tried works within the limits."
+        headline = f"No config that was tried works{' within the limits' * (limits != Limits())}."
         return Conclusion("nothing_fits", {}, default, None, None, headline, _nearest(results, default, failure))
     if not fought and space.knobs and len(results.of("search")) == 1:
         reason = f"Only the default config was measured. {_MORE_TIME}"

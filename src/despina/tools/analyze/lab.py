@@ -73,10 +73,14 @@ class Lab:
         title = f"{alone} alone" if alone else f"{_LABELS[purpose]} {len(self._results.of(purpose)) + 1}"
         if not self._results.trials:
             self._say(f"starting {', '.join(self._members(targets))}")
+        may_retry = not changes  # all else is judged by the default, so one stray error must not rule it out
         while True:
             trial = self._try(Trial(purpose, changes, [], began=self.spent(), alone=alone, rival=rival), drive, until)
-            if not (trial.failure and self._adopts_callee(trial.failure, targets)):
+            if trial.failure and self._adopts_callee(trial.failure, targets):
+                continue
+            if not (trial.failure and trial.failure.kind == "errors" and may_retry):
                 break
+            may_retry = False
         if trial.failure and not changes:
             self._after_the_default_failed(trial, trial.failure, targets)
         self._results.trials.append(trial)

@@ -147,6 +147,7 @@ class Results(Struct, kw_only=True):
     spent_seconds: float = 0.0
     searched_with: tuple[float, int] = (0.0, 0)  # the time budget and the most trials under which the search ended
     trials: list[Trial] = []
+    published: dict[str, str] = {}  # by model: the SHA-256 of the config that was written for it
 
     def of(self, *purposes: Purpose) -> list[Trial]:
         return [trial for trial in self.trials if trial.purpose in purposes]

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 import despina
+from despina.core.errors import counted
 from despina.tools.analyze import plots, wording
 from despina.tools.analyze.answer import Answer, Table
 from despina.tools.analyze.records import Trial
@@ -28,6 +29,7 @@ def render(answer: Answer) -> str:
         conclusion=answer.conclusion,
         results=answer.results,
         wording=wording,
+        counted=counted,
         version=despina.__version__,
         charts=_charts(answer),
         differences={name: _difference(answer, name) for name in answer.conclusion.changes},

@@ -14,7 +14,7 @@ from despina.core.errors import ServingError, listing, quote, suggestion
 from despina.core.parameters import WORKER_GROUP, parameters_of
 from despina.core.text import decode
 from despina.repository.ensembles import step_models
-from despina.repository.layout import CONFIG_FILE, find_models
+from despina.repository.layout import CONFIG_FILE, entries, find_models, is_model
 from despina.repository.model import ConfigOptions, draft_model, read_written_config
 from despina.repository.snapshots import take_snapshot
 from despina.tools.analyze import edits
@@ -41,7 +41,7 @@ class Sources:
             self._folders = {folder.name: folder for folder in find_models([repository])}
         except ServingError as error:
             raise AnalysisError(error.message, 2) from None
-        self._options = options
+        self._repository, self._options = repository, options
         self._read: dict[str, Source] = {}
         for name in models:
             if name not in self._folders:
@@ -108,6 +108,12 @@ class Sources:
                     digest.update(folder.joinpath(*path).read_bytes())
             prints[f"the config of {name}"], prints[f"the files of {name}"] = config.hexdigest(), files.hexdigest()
         return prints
+
+    def shared_code(self) -> list[Path]:
+        """The Python files that lie in no model's folder, which any model may import."""
+        others = [entry for entry in entries(self._repository) if not (entry.is_dir() and is_model(entry))]
+        files = (file for entry in others for file in (entry.rglob("*.py") if entry.is_dir() else [entry]))
+        return sorted(file for file in files if file.suffix == ".py" and file.is_file())[:_MOST_SCRIPTS]
 
     def _named_in(self, name: str) -> list[str]:
         """A guess from the text, for calls whose failure the model would hide. Others show when they fail."""

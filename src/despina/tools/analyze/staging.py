@@ -1,4 +1,4 @@
-"""The repository that trial servers load. It stands apart from the user's, so that a model writes only here."""
+"""The repository that trial servers load. It stands apart from the user's, so that configs and logs go only here."""
 
 import os
 import shutil
@@ -10,6 +10,7 @@ from despina.repository.layout import CONFIG_FILE
 _LARGEST_COPY = 16 << 20  # larger files are weights, and are linked
 _LEFT_OUT = ("__pycache__", ".git")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_ENVIRONMENT_FOLDERS = ("bin", "conda-meta", "include", "lib", "lib64", "share")
 
 
 class Stage:
@@ -36,15 +37,17 @@ class Stage:
 
 
 def _mirror(source: Path, target: Path, above: frozenset[Path]) -> None:
+    """A model's own folder, which has none `above` it, is never a link: its config is going to be replaced."""
     real = source.resolve()
-    if real in above or any(os.path.exists(source / mark) for mark in _ENVIRONMENT_MARKS):
+    is_environment = any(os.path.exists(source / mark) for mark in _ENVIRONMENT_MARKS)
+    if real in above or (above and is_environment):
         target.symlink_to(real)
         return
     target.mkdir()
     for entry in source.iterdir():
         if entry.name in _LEFT_OUT:
             continue
-        if entry.is_dir():
+        if entry.is_dir() and not (is_environment and entry.name in _ENVIRONMENT_FOLDERS):
             _mirror(entry, target / entry.name, above | {real})
         # ONNX Runtime takes external weights only from where the graph's file, or the link to it, lies.
         elif entry.is_file() and entry.suffix != ".onnx" and entry.stat().st_size <= _LARGEST_COPY:

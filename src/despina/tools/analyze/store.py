@@ -1,6 +1,8 @@
 """The output folder. Every file in it is whole or absent, whenever the run is killed."""
 
+import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import shutil
@@ -23,6 +25,7 @@ class Store:
         self.report = self.folder / "report.html"
         self.configs = self.folder / "configs"
         self.scratch = self.folder / ".trial"
+        self._published: dict[str, str] = {}
         self._check_apart(repository)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._lock = os.open(self.folder, os.O_RDONLY)
@@ -46,9 +49,15 @@ class Store:
         try:
             document = json.loads(self.results.read_bytes())
             version, _ = document["version"], document["setting"]
+            self._published = dict(document.get("published", {}))
         except (ValueError, KeyError, TypeError):
             problem = f"{self.results} does not hold the results of an analysis"
             raise AnalysisError(f"{problem}; remove it, or name another --output", 2) from None
+        for file in self._config_files():
+            if _digest(file.read_bytes()) != self._published.get(file.parent.name):
+                raise AnalysisError(
+                    f"{file} has been edited, and would be replaced; move it, or name another --output", 2
+                )
         if fresh:
             return None
         if version != FORMAT_VERSION:
@@ -65,19 +74,29 @@ class Store:
             raise AnalysisError(f"{problem}; {_START_AGAIN}", 2)
 
     def save(self, results: Results) -> None:
+        results.published = self._published
         _write(self.results, msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n")
 
     def withdraw(self) -> None:
         """An earlier answer must not outlive the trials that it came from."""
         self.report.unlink(missing_ok=True)
-        for folder in (self.configs, self.scratch):
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for file in self._config_files():
+            file.unlink()
+            with contextlib.suppress(OSError):  # whatever else is there is the user's
+                file.parent.rmdir()
+                self.configs.rmdir()
 
-    def publish(self, configs: Mapping[str, str], report: str) -> None:
+    def publish(self, results: Results, configs: Mapping[str, str], report: str) -> None:
+        self._published = {name: _digest(text.encode()) for name, text in configs.items()}
+        self.save(results)
         for name, text in configs.items():
             (self.configs / name).mkdir(parents=True, exist_ok=True)
             _write(self.configs / name / CONFIG_FILE, text.encode())
         _write(self.report, report.encode(errors="backslashreplace"))
+
+    def _config_files(self) -> list[Path]:
+        return sorted(self.configs.glob(f"*/{CONFIG_FILE}"))
 
     def _check_apart(self, repository: Path) -> None:
         output = self.folder.resolve()
@@ -90,6 +109,10 @@ class Store:
             raise AnalysisError(
                 f"the model repository lies where {self.folder} keeps its configs; name another --output", 2
             )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _write(path: Path, data: bytes) -> None:

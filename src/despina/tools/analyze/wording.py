@@ -30,10 +30,6 @@ def percent(share: float) -> str:
     return f"{share:+,.0%}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def value(knob: str, number: int) -> str:
     if knob == DELAY:
         return f"{number / 1000:g} ms" if number else "none"
