@@ -277,3 +277,11 @@ def test_bad_arguments(tmp_path, arguments, code, words):
     python_model(tmp_path / "models", "plain", PORTS)
     done = despina("check", *arguments, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (code, "") and words in done.stderr
+
+
+def test_a_wrong_unit_and_what_an_unknown_backend_hides(tmp_path):
+    onnx_model(tmp_path, "hasty", BATCHED + "dynamic_batching { max_queue_delay_ms: 5 }", NEGATE)
+    onnx_model(tmp_path, "misspelt", 'backend: "onnxruntim"\n' + BATCHED, NEGATE)
+    checked = Checked(tmp_path)
+    assert "write max_queue_delay_microseconds, with 1,000 times the value" in checked.of("hasty")[0]
+    assert "not checked while its backend is not known" in checked.of("misspelt", "note")[0]

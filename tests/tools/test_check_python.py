@@ -28,6 +28,9 @@ FIXES_DEVICE = [
     'model.to("cuda:0")',
     'device = "cuda:1" if available else "cpu"',
     'GPU = 2\ndevice = f"cuda:{GPU}"',
+    'x.to("cuda:%d" % 1)',
+    'GPU = 1\nx.to("cuda:{}".format(GPU))',
+    'x.to("cuda:" + str(1))',
     "torch.cuda.set_device(0)",
     'torch.device("cuda", 1)',
     "load().cuda(1)",
@@ -39,6 +42,7 @@ FIXES_DEVICE = [
     'tf.device("/GPU:0")',
 ]
 INNOCENT = [
+    'def f(n):\n    x.to("cuda:%d" % n).to("cuda:" + str(n)).to("cuda:{}".format(n))',
     '# os.environ["CUDA_VISIBLE_DEVICES"] = "0"; x.to("cuda:0")\n"""cuda:0"""',
     'seen = os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("CUDA_VISIBLE_DEVICES")',
     'env = os.environ.copy()\nenv["CUDA_VISIBLE_DEVICES"] = "0"',

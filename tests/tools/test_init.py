@@ -215,13 +215,23 @@ def test_missing_weights_and_wrong_usage(tmp_path):
     assert "no /" in refusal(tmp_path, "python", "--name=../x", code=2)
 
 
-def test_an_interrupt_leaves_nothing_behind(tmp_path):
+def test_files_that_a_python_model_reads_are_named_as_left_behind(tmp_path):
+    source = HOOKED.replace("from parts.naming import OUTPUT", "OUTPUT, FILES = 'Y', ['data/weights.npy', 'vocab.txt']")
+    (file := tmp_path / "net.py").write_text(PREAMBLE + source)
+    for name in ("data", "vocab.txt", "unrelated"):
+        (tmp_path / name).touch()
+    done = despina("init", file, tmp_path / "models")
+    assert "names 'data', 'vocab.txt', and only imports" in done.stderr and "No request has been tried" in done.stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupt_leaves_nothing_behind(tmp_path, number):
     sign = tmp_path / "imported"
     (file := tmp_path / "slow.py").write_text(f"{PREAMBLE}open({str(sign)!r}, 'w')\ntime.sleep(100)\n{HOOKED}")
     command = [sys.executable, "-m", "despina", "init", file, tmp_path / "models"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         wait_for(sign.exists)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
     assert sorted(tmp_path.iterdir()) == [sign, file]

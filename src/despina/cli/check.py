@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
         settings = Settings(server.with_visible_gpus(), flags.gpus, flags.import_python)
         results = running.run(functools.partial(check_repositories, settings), flags.timeout)
     except ServingError as error:
-        return running.fail(error.message, flags.json)
+        return terminal.fail(error.message, as_json=flags.json)
     except KeyboardInterrupt:
         return 130
     if flags.json:

@@ -63,11 +63,11 @@ def main(arguments: Sequence[str]) -> int:
         order = Order(source, target, flags.input, flags.output, flags.max_batch_size)
         made = running.run(functools.partial(make_entry, order), timeout=0)
     except ServingError as error:
-        return running.fail(error.message, flags.json)
+        return terminal.fail(error.message, as_json=flags.json)
     except OSError as error:
         place = unhidden(str(error.filename or flags.repository))
-        return running.fail(
-            f"{place}: {error.strerror}; check the path, its permissions and the free space", flags.json
+        return terminal.fail(
+            f"{place}: {error.strerror}; check the path, its permissions and the free space", as_json=flags.json
         )
     except KeyboardInterrupt:
         return 130
@@ -79,6 +79,7 @@ def _print(target: Path, made: Made) -> None:
     for warning in made.warnings:
         print(f"despina: warning: {terminal.printable(warning)}", file=sys.stderr)
     lines = [f"Made {target}, for the {made.config['backend']} backend:", *(f"  {file}" for file in made.files)]
+    lines += ["No request has been tried on it."] * (not made.was_tried)
     lines += ["", "Serve it:", f"  {example.serve_command(target.parent)}"]
     lines += ["", "Then, in another terminal:", f"  {made.example.command(target)}"]
     print(terminal.printable("\n".join(lines)))

@@ -28,6 +28,7 @@ _STRAY_MARKS = {
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-3]|[4-7](?![0-7]{2})|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(.))""")
 _SURELY_MEANT = 0.75  # of difflib's ratio
 _FIELD_ALIASES = {"shape": "dims", "dtype": "data_type", "type": "data_type", "batch_size": "max_batch_size"}
+_MICROSECONDS_IN = {"ms": 1000, "millis": 1000, "milliseconds": 1000, "s": 10**6, "sec": 10**6, "seconds": 10**6}
 _ENUM_ALIASES = {
     "BYTES": "STRING",
     "STR": "STRING",
@@ -176,6 +177,9 @@ def _unknown_field(name: str, block: Entry, descriptor: Any) -> str:
         return f'{problem}; write each item as {{ key: "NAME" value: {value} }}'
     if _FIELD_ALIASES.get(name) in known:
         return f"{problem}; write {_FIELD_ALIASES[name]}"
+    stem, _, unit = name.lower().rpartition("_")
+    if f"{stem}_microseconds" in known and unit in _MICROSECONDS_IN:
+        return f"{problem}; write {stem}_microseconds, with {_MICROSECONDS_IN[unit]:,} times the value"
     if close := suggestion(name.lower(), known, _SURELY_MEANT):
         return f"{problem}; correct the name{close}"
     for field in descriptor.fields:

@@ -88,9 +88,8 @@ def _keys_of_call(call: ast.Call, source: PythonSource) -> Iterator[ast.AST]:
 
 
 def _fixed_device(node: ast.AST, source: PythonSource) -> int | None:
-    if isinstance(node, ast.Constant | ast.JoinedStr):
-        match = _DEVICE_TEXT.fullmatch(_text(node, source))
-        return int(match[1]) if match and _is_chosen(node, source) else None
+    if match := _DEVICE_TEXT.fullmatch(_text(node, source)):
+        return int(match[1]) if _is_chosen(node, source) else None
     if isinstance(node, ast.keyword) and node.arg in _DEVICE_KEYS:
         return _number(node.value, source) if _may_mean_a_gpu(source.parents[node], source) else None
     if isinstance(node, ast.Dict):
@@ -124,12 +123,23 @@ def _number(node: ast.AST, source: PythonSource) -> int | None:
     return value if type(value) is int else None
 
 
-def _text(node: ast.Constant | ast.JoinedStr, source: PythonSource) -> str:
-    if isinstance(node, ast.Constant):
-        return node.value if isinstance(node.value, str) else ""
-    return "".join(
-        str(source.constant(part.value if isinstance(part, ast.FormattedValue) else part)) for part in node.values
-    )
+def _text(node: ast.AST, source: PythonSource) -> str:
+    """What a string comes to, where it is put together from constants."""
+    if isinstance(node, ast.JoinedStr):
+        parts = (part.value if isinstance(part, ast.FormattedValue) else part for part in node.values)
+        return "".join(str(source.constant(part)) for part in parts)
+    if isinstance(node, ast.BinOp) and isinstance(start := source.constant(node.left), str):
+        end = node.right
+        if isinstance(end, ast.Call) and source.full_name(end.func) == "str" and end.args:
+            end = end.args[0]
+        elif isinstance(end, ast.Tuple) and end.elts:
+            end = end.elts[0]
+        return re.sub("%[dis]$", "", start) + str(source.constant(end))
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "format":
+        template = source.constant(node.func.value)
+        if isinstance(template, str) and node.args:
+            return re.sub(r"\{[^{}]*\}$", "", template) + str(source.constant(node.args[0]))
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
 def _is_chosen(node: ast.AST, source: PythonSource) -> bool:

@@ -86,6 +86,9 @@ def read(subject: Subject, settings: Settings, cleanup: contextlib.ExitStack) ->
     with contextlib.suppress(ConfigError):  # its faults are the report's
         subject.draft = draft_model(subject.directory, options, copy.deepcopy(subject.written), report)
     findings.take(report)
+    if subject.draft is None and not is_ensemble(subject.written):
+        problem = "the tensors and the model's file are not checked while its backend is not known"
+        findings.note(Fault(subject.directory.path / CONFIG_FILE, None, f"{problem}; correct that, and check again"))
 
 
 def _read_config(directory: ModelDirectory, options: ConfigOptions, findings: Findings) -> tuple[Any, Report] | None:

@@ -18,12 +18,13 @@ DEFAULT_TIMEOUT = 300.0
 
 
 def run(work: Callable[[Opener, Say], Awaitable[T]], timeout: float) -> T:
-    """Raises KeyboardInterrupt upon SIGINT or SIGTERM. `timeout` is for each model's file."""
+    """Raises KeyboardInterrupt upon SIGINT, SIGTERM or SIGHUP. `timeout` is for each model's file."""
 
     async def main(say: Say) -> T:
         task = asyncio.current_task()
         assert task
-        for number in (signal.SIGINT, signal.SIGTERM):
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN)  # as under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         opener = Opener(timeout)
         try:
@@ -37,9 +38,3 @@ def run(work: Callable[[Opener, Say], Awaitable[T]], timeout: float) -> T:
             return asyncio.run(main(say))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
-
-
-def fail(message: str, as_json: bool) -> int:
-    if as_json:
-        terminal.print_json({"version": 1, "error": message})
-    return terminal.fail(message)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from despina.core.errors import ServingError, invalid
+from despina.core.errors import ServingError, invalid, listing
 from despina.core.limits import MIB
 from despina.core.signature import Signature
 from despina.engine.options import EngineOptions
@@ -27,7 +27,7 @@ from despina.tools.check.running import Say
 from despina.tools.check.settings import Settings
 from despina.tools.init import config_text, example, template
 from despina.tools.init.example import Example
-from despina.tools.init.sources import Source
+from despina.tools.init.sources import Source, left_behind
 from despina.tools.init.staging import staged, unhidden
 
 _VERSION = 1
@@ -131,6 +131,8 @@ class _Maker:
             (self._version_folder / "model.py").write_text(template.render(self._signature()), "utf-8")
             return example.for_tensors(self._signature())
         await self._check()
+        if left := left_behind(self._source):
+            self._warnings.append(f"the model's code names {listing(left)}, and only imports are copied; copy that too")
         has_hook = PythonFiles(self._version_folder / "model.py", [self._version_folder]).mentions(HOOK)
         if order.inputs or order.outputs or not has_hook:
             self._declare({}, f"the model.py has no {HOOK}" if not has_hook else "only one of the two flags is given")

@@ -151,3 +151,11 @@ def _weights(path: Path) -> dict[str, Path]:
 def _imported(path: Path) -> dict[str, Path]:
     files = PythonFiles(path, [path.parent]).imported[1:]
     return {str(file.relative_to(path.parent)): file for file in files if file.is_relative_to(path.parent)}
+
+
+def left_behind(source: Source) -> list[str]:
+    """What lies beside a Python model and is named in its code, but is not imported."""
+    model, code = source.copies["model.py"], b"".join(file.read_bytes() for file in source.copies.values())
+    taken = {file.relative_to(model.parent).parts[0] for file in source.copies.values()}
+    others = [entry.name for entry in entries(model.parent) if entry.name not in taken]
+    return [name for name in others if re.search(rb"""["'/]%b["'/]""" % re.escape(os.fsencode(name)), code)]
