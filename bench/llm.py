@@ -26,98 +26,18 @@ FOLDER = ModelFolder("smollm")
 MOST_ROUNDS = 3  # a bare turn takes most of a minute
 TIMEOUT_S = 120
 
-_STORY = [
-    "The",
-    "lighthouse",
-    "keeper",
-    "climbed",
-    "the",
-    "stairs",
-    "every",
-    "evening,",
-    "counted",
-    "the",
-    "ships",
-    "that",
-    "passed",
-    "the",
-    "northern",
-    "rocks,",
-    "and",
-    "wrote",
-    "their",
-    "names",
-    "in",
-    "a",
-    "book",
-    "that",
-    "nobody",
-    "had",
-    "asked",
-    "to",
-    "see",
-    "for",
-    "thirty",
-    "years.",
-    "In",
-    "winter",
-    "the",
-    "supply",
-    "boat",
-    "came",
-    "only",
-    "once",
-    "a",
-    "month,",
-    "so",
-    "he",
-    "learned",
-    "to",
-    "bake",
-    "his",
-    "own",
-    "bread,",
-    "to",
-    "mend",
-    "the",
-    "pump",
-    "with",
-    "wire",
-    "and",
-    "patience,",
-    "and",
-    "to",
-    "tell",
-    "the",
-    "weather",
-    "by",
-    "the",
-    "colour",
-    "of",
-    "the",
-    "water.",
-    "One",
-    "morning",
-    "he",
-    "found",
-    "a",
-    "bottle",
-    "on",
-    "the",
-    "shore,",
-    "and",
-    "the",
-    "letter",
-    "inside",
-    "it",
-    "began",
-    "with",
-]
+_STORY = (
+    "The lighthouse keeper climbed the stairs every evening, counted the ships that passed the northern rocks, and "
+    "wrote their names in a book that nobody had asked to see for thirty years. In winter the supply boat came only "
+    "once a month, so he learned to bake his own bread, to mend the pump with wire and patience, and to tell the "
+    "weather by the colour of the water. One morning he found a bottle on the shore, and the letter inside it began "
+    "with"
+)
 
 Job = tuple[str, int]  # a prompt, and how many tokens to generate
 
 # Prompts of 6 to 81 words and answers of 16 to 76 tokens, paired so that neither predicts the other.
-JOBS: list[Job] = [(" ".join(_STORY[: 6 + 5 * number]), 16 + 4 * (number * 7 % 16)) for number in range(16)]
+JOBS: list[Job] = [(" ".join(_STORY.split()[: 6 + 5 * number]), 16 + 4 * (number * 7 % 16)) for number in range(16)]
 SINGLE: Job = (JOBS[5][0], 64)
 LATECOMER: Job = (JOBS[3][0], 4)
 EARLIER: list[Job] = [(prompt, 32) for prompt, _ in JOBS[:4]]

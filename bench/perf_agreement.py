@@ -83,7 +83,9 @@ def _measure(tool: tuple[str, ...], model: ModelFolder, address: str, case: Case
         flags += ["-p", str(round(seconds * 1e3 / _WINDOWS)), "-s", "999", "-f", str(report)]
         try:
             subprocess.run([*tool, *flags], check=True, capture_output=True, text=True, timeout=seconds * 4 + _SPARE_S)
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        except subprocess.CalledProcessError as error:
             raise BenchError(f"{error}\n{error.stdout}\n{error.stderr}") from error
+        except subprocess.TimeoutExpired as error:
+            raise BenchError(str(error)) from error
         (row,) = csv.DictReader(report.read_text().splitlines())
     return {Figure.THROUGHPUT: float(row["Inferences/Second"]), Figure.LATENCY: float(row["p50 latency"])}
