@@ -70,7 +70,7 @@ def llm_model(repository, name, text, file="model.yaml", config=None):
 
 def require_download(name):
     try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model", "model.safetensors"])
+        huggingface_hub.hf_hub_download(name, "model.safetensors")
     except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
         pytest.skip(f"Can't download {name}: {error}")
 

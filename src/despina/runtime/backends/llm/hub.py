@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
 from despina.backend import BackendError
@@ -37,18 +38,36 @@ def locate(name: str, options: Options, folder: Path, with_weights: bool) -> Pat
 
 
 def _download(name: str, options: Options, with_weights: bool) -> Path:
-    def fetch(*patterns: str) -> Path:
-        wanted = [*_SMALL_FILES, *patterns, *["*.py"] * options.trust_remote_code]
-        revision = options.revision if name == options.model else None
-        arguments: dict[str, Any] = {"revision": revision, "cache_dir": options.download_dir, "tqdm_class": _bar(name)}
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", **arguments))
+    revision = options.revision if name == options.model else None
+    small = [*_SMALL_FILES, *["*.py"] * options.trust_remote_code]
+    for fetch in (_snapshot, _file_by_file):
+        for weights in _WEIGHTS if with_weights else (None,):
+            folder = fetch(name, [*small, weights] if weights else small, revision, options.download_dir)
+            if folder and any(folder.glob(weights or "*")):
+                return folder
+    missing = f"weights for transformers: no {' or '.join(_WEIGHTS)}" if with_weights else "tokenizer"
+    raise BackendError(f"{quote(name)} has no {missing}")
 
-    if not with_weights:
-        return fetch()
-    for pattern in _WEIGHTS:
-        if any((folder := fetch(pattern)).glob(pattern)):
-            return folder
-    raise BackendError(f"{quote(name)} has no weights for transformers: no {' or '.join(_WEIGHTS)}")
+
+def _snapshot(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
+    """None if the Hub answers, but with an error."""
+    arguments: dict[str, Any] = {"revision": revision, "cache_dir": cache, "tqdm_class": _bar(name)}
+    try:
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", **arguments))
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            return None
+        raise
+
+
+def _file_by_file(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
+    """For a mirror that serves a branch's files, which is all that transformers asks of it, but lists no commit."""
+    files = filter_repo_objects(list_repo_files(name, revision=revision), allow_patterns=wanted, ignore_patterns="*/*")
+    arguments: dict[str, Any] = {"revision": revision, "cache_dir": cache}
+    folders = {Path(hf_hub_download(name, file, tqdm_class=_bar(name), **arguments)).parent for file in files}
+    if len(folders) > 1:
+        raise BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
+    return folders.pop() if folders else None
 
 
 def _bar(name: str) -> type[Any]:
