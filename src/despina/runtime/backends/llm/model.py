@@ -2,8 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from despina.core.errors import ServingError
 from despina.runtime import scope
@@ -14,6 +16,8 @@ from despina.runtime.failures import report
 from despina.runtime.pb_utils.messages import InferenceRequest
 
 _MAX_TOKENS = {".yaml": 32, ".json": 16}  # by default in TensorRT-LLM, and in vLLM
+
+T = TypeVar("T")
 
 
 class TritonPythonModel:
@@ -40,9 +44,12 @@ class TritonPythonModel:
             with scope.acting_for(member), torch.cuda.device(device) if is_on_gpu else contextlib.nullcontext():
                 yield
 
-        with in_thread():
+        def load() -> loading.Loaded:
             sharing = sum(group["count"] for group in config["instance_group"])
-            loaded = loading.load(options, source.file.parent, device, sharing)
+            with in_thread():
+                return loading.load(options, source.file.parent, device, sharing)
+
+        loaded = _on_passing_thread(load)
         if not is_on_gpu:
             heap.keep_freed_memory()
         is_vllms = source.file.suffix == ".json"
@@ -65,3 +72,20 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._engine.close()
+
+
+def _on_passing_thread(work: Callable[[], T]) -> T:
+    """OpenMP keeps a team of threads for each thread that has computed, until that one ends.
+
+    With more of them than cores, even idle ones, GNU's lets the busy team sleep after every operation.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="llm-load", daemon=True).start()
+    return outcome.result()
