@@ -23,7 +23,7 @@ def _by_columns(layer: torch.nn.Linear) -> None:
 
 def _for_onednn(layer: torch.nn.Linear) -> None:
     _set_weight(layer, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _USUAL_ROWS))
-    layer.forward = functools.partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+    vars(layer)["forward"] = functools.partial(_linear, layer.weight, layer.bias)
 
 
 def prepack(model: Any, runner: Runner, trial: Trial) -> None:
