@@ -229,7 +229,12 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, number):
     sign = tmp_path / "imported"
     (file := tmp_path / "slow.py").write_text(f"{PREAMBLE}open({str(sign)!r}, 'w')\ntime.sleep(100)\n{HOOKED}")
     command = [sys.executable, "-m", "despina", "init", file, tmp_path / "models"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # the tests may run under nohup
+    ) as process:
         wait_for(sign.exists)
         process.send_signal(number)
         assert "Traceback" not in process.stderr.read()
