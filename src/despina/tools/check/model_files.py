@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina.core.errors import ServingError, quote
+from despina.core.errors import ServingError, counted, quote
 from despina.core.parameters import EXECUTION_ENV_PATH
 from despina.repository.backends import RUNTIME, backend_of, find_model_file
 from despina.repository.faults import ConfigError, Fault
@@ -68,7 +68,7 @@ class FileChecker:
         if self._settings.gpus is not None or not needed:
             return
         if needed > (here := len(self._settings.server.config.gpus)):
-            problem = f"the model needs {needed} GPU{'s' * (needed > 1)}, and this machine has {here or 'none'}"
+            problem = f"the model needs {counted(needed, 'GPU')}, and this machine has {here or 'none'}"
             fix = "to check it for a certain machine, give --gpus N"
             subject.findings.note(subject.place(("instance_group",), f"{problem}; {fix}"))
         elif not subject.draft.environment and (fix := backend_of(subject.draft.config).gpu_obstacle()):

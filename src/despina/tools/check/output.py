@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
+from despina.core.errors import counted
 from despina.tools import terminal
 from despina.tools.check.findings import Severity
 from despina.tools.check.repository import Result
@@ -74,12 +75,8 @@ def show(results: Sequence[Result]) -> None:
         name, backend = terminal.printable(result.name), terminal.printable(result.backend or "-")
         table.add_row(name, backend, versions, Text(_tally(counts) or "ok", worst))
     console.print(table)
-    console.print(f"\n{_counted(len(results), 'model')} checked: {_tally(count(results)) or 'no faults'}")
+    console.print(f"\n{counted(len(results), 'model')} checked: {_tally(count(results)) or 'no faults'}")
 
 
 def _tally(counts: Counter[Severity]) -> str:
-    return ", ".join(_counted(counts[each], each.value) for each in Severity if counts[each])
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return ", ".join(counted(counts[each], each.value) for each in Severity if counts[each])

@@ -133,20 +133,16 @@ async def _supervise(jobs: Sequence[Job], timing: Timing, on_window: OnWindow | 
 async def _measure(runs: Sequence[_Run], timing: Timing, on_window: OnWindow | None) -> list[Measurement]:
     loads = {run: await run.prepare() for run in runs}
 
-    async def next_window(seconds: float, requests: int) -> None:
+    async def next_window(seconds: float, requests: int | None = None) -> None:
         await asyncio.sleep(seconds)
         for load in loads.values():
-            await _ended(load, requests)
+            await _ended(load, load.requests_to_warm_up if requests is None else requests)
         for run, load in loads.items():
             run.cut(load)
 
     for load in loads.values():
         load.start()
-    await asyncio.sleep(timing.warmup)
-    for load in loads.values():
-        await _ended(load, load.requests_to_warm_up)
-    for run, load in loads.items():
-        run.cut(load)
+    await next_window(timing.warmup)
     deadline = time.monotonic() + (timing.duration or 0)
     for number in range(AGREEING_WINDOWS if timing.duration else timing.max_windows):
         if timing.duration:
