@@ -90,6 +90,11 @@ def test_responses_that_nobody_reads_do_not_keep_a_connection():
     assert (peer.wait(6), peer.wait(6)) == (Verdict.RETIRE, Verdict.ABORT)
 
 
+def test_a_short_idle_timeout_leaves_time_for_the_last_goaway():
+    peer = Watched(OPENING, idle_timeout=0.4)
+    assert [peer.wait(1) for _ in range(4)] == [None, Verdict.RETIRE, Verdict.RETIRE, Verdict.ABORT]
+
+
 def test_a_silent_client_is_pinged_and_then_dropped():
     peer = Watched(OPENING + request(1, method="Hold"), time=5, timeout=3)
     assert (peer.wait(6), len(peer.pings())) == (None, 1)

@@ -9,6 +9,8 @@ from despina.transport.http2.frames import PING, ErrorCode, ProtocolError, frame
 from despina.transport.rules import LEAST_BYTES_A_SECOND, ConnectionRules, Countdown, too_slow
 
 CALM_SECONDS = 5.0  # without a held request anywhere, before narrow windows are wide again
+# A retired connection needs a moment to send its last GOAWAY, however short the idle timeout is.
+_LEAST_SECONDS_TO_RETIRE = 2.0
 
 # Calls share their connection, so one that gets no bytes while others do may just be waiting for its turn.
 _SLOWDOWN_WHILE_OTHERS_SEND = 10
@@ -30,6 +32,7 @@ class Watch:
         self._keepalive = keepalive = rules.keepalive
         self._calm = Countdown(CALM_SECONDS)
         self._idle = Countdown(rules.idle_timeout)
+        self._unread = Countdown(max(rules.idle_timeout, _LEAST_SECONDS_TO_RETIRE))
         self._was_idle = False
         self._frame = Countdown(rules.read_timeout)
         self._messages: dict[int, Countdown] = {}
@@ -61,11 +64,11 @@ class Watch:
             return Verdict.RETIRE
         is_idle = all(call.has_ended for call in session.calls())
         self._was_idle &= is_idle
-        if self._idle.expired(session.progress if is_idle else None, elapsed):
-            # The second time, what keeps it open is responses that nobody reads.
-            verdict, self._was_idle = Verdict.ABORT if self._was_idle else Verdict.RETIRE, True
-            return verdict
-        return Verdict.KEEP
+        self._was_idle |= (retires := self._idle.expired(session.progress if is_idle else None, elapsed))
+        # What keeps a retired connection open is responses that nobody reads.
+        if self._unread.expired(session.progress if self._was_idle else None, elapsed):
+            return Verdict.ABORT
+        return Verdict.RETIRE if retires else Verdict.KEEP
 
     def pinged(self) -> None:
         """gRPC's rule for a client that pings too often. Raises ProtocolError."""
