@@ -7,7 +7,7 @@ GRPC_PORT ?= 8001
 METRICS_PORT ?= 8002
 # The tests spend much of their time waiting for servers. 0 runs them in pytest's own process.
 TEST_PROCESSES ?= 3
-# Passed on by test and bench: make test ARGS='-k batch'
+# Passed on by test, bench, fuzz and soak: make test ARGS='-k batch'
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 STAMP := $(VENV)/.installed
 EXAMPLE_REQUEST := {"inputs": [{"name": "VECTOR", "datatype": "FP32", "shape": [1, 2], "data": [3, 4]}]}
 
-.PHONY: help serve test test-gpu lint bench schema clean
+.PHONY: help serve test test-gpu lint bench fuzz soak bytecode schema clean
 # Two pips at once would corrupt the environment.
 .NOTPARALLEL:
 
@@ -25,6 +25,8 @@ help:
 	@echo 'make test-gpu run those that need an NVIDIA GPU, and a CUDA build of each framework'
 	@echo 'make lint     check style, types and layers'
 	@echo 'make bench    compare with the real Triton (about 20 minutes; needs h2load)'
+	@echo 'make fuzz     fuzz the parsers with atheris'
+	@echo 'make soak     ten minutes of mixed traffic, with kills and reloads'
 	@echo 'make schema   rebuild the protobuf schema from its .proto files'
 	@echo 'make clean    remove the virtual environment and caches'
 
@@ -36,7 +38,7 @@ serve: $(STAMP)-base
 		--grpc-address 127.0.0.1 --grpc-port $(GRPC_PORT) \
 		--metrics-address 127.0.0.1 --metrics-port $(METRICS_PORT)
 
-test: $(STAMP)-group-test
+test: $(STAMP)-group-test bytecode
 	$(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 test-gpu: $(STAMP)-group-test
@@ -49,8 +51,18 @@ lint: $(STAMP)-group-lint
 	$(BIN)/mypy bench/*.py
 	$(BIN)/lint-imports
 
-bench: $(STAMP)-group-bench $(STAMP)-group-examples
+bench: $(STAMP)-group-bench $(STAMP)-group-examples bytecode
 	@$(BIN)/python -m bench $(ARGS)
+
+fuzz: $(STAMP)-group-fuzz
+	@$(BIN)/python -m tests.fuzz $(ARGS)
+
+soak: $(STAMP)-group-bench bytecode
+	@$(BIN)/python -m tests.soak $(ARGS)
+
+# As pip does for an installed package. Under PYTHONDONTWRITEBYTECODE, every server would compile it again.
+bytecode: $(STAMP)-pip
+	@$(BIN)/python -m compileall -q src
 
 schema: $(STAMP)-group-schema
 	$(BIN)/python scripts/build_schema.py
