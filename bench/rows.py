@@ -129,7 +129,7 @@ def _image(name: str, label: str, target: float, load: Load) -> LoadRow:
 
 def _mlp(name: str, label: str, load: Load) -> LoadRow:
     label = f"Despina's `mlp` (ONNX) against Triton's `tiny` (Python), {label}"
-    return LoadRow(f"mlp-{name}", label, Figure.THROUGHPUT, None, MLP, load, stand_in=TINY)
+    return LoadRow(f"mlp-{name}", label, Figure.THROUGHPUT, 2, MLP, load, stand_in=TINY)
 
 
 def _over_tiny(name: str, label: str, target: float, model: Model, clients: int, grouped: bool = False) -> LoadRow:
@@ -157,22 +157,22 @@ MEMORY_IDLE = Row("memory-idle", "PSS of the process tree, idle", Figure.MEMORY,
 MEMORY_LOADED = Row("memory-loaded", "PSS of the process tree, after the load", Figure.MEMORY, 1)
 
 ROWS: tuple[Row | OverloadRow, ...] = (
-    _tiny("http-json-1", "HTTP JSON, 1 client", 1.5, Replay(HTTP_JSON, clients=1)),
-    _tiny("http-binary-1", "HTTP binary, 1 client", 1.5, Replay(HTTP_BINARY, clients=1)),
-    _tiny("grpc-1", "gRPC, 1 client", 1.3, Replay(GRPC, clients=1)),
-    _tiny("http-json-32", "HTTP JSON, 32 clients", 2, Replay(HTTP_JSON, clients=32)),
-    _tiny("http-binary-32", "HTTP binary, 32 clients", 2, Replay(HTTP_BINARY, clients=32)),
-    _tiny("grpc-32", "gRPC, 32 clients", 2, Replay(GRPC, clients=32)),
+    _tiny("http-json-1", "HTTP JSON, 1 client", 2, Replay(HTTP_JSON, clients=1)),
+    _tiny("http-binary-1", "HTTP binary, 1 client", 2, Replay(HTTP_BINARY, clients=1)),
+    _tiny("grpc-1", "gRPC, 1 client", 2, Replay(GRPC, clients=1)),
+    _tiny("http-json-32", "HTTP JSON, 32 clients", 3, Replay(HTTP_JSON, clients=32)),
+    _tiny("http-binary-32", "HTTP binary, 32 clients", 3, Replay(HTTP_BINARY, clients=32)),
+    _tiny("grpc-32", "gRPC, 32 clients", 3, Replay(GRPC, clients=32)),
     _tritonclient("http", "HTTP binary", TritonClient("http")),
     _tritonclient("grpc", "gRPC", TritonClient("grpc")),
-    _image("http-binary-4", "HTTP binary, 4 clients", 1 / 2, Replay(HTTP_BINARY, clients=4)),
-    _image("grpc-4", "gRPC, 4 clients", 2 / 3, Replay(GRPC, clients=4)),
+    _image("http-binary-4", "HTTP binary, 4 clients", 1 / 3, Replay(HTTP_BINARY, clients=4)),
+    _image("grpc-4", "gRPC, 4 clients", 1 / 2, Replay(GRPC, clients=4)),
     _mlp("http-binary-32", "HTTP binary, 32 clients", Replay(HTTP_BINARY, clients=32)),
     _mlp("grpc-32", "gRPC, 32 clients", Replay(GRPC, clients=32)),
-    _over_tiny("hops-apart-1", "`hops` (20 BLS calls), HTTP binary, 1 client", 1.5, HOPS, clients=1),
+    _over_tiny("hops-apart-1", "`hops` (20 BLS calls), HTTP binary, 1 client", 2, HOPS, clients=1),
     _over_tiny("hops-group-1", "`hops` in one `worker_group`, HTTP binary, 1 client", 8, HOPS, clients=1, grouped=True),
-    _over_tiny("chain-32", "`chain` (an ensemble of 3 steps), HTTP binary, 32 clients", 2, CHAIN, clients=32),
-    LoadRow("tokens-sse-4", "`tokens` (256 a request), SSE, 4 clients", Figure.THROUGHPUT, 3, TOKENS, Replay(SSE, 4)),
+    _over_tiny("chain-32", "`chain` (an ensemble of 3 steps), HTTP binary, 32 clients", 3, CHAIN, clients=32),
+    LoadRow("tokens-sse-4", "`tokens` (256 a request), SSE, 4 clients", Figure.THROUGHPUT, 5, TOKENS, Replay(SSE, 4)),
     READY,
     MEMORY_IDLE,
     MEMORY_LOADED,

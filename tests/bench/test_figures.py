@@ -22,16 +22,17 @@ def test_ratios_pair_the_rounds():
 @pytest.mark.parametrize(
     ("name", "despina", "met"),
     [
-        ("tiny-grpc-32", 200, True),
-        ("tiny-grpc-32", 199, False),
-        ("image-http", 50, True),
-        ("image-http", 51, False),
-        ("image-grpc", 66, True),
-        ("image-grpc", 67, False),
+        ("tiny-grpc-32", 300, True),
+        ("tiny-grpc-32", 299, False),
+        ("image-http", 33, True),
+        ("image-http", 34, False),
+        ("image-grpc", 50, True),
+        ("image-grpc", 51, False),
         ("ready", 100, True),
         ("ready", 101, False),
         ("memory-idle", 101, False),
-        ("mlp-grpc", 500, None),
+        ("mlp-grpc", 200, True),
+        ("tritonclient-grpc", 500, None),
     ],
 )
 def test_verdict_when_triton_measures_100(name, despina, met):
