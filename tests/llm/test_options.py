@@ -19,7 +19,6 @@ def options_in(folder, content, name="model.yaml"):
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
-        TEXT.encode("cp1252"),
         TEXT.replace("\n", "\t\r\n").replace(": ", ":\t"),
         '---\nmodel: " org/name"\nmax_batch_size: "4"\nrevision:\n',
     ],
@@ -47,6 +46,7 @@ def test_an_option_that_there_is_not_is_named_in_a_warning(tmp_path, caplog):
     ("content", "words"),
     [
         ("", "names no model"),
+        ("model: m\r\n# é".encode("cp1252"), "model.yaml:2: this line is not UTF-8; save the file as UTF-8"),
         ("model:org/name", "a space after the colon"),
         ("model: a\n  b: c", "model.yaml:2: this is not valid YAML"),
         ("model: 7", "model must be a string"),

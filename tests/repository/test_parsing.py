@@ -32,11 +32,21 @@ def test_floats_print_as_they_were_written(model):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends(model, encoding, newline):
     config = model.write(SAMPLE.replace("\n", newline).encode(encoding)).define().config
     assert (config["max_batch_size"], config["parameters"]) == (8, {"note": {"string_value": "café"}})
     model.write((SAMPLE + "oops: 1").replace("\n", newline).encode(encoding)).assert_fault(4, "'oops'")
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 3), ("utf-16-le", 2), ("utf-16-be", 1), ("utf-32", 1)])
+def test_no_other_encoding_is_guessed(model, encoding, line):
+    model.write(SAMPLE.encode(encoding)).assert_fault(line, "save the file as UTF-8")
+
+
+def test_a_comment_may_be_in_any_encoding(model):
+    text = "# 画像の分類\nmax_batch_size: 8 # 表\n".encode("shift_jis")
+    assert model.write(text).define().config["max_batch_size"] == 8
 
 
 @pytest.mark.parametrize(

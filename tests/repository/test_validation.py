@@ -168,8 +168,9 @@ def test_labels(model, encoding):
     text = "tench\r\n\r\ncafé, au lait\r\n\r\n"
     config = 'output { name: "Y" data_type: TYPE_FP32 dims: 3 label_filename: "labels.txt" }'
     definition = model.write(config, {"1/model.py": b"", "labels.txt": text.encode(encoding)}).define()
-    assert definition.labels == {"Y": ("tench", "", "café, au lait")}
-    assert len(definition.warnings) == (encoding == "cp1252")
+    is_garbled = encoding == "cp1252"
+    assert definition.labels == {"Y": ("tench", "", "caf\ufffd, au lait" if is_garbled else "café, au lait")}
+    assert ["labels.txt:3: this line is not UTF-8" in str(each) for each in definition.warnings] == [True] * is_garbled
 
 
 def test_the_manual_names_every_field_that_is_refused_or_idle():

@@ -89,11 +89,16 @@ def test_each_way_to_write_a_tensor(file, content):
 @pytest.mark.parametrize(
     "content", [["héllo"], "héllo", *(b64(each) for each in ("héllo".encode(), pack_strings(["héllo"])))]
 )
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_strings_however_the_file_was_saved(file, content, encoding):
     found = only_tensor(model("BYTES"), files=file({"data": [{"IDS": content}]}, encoding))
 
     assert found == ((1,), pack_strings(["héllo"]))
+
+
+def test_a_file_in_another_encoding_is_refused_with_its_line(file):
+    with pytest.raises(InputError, match=r"data\.json:2: this line is not UTF-8"):
+        only_tensor(model("BYTES"), files=file('{"data":\n[{"IDS": "héllo"}]}', "cp1252"))
 
 
 def test_streams_are_one_list_of_steps_for_a_model_without_sequences(file):

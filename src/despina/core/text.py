@@ -2,43 +2,27 @@
 
 import codecs
 import re
-from typing import NamedTuple
-
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKED_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_STRAY_BYTES = re.compile("[\udc80-\udcff]+")
 
 
-class Decoded(NamedTuple):
-    text: str  # lines end in "\n" alone
-    guessed: bool  # some bytes were not Unicode, and were read as Windows-1252
+class NotText(ValueError):
+    """Its message names the cause and the fix."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"{problem}; save the file as UTF-8")
+        self.line = line
 
 
-def decode(data: bytes) -> Decoded:
-    encoding = _wide_encoding(data)
-    if encoding:
-        text, strays = data.decode(encoding, "replace"), 0
-    else:
-        text, strays = _STRAY_BYTES.subn(_as_windows_1252, data.decode("utf-8", "surrogateescape"))
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 after its byte order mark, with lines that end in "\\n". Raises NotText, if strict."""
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = data.decode(encoding, errors)
+    except UnicodeDecodeError as error:
+        line = decode(data[: error.start], "replace").count("\n") + 1
+        raise NotText(line, f"this line is not {encoding.upper()}") from None
     # Files joined with `cat` have marks in the middle, and DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return Decoded(re.sub("\r+\n|\r", "\n", text), strays > 0)
-
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKED_ENCODINGS:
-        if data.startswith(mark):
-            return encoding
-    even_nuls, odd_nuls = data[::2].count(0), data[1::2].count(0)
-    if max(even_nuls, odd_nuls) > len(data) // 4:  # mostly ASCII, so every other byte is zero
-        return "utf-16-le" if odd_nuls > even_nuls else "utf-16-be"
-    return None
-
-
-def _as_windows_1252(match: re.Match[str]) -> str:
-    return match[0].encode("utf-8", "surrogateescape").decode("cp1252", "replace")
+    text = re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text)).removesuffix("\x1a")
+    if errors == "strict" and "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NotText(line, "there are zero bytes, as in UTF-32 or in UTF-16 without a byte order mark")
+    return text

@@ -5,7 +5,7 @@ from typing import Any
 
 from despina.core.errors import ServingError, quote
 from despina.core.paths import join_inside
-from despina.core.text import decode
+from despina.core.text import NotText, decode
 from despina.repository.faults import Report
 
 
@@ -18,15 +18,18 @@ def read_labels(config: Any, model: Path, report: Report) -> dict[str, tuple[str
         path = ("output", index, "label_filename")
         try:
             file = join_inside(model, output.label_filename)
-            text, guessed = decode(file.read_bytes())
+            data = file.read_bytes()
         except ServingError as error:
             report.fault(path, f"label_filename {error.message}; move the file there, or link to it")
         except OSError as error:
             problem = f"the labels of output {quote(output.name)} cannot be read from {file} ({error.strerror})"
             report.fault(path, f"{problem}; put the file there, with one label a line")
         else:
-            if guessed:
-                report.warn(path, f"{file} is not UTF-8, and was read as Windows-1252; save it as UTF-8")
+            try:
+                text = decode(data)
+            except NotText as error:  # Triton loads such a model, and its scores are still right
+                report.warn(path, f"some labels will be garbled: {file}:{error.line}: {error}")
+                text = decode(data, "replace")
             labels.setdefault(output.name, _lines(text))
     return labels
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from despina.core.text import decode
+from despina.core.text import NotText, decode
 from despina.repository import syntax
 from despina.repository.faults import ConfigError, Fault, Source
 from despina.repository.outline import Token, build_outline, tokenize
@@ -24,7 +24,7 @@ def read_config(file: Path) -> tuple[Any, Source]:
         data = file.read_bytes()
     except OSError as error:
         raise ConfigError([Fault(file, None, f"cannot be read ({error.strerror}); make it a readable file")]) from None
-    tokens = list(tokenize(decode(data).text))
+    tokens = _tokens(file, data)
     outline = build_outline(tokens)
     config = new_config()
     # Triton refuses an unknown escape. Python's parser would keep the backslash, and issue a DeprecationWarning.
@@ -37,6 +37,17 @@ def read_config(file: Path) -> tuple[Any, Source]:
     if findings:
         raise ConfigError(Fault(file, line, text) for line, text in findings)
     return config, Source(file, outline)
+
+
+def _tokens(file: Path, data: bytes) -> list[Token]:
+    """As in Triton, a comment may be in any encoding."""
+    try:
+        return list(tokenize(decode(data)))
+    except NotText as error:
+        tokens = list(tokenize(decode(data, "replace")))
+        if spoilt := next((token for token in tokens if "\ufffd" in token.text or "\0" in token.text), None):
+            raise ConfigError([Fault(file, spoilt.line, str(error))]) from None
+        return tokens
 
 
 def _lines(tokens: list[Token]) -> Iterator[str]:

@@ -60,7 +60,8 @@ class Sources:
             except ServingError as error:
                 raise AnalysisError(f"model {quote(name)} does not load as it is:\n{error.message}") from None
             file = folder.path / CONFIG_FILE
-            self._read[name] = Source(decode(file.read_bytes()).text if file.exists() else None, written, draft.config)
+            text = decode(file.read_bytes(), "replace") if file.exists() else None
+            self._read[name] = Source(text, written, draft.config)
         return self._read[name]
 
     def needed_by(self, names: Iterable[str]) -> list[str]:
@@ -120,7 +121,7 @@ class Sources:
         folder = self._folders[name].path
         paths = sorted((path for path in take_snapshot(folder) if path[-1].endswith(".py")), key=len)[:_MOST_SCRIPTS]
         files = filter(os.path.isfile, (folder.joinpath(*path) for path in paths))
-        code = "\n".join(decode(file.read_bytes()).text for file in files)
+        code = "\n".join(decode(file.read_bytes(), "replace") for file in files)
         if not _CALLS_OTHERS.search(code):
             return []
         parameters = parameters_of(self[name].draft)

@@ -60,5 +60,5 @@ def _place(file: Path, message: str) -> Fault:
         if match[1]:
             return Fault(file, int(match[1]), message)
     about = re.match(r"(\w+) must be|[^']*'([^']+)'", message)
-    lines = enumerate(decode(file.read_bytes()).text.split("\n"), 1) if about else ()
+    lines = enumerate(decode(file.read_bytes(), "replace").split("\n"), 1) if about else ()
     return Fault(file, next((at for at, text in lines if about and (about[1] or about[2]) in text), None), message)

@@ -20,7 +20,7 @@ from despina.tools.check.findings import Findings, PatientReport
 def read_mended(file: Path, findings: Findings) -> tuple[Any, Source] | None:
     """None if there is doubt about what was meant: a wrong guess would bring errors that are not there."""
     try:
-        tokens = list(tokenize(decode(file.read_bytes()).text))
+        tokens = list(tokenize(decode(file.read_bytes(), "replace")))
     except OSError:
         return None
     if not syntax.has_sound_outline(tokens):

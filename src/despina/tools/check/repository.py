@@ -121,5 +121,5 @@ def _result(subject: Subject, directory: ModelDirectory) -> Result:
 def _line_of(finding: Finding) -> str:
     with contextlib.suppress(OSError, IndexError):
         if finding.line:
-            return decode(finding.file.read_bytes()).text.split("\n")[finding.line - 1].strip()
+            return decode(finding.file.read_bytes(), "replace").split("\n")[finding.line - 1].strip()
     return ""

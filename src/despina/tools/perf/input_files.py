@@ -11,7 +11,7 @@ from typing import Any
 from despina.core import datatypes
 from despina.core.errors import ServingError, listing, quote, suggestion
 from despina.core.tensors import TensorSpec, pack_strings, unpack_strings
-from despina.core.text import decode
+from despina.core.text import NotText, decode
 from despina.frontends.http.json_tensors import decode_data
 from despina.tools.perf.client import Tensors
 from despina.tools.perf.errors import InputError
@@ -28,9 +28,11 @@ def read_streams(path: Path, specs: Sequence[TensorSpec], optional: Collection[s
     try:
         if path.is_dir():
             return [[_read_folder(path, specs, optional)]]
-        document = json.loads(decode(path.read_bytes()).text)
+        document = json.loads(decode(path.read_bytes()))
     except OSError as error:
         raise InputError(f"cannot read the input data {error.filename}: {error.strerror}") from None
+    except NotText as error:
+        raise InputError(f"{path}:{error.line}: {error}") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}:{error.colno}: not JSON: {error.msg}") from None
     except (RecursionError, ValueError):
@@ -52,6 +54,8 @@ def read_streams(path: Path, specs: Sequence[TensorSpec], optional: Collection[s
 def _located(place: str) -> Iterator[None]:
     try:
         yield
+    except NotText as error:
+        raise InputError(f"{place}:{error.line}: {error}") from None
     except (InputError, ServingError) as error:
         raise InputError(f"{place}: {error}") from None
 
@@ -67,7 +71,7 @@ def _read_folder(folder: Path, specs: Sequence[TensorSpec], optional: Collection
         with _located(str(files[spec.name])):
             data = files[spec.name].read_bytes()
             if spec.datatype is datatypes.BYTES:
-                data = pack_strings(decode(data).text.removesuffix("\n").split("\n"))
+                data = pack_strings(decode(data).removesuffix("\n").split("\n"))
             tensors.append(_from_bytes(spec, data))
     return tensors
 

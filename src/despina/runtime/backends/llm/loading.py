@@ -100,7 +100,9 @@ def _template(given: str, folder: Path) -> str:
     if "{" in given:
         return given
     try:
-        return text.decode((folder / os.path.expanduser(given)).read_bytes()).text
+        return text.decode((folder / os.path.expanduser(given)).read_bytes())
+    except text.NotText as error:
+        raise BackendError(f"{folder / given}:{error.line}: {error}") from None
     except OSError as error:
         raise BackendError(f"cannot read the chat_template {folder / given}: {error.strerror}") from None
 

@@ -84,10 +84,12 @@ def local_folder(name: str, folder: Path) -> Path | None:
 
 def _parse(file: Path) -> Mapping[Any, Any]:
     yaml = import_framework("yaml", extra="llm")
-    content = text.decode(file.read_bytes()).text
     try:
+        content = text.decode(file.read_bytes())
         # A tab is no indentation to YAML, but an editor's tab after a colon or at a line's end means no harm.
         written = json.loads(content) if file.suffix == ".json" else yaml.safe_load(content.expandtabs(2))
+    except text.NotText as error:
+        raise BackendError(f"{file}:{error.line}: {error}") from None
     except json.JSONDecodeError as error:
         raise BackendError(f"{file}:{error.lineno}: this is not valid JSON: {error.msg}") from None
     except yaml.YAMLError as error:
