@@ -36,7 +36,8 @@ class Call:
     def respond(self, body: bytes) -> None:
         """One response of a stream, or the answer to a question."""
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: str | None, doubt: str = "") -> None:
+        """`doubt` is as in `PerfError`."""
         raise NotImplementedError
 
 
@@ -51,13 +52,13 @@ class Question(Call):
     def respond(self, body: bytes) -> None:
         self._body = body
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: str | None, doubt: str = "") -> None:
         if self.answer.done():
             return
         if error is None:
             self.answer.set_result(self._body)
         else:
-            self.answer.set_exception(Refused(error))
+            self.answer.set_exception(Refused(error, doubt))
 
 
 class Connection(asyncio.Protocol, Generic[Message]):
@@ -142,7 +143,7 @@ class Pool(Generic[Message]):
             )
             await connection.greeted()
         except (OSError, UnicodeError) as error:
-            self._on_lost(ServerLost(self._explain(error)))
+            self._on_lost(self._explain(error))
             return
         self._has_connected = True
         self._opening.discard(asyncio.current_task())
@@ -150,17 +151,20 @@ class Pool(Generic[Message]):
             self.offer(connection)
         self._open_enough()
 
-    def _explain(self, error: OSError | UnicodeError) -> str:
+    def _explain(self, error: OSError | UnicodeError) -> ServerLost:
         address = self.target.address
         if isinstance(error, ssl.SSLCertVerificationError):
-            return f"the certificate of {address} is not trusted: {error.verify_message}; give its CA with --ca-file"
+            problem = f"the certificate of {address} is not trusted: {error.verify_message}"
+            return ServerLost(f"{problem}; give its CA with --ca-file")
         if isinstance(error, ssl.SSLError):
-            return f"TLS with {address} failed: {error.reason or error}; if the server has no TLS, use http://"
+            problem = f"TLS with {address} failed: {error.reason or error}"
+            return ServerLost(f"{problem}; if the server has no TLS, use http://")
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else getattr(error, "strerror", None) or str(error) or "it hung up"
         if self._has_connected:
-            return f"lost the server at {address}: {cause}"
-        return f"cannot connect to {address}: {cause}; check --url and --protocol, and that the server is running"
+            return ServerLost(f"lost the server at {address}: {cause}")
+        doubt = "check --url and --protocol, and that the server is running"
+        return ServerLost(f"cannot connect to {address}: {cause}", doubt)
 
 
 class Client(Protocol):

@@ -2,7 +2,11 @@
 
 
 class PerfError(Exception):
-    pass
+    """`doubt` says which flags to check. It no longer holds once they have worked, so it is kept apart."""
+
+    def __init__(self, problem: str, doubt: str = "") -> None:
+        super().__init__(f"{problem}; {doubt}" if doubt else problem)
+        self.problem, self.doubt = problem, doubt
 
 
 class InputError(PerfError):

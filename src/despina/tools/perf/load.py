@@ -41,7 +41,7 @@ class Lane(Call):
         self.load.heard = now = monotonic()
         self.arrivals.append(now)
 
-    def end(self, error: str | None) -> None:
+    def end(self, error: str | None, doubt: str = "") -> None:
         self.load.on_end(self, error)
 
 

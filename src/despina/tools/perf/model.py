@@ -37,7 +37,7 @@ async def describe(client: Client, job: Job) -> Model:
     except Refused as error:
         needs_key = str(error).startswith(("HTTP 401", "UNAUTHENTICATED"))
         hint = "; set DESPINA_API_KEY to the key, or give a header with -H" if needs_key else ""
-        raise Refused(f"cannot get the model {subject}: {error}{hint}") from None
+        raise Refused(f"cannot get the model {subject}: {error.problem}{hint}", error.doubt) from None
     configs: dict[str, dict[str, Any]] = {}
     try:
         parts = await _parts(client, job.model, job.version, configs)

@@ -44,8 +44,8 @@ def run_sweep(
                 break
     except PerfError as error:
         outcome.error = error
-        if outcome.measurements and "; check --" in str(error):  # those flags have worked so far
-            outcome.error = ServerLost(f"{str(error).partition('; check --')[0]}; the server has stopped")
+        if outcome.measurements and error.doubt:  # those flags have worked so far
+            outcome.error = ServerLost(f"{error.problem}; the server has stopped")
     except KeyboardInterrupt:
         outcome.was_interrupted = True
     return outcome
