@@ -1,9 +1,7 @@
 """`despina perf`: measure a model's throughput and latency on any KServe v2 server."""
 
 import argparse
-import contextlib
 import os
-import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from despina.cli.input_flags import add_input_flags, read_inputs
+from despina.core.machine import allow_more_descriptors
 from despina.flags.kinds import choice, integer
 from despina.tools import terminal
 from despina.tools.perf import Concurrency, InputError, Inputs, Job, Rate, Sequences, Target, Timing, export, report
@@ -57,8 +56,7 @@ def main(arguments: Sequence[str]) -> int:
     except InputError as error:
         return terminal.fail(str(error), 2, flags.json)
     signal.signal(signal.SIGTERM, _interrupt)
-    with contextlib.suppress(ValueError, OSError):  # over HTTP, each request in flight has a socket
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_more_descriptors()  # over HTTP, each request in flight has a socket
     timing = Timing(
         window=flags.measurement_interval / 1e3,
         window_requests=flags.measurement_request_count,

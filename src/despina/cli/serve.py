@@ -1,9 +1,7 @@
 """`despina serve`: start, serve until a signal, drain, stop."""
 
 import asyncio
-import contextlib
 import gc
-import resource
 import signal
 import sys
 import time
@@ -16,6 +14,7 @@ from despina.cli.model_table import model_table
 from despina.core import log
 from despina.core.errors import Code, ServingError, listing
 from despina.core.log import logger
+from despina.core.machine import allow_more_descriptors
 from despina.engine.engine import Engine
 from despina.flags.serve_flags import ServeOptions, parse
 from despina.frontends.endpoints import Endpoints
@@ -36,7 +35,7 @@ def run(options: ServeOptions) -> int:
         print(f"despina: cannot write to --log-file {options.engine.log.file}: {error.strerror}", file=sys.stderr)
         return 1
     log.take_other_loggers()
-    _allow_more_connections()
+    allow_more_descriptors()
     try:
         uvloop.run(_serve(options))
     except ServingError as error:
@@ -128,9 +127,3 @@ class _Signals:
     def _interrupt(self) -> None:
         if self._step is None or not self._step.cancel():
             asyncio.get_running_loop().call_soon(self._interrupt)  # between two steps, it is meant for the next
-
-
-def _allow_more_connections() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS reports a limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

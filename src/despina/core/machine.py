@@ -1,8 +1,12 @@
-"""Which CPUs, how many of them and how much memory this process may really use."""
+"""Which CPUs, how many of them, how much memory and how many descriptors this process may really use."""
 
+import contextlib
 import math
 import os
+import resource
 from pathlib import Path
+
+_MACOS_MOST_DESCRIPTORS = 10_240  # OPEN_MAX
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
@@ -22,6 +26,14 @@ def usable_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pat
     ]
     limits = [int(text) for file in files if (text := _read(file).strip()).isdigit()]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def allow_more_descriptors() -> None:
+    """macOS starts at 256, and may report a hard limit that it does not grant. This has not run there."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, max(soft, _MACOS_MOST_DESCRIPTORS)):
+        with contextlib.suppress(ValueError, OSError):
+            return resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def has_intel_cpu(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:

@@ -42,6 +42,8 @@ def apply(flags: argparse.Namespace, endpoints: EndpointOptions, warnings: list[
         raise ValueError(f"{source} must be printable ASCII without spaces, and not empty; leave it out for no key")
     if flags.allow_model_upload and not (key or flags.http_restricted_api or flags.grpc_restricted_protocol):
         warnings.append("--allow-model-upload lets whoever can reach this server run code on it; set --api-key too")
+    if flags.allow_client_shm and not os.path.isdir("/dev/shm"):
+        warnings.append("--allow-client-shm needs /dev/shm, which this system lacks; no region can be registered")
     return replace(
         endpoints,
         api_key=key or "",

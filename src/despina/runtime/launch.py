@@ -10,17 +10,28 @@ import importlib.util
 import os
 import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_WATCH_SECONDS = 0.5
 
 
 def _die_with(server_pid: int) -> None:
     """An idle worker notices the end of its channel; this also ends one that is stuck in a model."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    prctl = getattr(ctypes.CDLL(None), "prctl", None)
+    if not prctl or prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL)):
+        threading.Thread(target=_watch, args=[server_pid], name="watch-server", daemon=True).start()
     if os.getppid() != server_pid:
         sys.exit("the server has gone")
+
+
+def _watch(server_pid: int) -> None:
+    """For where the kernel cannot. A model that never lets go of the GIL escapes it."""
+    while os.getppid() == server_pid:
+        time.sleep(_WATCH_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _leave_signals_to_the_server() -> None:
@@ -37,8 +48,8 @@ def _leave_signals_to_the_server() -> None:
 
 def _give_way_to_the_server() -> None:
     """Without this, a worker that is woken by a batch takes the core of the loop that has responses to write."""
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # musl has these calls, but they only fail
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 

@@ -1,4 +1,4 @@
-"""Builds libdespina for the Python that runs this, and the Java binding over it."""
+"""Builds libdespina for the Python that runs this, and the Java binding over it. It has not run on macOS."""
 
 import json
 import os
@@ -48,7 +48,7 @@ def build_library(folder: Path) -> list[Path]:
         )
         os.replace(Path(scratch, _LIBRARY), library)
     shutil.copytree(_SOURCES / "c" / "include", folder / "include", copy_function=shutil.copyfile, dirs_exist_ok=True)
-    description.write_text(_pkg_config(folder))
+    description.write_text(_pkg_config(folder), "utf-8", "surrogateescape")
     return [library, folder / "include" / "despina.h", description]
 
 
