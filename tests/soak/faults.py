@@ -1,0 +1,135 @@
+"""What is done to the server while it serves: its workers are killed, and its models reloaded."""
+
+import contextlib
+import random
+import re
+import time
+
+import psutil
+
+from tests.soak.accounts import samples
+from tests.soak.ledger import PATIENCE_SECONDS, Kill
+from tests.soak.models import GROUP, MODELS, VETERAN
+from tests.support.server import wait_for
+
+KILL, KILL_AGAIN, RELOAD, RESIZE = FAULTS = ("kill", "kill while it starts", "reload", "change the instances")
+
+_RESIZABLE = ["batched", "native", "implicit", "tokens"]
+# The server reaps a worker on a thread, a moment before its loop learns of it.
+_NOTICE_SECONDS = 1.0
+
+
+def hosted_by(worker):
+    """The names of a worker's models; none if it has ended, or has yet to show its command."""
+    with contextlib.suppress(psutil.Error, IndexError):
+        if re.fullmatch(r"\w+:1(\+\w+:1)*", label := worker.cmdline()[-1]):
+            return frozenset(label.replace(":1", "").split("+"))
+    return frozenset()
+
+
+def _rounds(generator, cards):
+    """At random, but with none left out for long."""
+    while True:
+        yield from generator.sample(cards, len(cards))
+
+
+class Killer:
+    """Picks among all of a model's workers, so also those that are loading, or finishing after a reload."""
+
+    def __init__(self, server, ledger, seed):
+        self._server = server
+        self._ledger = ledger
+        self._random = random.Random(seed)
+        self._targets = _rounds(
+            self._random, [name for name, model in MODELS.items() if model.instances and name != VETERAN]
+        )
+
+    def run(self, stop, pause):
+        for again in _rounds(self._random, [False, False, True]):
+            if stop.wait(self._random.uniform(0, 2 * pause)):
+                return
+            self._kill(next(self._targets), again)
+
+    def _workers(self, model):
+        return [worker for worker in self._server.workers() if model in hosted_by(worker)]
+
+    def _kill(self, model, again):
+        workers = wait_for(lambda: self._workers(model), f"'{model}' to have a worker", PATIENCE_SECONDS)
+        kill = Kill(frozenset(GROUP if model in GROUP else [model]))
+        self._ledger.kills.append(kill)
+        self._end(self._random.choice(workers), KILL)
+        # A worker that was on its way out has no successor.
+        deadline = time.monotonic() + 2
+        while again and time.monotonic() < deadline:
+            time.sleep(0.02)
+            if successors := [worker for worker in self._workers(model) if worker not in workers]:
+                self._ledger.kills.append(Kill(kill.models, until=0))  # for the count; the first has the time
+                self._end(successors[0], KILL_AGAIN)
+                break
+        wait_for(lambda: all(map(self._is_whole, kill.models)), f"'{model}' to recover", PATIENCE_SECONDS)
+        kill.until = time.monotonic() + _NOTICE_SECONDS
+
+    def _end(self, worker, fault):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+            self._ledger.fault(fault)
+        wait_for(lambda: not worker.is_running(), f"the server to reap {worker.pid}", PATIENCE_SECONDS)
+
+    def _is_whole(self, model):
+        time.sleep(0.05)
+        (group,) = self._server.get(f"/v2/models/{model}/config").json()["instance_group"]
+        return samples(self._server.metrics(), "despina_instances_up").get(model) == group["count"]
+
+
+class Reloader:
+    def __init__(self, server, ledger, seed, repository):
+        self._server = server
+        self._ledger = ledger
+        self._random = random.Random(seed)
+        self._repository = repository
+        self._targets = _rounds(self._random, [name for name in MODELS if name != VETERAN])
+
+    def run(self, stop, pause):
+        for fault in _rounds(self._random, [RELOAD, RELOAD, RESIZE]):
+            if stop.wait(self._random.uniform(0, 2 * pause)):
+                return
+            if fault == RELOAD:
+                self._reload(next(self._targets))
+            else:
+                self._resize(self._random.choice(_RESIZABLE))
+
+    def restore(self):
+        """Back to the counts of instances that the run began with."""
+        for model in _RESIZABLE:
+            self._set_count(model, MODELS[model].instances)
+            self._load(model)
+
+    def _reload(self, model):
+        before = self._server.log.count(sign := f"loading model '{model}'")
+        (self._repository / model / "stamp").write_text(str(time.time_ns()))
+        if self._load(model) and self._server.log.count(sign) > before:
+            self._ledger.fault(RELOAD)
+
+    def _resize(self, model):
+        before = self._count(model)
+        self._set_count(model, count := self._random.choice([each for each in (1, 2, 3) if each != before]))
+        if self._load(model):
+            assert self._count(model) == count, f"'{model}' does not have the {count} instances that it was given"
+            self._ledger.fault(RESIZE)
+
+    def _count(self, model):
+        return self._server.get(f"/v2/models/{model}/config").json()["instance_group"][0]["count"]
+
+    def _set_count(self, model, count):
+        file = self._repository / model / "config.pbtxt"
+        file.write_text(re.sub(r"count: \d", f"count: {count}", file.read_text()))
+
+    def _load(self, model):
+        since = time.monotonic()
+        reply = self._server.post(f"/v2/repository/models/{model}/load")
+        if reply.status != 200:
+            if "was killed by SIGKILL" in reply.error and self._ledger.was_killed(model, since):
+                self._ledger.fault("kill that fails a load")
+            else:
+                self._ledger.violate(f"no fault explains why '{model}' did not load: {reply.error}")
+        return reply.status == 200
