@@ -1,11 +1,12 @@
 """Takes over what a Python model's auto_complete_config hook returned."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from despina.core.errors import quote
 from despina.repository.faults import Report
-from despina.repository.pbtxt import new_config
+from despina.repository.json_reading import from_json
 from despina.repository.syntax import enum_hint
 
 HOOK = "auto_complete_config in the model's Python file"
@@ -17,18 +18,14 @@ _HEEDED = ("max_batch_size", "model_transaction_policy", *_REPLACED, *_SCHEDULER
 
 
 def apply_hook_config(config: Any, returned: Mapping[str, Any], report: Report) -> None:
-    from google.protobuf import json_format  # most models have no hook, and need not pay for this import
-
     fields = {name: returned[name] for name in _HEEDED if returned.get(name) is not None}
     for name in _REPLACED:
         if isinstance(fields.get(name), list):
             fields[name] = [_with_checked_type(tensor, name, config, report) for tensor in fields[name]]
     report.raise_faults()
-    update = new_config()
     try:
-        json_format.ParseDict(fields, update)
-    except (json_format.ParseError, TypeError, ValueError) as error:
-        reason = str(error).splitlines()[0].rstrip(".")
+        update = from_json(json.dumps(fields))
+    except ValueError as reason:
         report.fault((), f"{HOOK} returned a config that is not valid ({reason}); correct it there")
         return
     if "max_batch_size" in fields:
@@ -49,7 +46,7 @@ def _with_checked_type(tensor: Any, kind: str, config: Any, report: Report) -> A
     if not isinstance(tensor, dict) or not isinstance(written := tensor.get("data_type"), str):
         return tensor
     enum = config.DESCRIPTOR.file.enum_types_by_name["DataType"]
-    if written.upper() not in enum.values_by_name:
+    if not written.isascii() or written.upper() not in enum.values_by_name:  # the lookup cannot take a surrogate
         problem = f"{HOOK} gives {kind} {quote(tensor.get('name'))} the data_type {quote(written)}"
         report.fault((), f"{problem}; {enum_hint(written, enum)}")
     return {**tensor, "data_type": written.upper()}

@@ -1,6 +1,5 @@
 """The config and the files that a request to load a model may bring."""
 
-import json
 import shutil
 import tempfile
 import weakref
@@ -10,7 +9,7 @@ from typing import Any
 
 from despina.core.errors import Code, ServingError, invalid, quote
 from despina.core.paths import join_inside
-from despina.repository.pbtxt import new_config
+from despina.repository.json_reading import from_json
 
 FILE_PREFIX = "file:"
 
@@ -59,14 +58,8 @@ def _write_file(path: Path, key: str, content: bytes) -> None:
 
 
 def _parse_config(text: str) -> Any:
-    from google.protobuf import json_format  # most servers never need it
-
     try:
-        fields = json.loads(text)
-        if not isinstance(fields, dict):
-            raise ValueError("it is not an object")
-        return json_format.ParseDict(fields, new_config())
-    except (json_format.ParseError, TypeError, ValueError, RecursionError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")[:300]
+        return from_json(text)
+    except ValueError as reason:
         fix = "send JSON such as GET /v2/models/NAME/config gives"
         raise invalid(f"the parameter 'config' is not a model config ({reason}); {fix}") from None

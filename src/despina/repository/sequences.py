@@ -12,7 +12,7 @@ from despina.core.paths import join_inside
 from despina.core.tensors import TensorSpec, unpack_strings
 from despina.repository.faults import Report
 from despina.repository.fields import FieldPath, shape_text
-from despina.repository.tensors import type_name
+from despina.repository.tensors import too_many_dims, type_name
 
 FALSE_TRUE_TYPES = {"int32_false_true": "TYPE_INT32", "fp32_false_true": "TYPE_FP32", "bool_false_true": "TYPE_BOOL"}
 
@@ -61,7 +61,7 @@ def check_sequence_batching(config: Any, model_path: Path, report: Report, *, fi
         report.fault((_BLOCK, "direct", "minimum_slot_utilization"), f"{problem}; write a share from 0 to 1")
     _check_controls(batcher, report)
     for index, state in enumerate(batcher.state):
-        _check_state(state, model_path, (_BLOCK, "state", index), report)
+        _check_state(state, config.max_batch_size > 0, model_path, (_BLOCK, "state", index), report)
     _check_names(config, report)
 
 
@@ -106,13 +106,15 @@ def _check_controls(batcher: Any, report: Report) -> None:
             report.fault((*path, given[0]), f"{given[0]} of {subject} needs 2 values: for false, then for true")
 
 
-def _check_state(state: Any, model_path: Path, path: FieldPath, report: Report) -> None:
+def _check_state(state: Any, batched: bool, model_path: Path, path: FieldPath, report: Report) -> None:
     subject = f"state {quote(state.input_name)}"
     if not state.data_type:
         report.fault((*path, "data_type"), f"{subject} has no data_type; add one, such as data_type: TYPE_FP32")
     elif not state.dims or any(size < 1 and size != -1 for size in state.dims):
         fix = "give its shape, with sizes of at least 1, or -1 where one varies"
         report.fault((*path, "dims"), f"{subject} has dims {shape_text(state.dims)}; {fix}")
+    elif problem := too_many_dims(state.dims, batched):
+        report.fault((*path, "dims"), f"{subject} {problem}")
     elif len(state.initial_state) > 1:
         report.fault((*path, "initial_state", 1), f"{subject} has more than one initial_state; keep one")
     elif state.initial_state:

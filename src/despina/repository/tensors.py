@@ -27,6 +27,11 @@ def inner_dims(tensor: Any) -> list[int]:
     return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
 
 
+def too_many_dims(dims: Sequence[int], batched: bool) -> str | None:
+    rank = len(dims) + batched
+    return f"has {rank} dimensions; merge some, since the most is {MAX_RANK}" if rank > MAX_RANK else None
+
+
 def check_tensors(config: Any, report: Report, *, final: bool) -> None:
     """Unless `final`, passes over what auto-complete may yet put right."""
     for path, tensor in declared_tensors(config):
@@ -89,9 +94,7 @@ def _bad_dims(field: str, dims: Sequence[int], batched: bool) -> str | None:
     if any(size < 1 and size != -1 for size in dims):
         fixed = shape_text(size if size > 0 else -1 for size in dims)
         return f"has {field} {shape_text(dims)}, but a size is at least 1, or -1 if it varies; write {fixed}"
-    if len(dims) + batched > MAX_RANK:
-        return f"has {len(dims) + batched} dimensions; merge some, since the most is {MAX_RANK}"
-    return None
+    return too_many_dims(dims, batched)
 
 
 def _runs(dims: Sequence[int]) -> list[int]:

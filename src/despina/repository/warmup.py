@@ -10,7 +10,7 @@ from despina.core.errors import ServingError, quote, suggestion
 from despina.core.paths import join_inside
 from despina.repository.faults import Report
 from despina.repository.fields import FieldPath, Key, shape_text
-from despina.repository.tensors import type_name
+from despina.repository.tensors import too_many_dims, type_name
 
 
 def check_warmup(config: Any, model: Path, report: Report, *, final: bool) -> dict[str, Path]:
@@ -28,7 +28,7 @@ def check_warmup(config: Any, model: Path, report: Report, *, final: bool) -> di
             data = sample.inputs[name]
             data_path = (*path, "inputs", Key(name))
             subject = f"input {quote(name)} of {title}"
-            is_described = _check_description(data, data_path, subject, report)
+            is_described = _check_description(data, config.max_batch_size > 0, data_path, subject, report)
             if data.HasField("input_data_file"):
                 size = BY_CONFIG_NAME[type_name(data)].size * math.prod(data.dims) if is_described else 0
                 if file := _find_file(data, size, model, (*data_path, "input_data_file"), report):
@@ -36,12 +36,15 @@ def check_warmup(config: Any, model: Path, report: Report, *, final: bool) -> di
     return files
 
 
-def _check_description(data: Any, path: FieldPath, subject: str, report: Report) -> bool:
+def _check_description(data: Any, batched: bool, path: FieldPath, subject: str, report: Report) -> bool:
     """True if the input's type and size are known."""
     if not data.WhichOneof("input_data_type"):
         report.fault(path, f"{subject} has no data; add zero_data: true, random_data: true or input_data_file")
     if not data.data_type:
         report.fault(path, f"{subject} has no data_type; add that of the input")
+    if problem := too_many_dims(data.dims, batched):
+        report.fault((*path, "dims"), f"{subject} {problem}")
+        return False
     is_sized = all(size >= 0 for size in data.dims)
     if not is_sized:
         report.fault((*path, "dims"), f"{subject} has dims {shape_text(data.dims)}; write the sizes to warm up with")
