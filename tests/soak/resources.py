@@ -88,7 +88,8 @@ def measure(server):
         "workers' descriptors": Reading(sum(len(_descriptors(worker)[1]) for worker in workers)),
         # asyncio starts the threads of its pool as they are needed, and keeps them.
         "server's threads": Reading(main.num_threads(), slack=min(32, os.cpu_count() + 4) - 1),
-        "workers' threads": Reading(sum(worker.num_threads() for worker in workers)),
+        # The three models that stream or await start up to two each, when they first have to wait.
+        "workers' threads": Reading(sum(worker.num_threads() for worker in workers), slack=6),
         # The allocators keep the pages of their busiest moment, and each memo fills up to its bound.
         "server's memory, MiB": Reading(_private_mib(main), slack=32),
         "oldest worker's memory, MiB": Reading(sum(map(_private_mib, veterans)), slack=24),

@@ -15,7 +15,8 @@ from tests.soak.ledger import GIVEN_UP, RIGHT, Ending, Request
 from tests.soak.models import MODELS, fold
 
 ARENA_ELEMENTS = 5000  # just too many to travel in a frame
-MOST_ELEMENTS = 1_000_000
+# Up to 8 MB. They are few, so that the warm-up fills the server's memos of shapes, and later growth means more.
+_LARGE_LENGTHS = np.geomspace(ARENA_ELEMENTS, 1_000_000, 24).astype(int).tolist()
 
 _ONE_ANSWER = {
     "batched Python": ["batched"],
@@ -69,7 +70,7 @@ class Client:
             count, width = choose([(1, 1), (5, 1), (5, 3), (20, 1), (20, 3), (300, 1), (4, ARENA_ELEMENTS)])
             return np.array([[self._random.getrandbits(40), count, width]])
         if large:
-            return self._tensor(1, int(ARENA_ELEMENTS * (MOST_ELEMENTS / ARENA_ELEMENTS) ** self._random.random()))
+            return self._tensor(1, choose(_LARGE_LENGTHS))
         return self._tensor(choose([1, 1, 2, 3]), choose([4, 4, 4, 7, ARENA_ELEMENTS]))
 
     def _request(self, kind, model, large=False, **options):
