@@ -71,6 +71,9 @@ class Game:
         self.now = tick
         getattr(self, event)()
         assert self.real.waiting == sum(len(each.queue) for each in self.model.sequences)
+        for host in self.real._hosts.values():
+            lengths = [len(each.queue) for each in self.model.sequences if each.instance is host.instance]
+            assert [host.depths.within(n) for n in (1, 3)] == [sum(min(each, n) for each in lengths) for n in (1, 3)]
         assert self.real.has_sequences == bool(self.model.sequences)
         assert self.real.abandoned == self.model.abandoned
         assert {id: ending.reason for id, ending in self.real.endings.items()} == self.model.endings

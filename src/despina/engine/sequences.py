@@ -280,7 +280,7 @@ class SequenceDispatcher(Dispatcher):
         if host:
             # Each sequence of an instance gets a turn for each of this one's.
             before = len(step.sequence.queue) - 1
-            others = sum(min(len(each.queue), before + 1) for each in host.sequences.values()) - 1
+            others = host.depths.within(before + 1) - 1
             busy_since = [run.taken_ns for run in self.runs if run.instance is host.instance]
             wait_ns = max(self.pace.wait_ns(others, 1, busy_since, now_ns), before * self.pace.usual_ns())
         verdict = self.admission.judge(step, wait_ns, now_ns)

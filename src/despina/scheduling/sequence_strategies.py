@@ -34,27 +34,31 @@ class Direct(Generic[T]):
         self._delay_ns = policy.max_delay_ns
         self._slots: dict[T, int] = {}  # in the order of their offers, so that no shape starves
         self._due_ns: int | None = None
+        self._earliest_ns: int | None = None  # of their arrivals, while that is known
 
     def offer(self, item: T, slot: int) -> None:
         self._slots[item] = slot
+        if self._earliest_ns is not None:
+            self._earliest_ns = min(self._earliest_ns, item.arrival_ns)
 
     def withdraw(self, item: T) -> None:
         del self._slots[item]
+        self._earliest_ns = None
 
     def take_batch(self, now_ns: int) -> Sequence[T | None]:
         self._due_ns = None
-        if not self._slots:
+        # This is asked after each arrival, so too few are told without a look at each.
+        if not self._slots or (len(self._slots) < self._least_ready and self._may_wait(now_ns)):
             return ()
         shape_key = next(iter(self._slots)).terms.shape_key
         ready = {slot: item for item, slot in self._slots.items() if item.terms.shape_key == shape_key}
         if len(ready) < self._least_ready:
-            due_ns = min(item.arrival_ns for item in self._slots) + self._delay_ns
-            if now_ns < due_ns:
-                self._due_ns = due_ns
+            if self._may_wait(now_ns):
                 return ()
             self._closings.counts[DELAY] += bool(self._delay_ns)
         for item in ready.values():
             del self._slots[item]
+        self._earliest_ns = None
         return [ready.get(slot) for slot in range(max(ready) + 1)]
 
     def next_batch_ns(self) -> int | None:
@@ -62,6 +66,13 @@ class Direct(Generic[T]):
 
     def stop_gathering(self) -> None:
         self._delay_ns = 0
+
+    def _may_wait(self, now_ns: int) -> bool:
+        if self._earliest_ns is None:
+            self._earliest_ns = min(item.arrival_ns for item in self._slots)
+        due_ns = self._earliest_ns + self._delay_ns
+        self._due_ns = due_ns if now_ns < due_ns else None
+        return now_ns < due_ns
 
 
 class Oldest(DynamicBatcher[T]):

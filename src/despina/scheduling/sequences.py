@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from despina.core.requests import SEQUENCE_END, SEQUENCE_START
 from despina.scheduling.closings import Closings
 from despina.scheduling.dynamic import Waiting
+from despina.scheduling.sequence_depths import QueueDepths
 from despina.scheduling.sequence_policy import SequencePolicy
 from despina.scheduling.sequence_strategies import Direct, Oldest, Strategy
 from despina.scheduling.timeouts import Timeouts
@@ -53,6 +54,7 @@ class Host(Generic[K, T]):
         self.retired = False  # it takes no new sequence
         self.sequences: dict[int, Sequence[K, T]] = {}  # by slot
         self.vacated: list[int] = []  # a heap, since low slots leave the fewest rows to fill
+        self.depths = QueueDepths()  # of those sequences
 
 
 class Sequence(Generic[K, T]):
@@ -141,7 +143,7 @@ class SequenceBatcher(Generic[K, T]):
         sequence.queue.append(step)
         sequence.unanswered += 1
         sequence.accepts = not (step.flags & SEQUENCE_END or self._policy.iterative)
-        self.waiting += 1
+        self._count(sequence, 1)
         if sequence.host:
             self._offer(sequence)
             return True
@@ -163,7 +165,7 @@ class SequenceBatcher(Generic[K, T]):
                 sequence = step.sequence
                 sequence.running, sequence.offered = sequence.queue.popleft(), False
                 sequence.known_to_model = not step.flags & SEQUENCE_END
-                self.waiting -= 1
+                self._count(sequence, -1)
         return batch
 
     def put_back(self, step: T) -> bool:
@@ -171,7 +173,7 @@ class SequenceBatcher(Generic[K, T]):
         if step.sequence.ending:
             return False
         step.sequence.queue.appendleft(step)
-        self.waiting += 1
+        self._count(step.sequence, 1)
         return True
 
     def release(self, step: T, now_ns: int) -> None:
@@ -192,7 +194,7 @@ class SequenceBatcher(Generic[K, T]):
             return False
         self._withdraw_offer(sequence)
         sequence.queue.remove(step)
-        self.waiting -= 1
+        self._count(sequence, -1)
         self._settle(sequence, now_ns)
         return True
 
@@ -209,7 +211,7 @@ class SequenceBatcher(Generic[K, T]):
         self._withdraw_offer(sequence)
         dropped = list(sequence.queue)
         sequence.queue.clear()
-        self.waiting -= len(dropped)
+        self._count(sequence, -len(dropped))
         self._settle(sequence, now_ns)
         return dropped
 
@@ -242,6 +244,12 @@ class SequenceBatcher(Generic[K, T]):
         self._gathering = False
         for host in self._hosts.values():
             host.strategy.stop_gathering()
+
+    def _count(self, sequence: Sequence[K, T], added: int) -> None:
+        """After each change to its queue."""
+        self.waiting += added
+        if sequence.host:
+            sequence.host.depths.change(len(sequence.queue) - added, len(sequence.queue))
 
     def _settle(self, sequence: Sequence[K, T], now_ns: int) -> None:
         if sequence.running is not None or sequence.closed:
@@ -293,4 +301,5 @@ class SequenceBatcher(Generic[K, T]):
             sequence.host = host
             sequence.slot = heapq.heappop(host.vacated) if host.vacated else len(host.sequences)
             host.sequences[sequence.slot] = sequence
+            host.depths.change(0, len(sequence.queue))
             self._offer(sequence)
