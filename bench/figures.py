@@ -19,6 +19,8 @@ class Figure(Enum):
     TIME_PER_PROMPT = "ms_per_prompt"
     TIME_TO_READY = "ms_to_ready"
     MEMORY = "pss_mib"
+    LOOP_BUSY = "percent_of_a_core_in_each_loop"
+    LOOP_CEILING = "requests_per_s_of_loop_cpu"
 
     @property
     def higher_is_better(self) -> bool:

@@ -13,6 +13,7 @@ MISSING = "h2load is not on PATH. On Debian or Ubuntu: apt-get install nghttp2-c
 _RATE = re.compile(r"^finished in \S+ ([\d.]+) req/s", re.MULTILINE)
 _SUCCEEDED = re.compile(r"^requests: .* (\d+) succeeded, 0 failed, 0 errored, 0 timeout$", re.MULTILINE)
 _STATUS_2XX = re.compile(r"^status codes: (\d+) 2xx", re.MULTILINE)
+_BODY_BYTES = re.compile(r"^traffic: .*\((\d+)\) data$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ def version() -> str:
     return _h2load("--version", timeout_s=10).split("/")[-1].strip()
 
 
-def send(post: Post, *, clients: int, count: int, timeout_s: float) -> float:
-    """Send `post` `count` times over `clients` connections, one in flight on each. Returns requests a second."""
+def send(post: Post, *, clients: int, count: int, timeout_s: float, reply_bytes: int | None = None) -> float:
+    """Send `post` `count` times over `clients` connections, one in flight on each. Returns requests a second.
+
+    With `reply_bytes`, the responses' bodies must be that long. That of a gRPC error is empty.
+    """
     with tempfile.NamedTemporaryFile() as body:
         body.write(post.body)
         body.flush()
@@ -42,7 +46,11 @@ def send(post: Post, *, clients: int, count: int, timeout_s: float) -> float:
             post.url,
             timeout_s=timeout_s,
         )
-    return parse_rate(output, count)
+    rate = parse_rate(output, count)
+    received = _BODY_BYTES.search(output)
+    if reply_bytes is not None and not (received and int(received[1]) == count * reply_bytes):
+        raise BenchError(f"h2load did not receive {count} bodies of {reply_bytes} bytes:\n{output[-1500:]}")
+    return rate
 
 
 def parse_rate(output: str, count: int) -> float:

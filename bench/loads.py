@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal, NamedTuple, Protocol
@@ -32,18 +32,26 @@ class Replay:
 
     protocol: InferProtocol
     clients: int
+    by_statistics: bool = True
+    """Whether the server's statistics vouch for the load. If not, each body must be as long as a checked one."""
 
     def run(self, server: RunningServer, model: Model, seconds: float) -> Sample:
         post = self.protocol.encode(server, model)
         timeout_s = 60 + 10 * seconds
+        reply_bytes = None if self.by_statistics else len(self.protocol.reply(server, post))
+
+        def counted(count: int) -> AbstractContextManager[None]:
+            return expecting_successes(server, model, count) if self.by_statistics else nullcontext()
 
         def send(count: int) -> float:
-            with expecting_successes(server, model, count):
-                return h2load.send(post, clients=self.clients, count=count, timeout_s=timeout_s)
+            with counted(count):
+                return h2load.send(
+                    post, clients=self.clients, count=count, timeout_s=timeout_s, reply_bytes=reply_bytes
+                )
 
         def check_answer() -> None:
             # Counted too: Triton counts a stream well after its end, when the next run would have begun.
-            with expecting_successes(server, model, 1):
+            with counted(1):
                 answer = self.protocol.answer(server, post)
             model.check_answer(answer)
 

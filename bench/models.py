@@ -72,6 +72,7 @@ _hidden_weights = _random.standard_normal((16, 256), np.float32)
 _output_weights = _random.standard_normal((256, 16), np.float32)
 _floats = _random.standard_normal((1, 16), np.float32)
 _pixels = _random.integers(0, 256, (3, 512, 512), np.uint8)
+_many_floats = _random.standard_normal((1, 1024), np.float32)
 
 
 def _write_mlp(version_folder: Path) -> None:
@@ -92,6 +93,7 @@ def _write_mlp(version_folder: Path) -> None:
 
 
 TINY = Model("tiny", "python", _floats, expected=_floats * 2)
+WIDE = Model("wide", "python", _many_floats, expected=_many_floats * 2)
 IMAGE = Model("image", "python", _pixels, expected=_pixels.ravel()[-16:])
 SLOW = Model("slow", "python", _pixels, expected=_pixels.ravel()[-16:])
 HOPS = Model("hops", "python", _floats, expected=_floats * np.float32(2**20))

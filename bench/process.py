@@ -18,21 +18,26 @@ from bench.models import ModelFolder, lay_out_repository
 from bench.servers import LOOPBACK, Server
 
 READY_TIMEOUT_S = 60
+READY_TIMEOUT_S_PER_MODEL = 3
 READY_POLL_S = 0.005
+READY_POLL_SHARE = 0.003
 REQUEST_TIMEOUT_S = 10
 STOP_TIMEOUT_S = 15
 LOG_LINES_SHOWN = 30
 
 
 class RunningServer:
-    def __init__(self, server: Server, repository: Path, log: Path) -> None:
-        self._http_port, self._grpc_port, metrics_port = _free_ports(3)
-        self.http_address = f"{LOOPBACK}:{self._http_port}"
+    def __init__(self, server: Server, repository: Path, log: Path, http_port: int | None = None) -> None:
+        free_port, self._grpc_port, metrics_port = _free_ports(3)
+        self.http_port = http_port or free_port
+        self._ready_path = server.ready_path
+        self.metrics_address = f"{LOOPBACK}:{metrics_port}"
+        self.http_address = f"{LOOPBACK}:{self.http_port}"
         self.grpc_address = f"{LOOPBACK}:{self._grpc_port}"
         command = [
             *server.command,
             f"--model-repository={repository}",
-            f"--http-port={self._http_port}",
+            f"--http-port={self.http_port}",
             f"--grpc-port={self._grpc_port}",
             f"--metrics-port={metrics_port}",
         ]
@@ -45,19 +50,25 @@ class RunningServer:
         self.seconds_to_ready = float("nan")
 
     def wait_until_ready(self, models: Sequence[ModelFolder]) -> None:
+        timeout_s = READY_TIMEOUT_S + READY_TIMEOUT_S_PER_MODEL * len(models)
         while not self._is_ready(models):
             if self._process.poll() is not None:
                 raise BenchError(f"exited with status {self._process.returncode} before it was ready")
-            if time.perf_counter() - self._started_at > READY_TIMEOUT_S:
-                raise BenchError(f"not ready after {READY_TIMEOUT_S} s")
-            time.sleep(READY_POLL_S)
+            if (waited_s := time.perf_counter() - self._started_at) > timeout_s:
+                raise BenchError(f"not ready after {timeout_s} s")
+            # Asked too often during a long start, the server would be slowed by the asking.
+            time.sleep(max(READY_POLL_S, waited_s * READY_POLL_SHARE))
         self.seconds_to_ready = time.perf_counter() - self._started_at
 
     def request(
-        self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None
+        self,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout_s: float = REQUEST_TIMEOUT_S,
     ) -> tuple[bytes, http.client.HTTPMessage]:
         """GET, or POST if there is a body. Any status but 200 is an error."""
-        with closing(http.client.HTTPConnection(LOOPBACK, self._http_port, timeout=REQUEST_TIMEOUT_S)) as connection:
+        with closing(http.client.HTTPConnection(LOOPBACK, self.http_port, timeout=timeout_s)) as connection:
             try:
                 connection.request("GET" if body is None else "POST", path, body, headers or {})
                 response = connection.getresponse()
@@ -77,6 +88,11 @@ class RunningServer:
     def cpu_seconds(self) -> float:
         times = (process.cpu_times() for process in self._tree())
         return sum(t.user + t.system + t.children_user + t.children_system for t in times)
+
+    def own_cpu_seconds(self) -> float:
+        """Without its workers'."""
+        times = self._root.cpu_times()
+        return times.user + times.system
 
     def pss_bytes(self) -> int:
         return sum(process.memory_full_info().pss for process in self._tree())
@@ -100,6 +116,9 @@ class RunningServer:
 
     def _is_ready(self, models: Sequence[ModelFolder]) -> bool:
         try:
+            if self._ready_path:
+                self.request(self._ready_path)
+                return True
             self.request("/v2/health/ready")
             for model in models:
                 self.request(f"/v2/models/{model.name}/ready")
@@ -110,12 +129,14 @@ class RunningServer:
 
 
 @contextmanager
-def serving(server: Server, models: Sequence[ModelFolder], worker_group: bool = False) -> Iterator[RunningServer]:
+def serving(
+    server: Server, models: Sequence[ModelFolder], worker_group: bool = False, http_port: int | None = None
+) -> Iterator[RunningServer]:
     """Serve a fresh repository of `models`. A failure inside the block is reported with the server's log."""
     with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
         repository, log = Path(folder, "models"), Path(folder, "server.log")
         lay_out_repository(models, repository, worker_group)
-        running = RunningServer(server, repository, log)
+        running = RunningServer(server, repository, log, http_port)
         try:
             running.wait_until_ready(models)
             yield running

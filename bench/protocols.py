@@ -1,5 +1,6 @@
 """Each protocol's request as bytes for h2load, and the server's answer to those same bytes."""
 
+import http.client
 import json
 import struct
 from dataclasses import dataclass
@@ -26,6 +27,9 @@ OWN_CONNECTION = (("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_prox
 class InferProtocol(Protocol):
     def encode(self, server: RunningServer, model: Model) -> Post: ...
 
+    def reply(self, server: RunningServer, post: Post) -> bytes:
+        """The response's body, as h2load gets it."""
+
     def answer(self, server: RunningServer, post: Post) -> Array | None: ...
 
 
@@ -42,12 +46,14 @@ class Http:
         headers = {_JSON_LENGTH_HEADER: str(json_length)} if self.binary else {"Content-Type": "application/json"}
         return Post(f"http://{server.http_address}/v2/models/{model.name}/infer", headers, body, http2=False)
 
+    def reply(self, server: RunningServer, post: Post) -> bytes:
+        return posted(server, post)[0]
+
     def answer(self, server: RunningServer, post: Post) -> Array | None:
-        body, headers = server.request(post.url.removeprefix(f"http://{server.http_address}"), post.body, post.headers)
-        json_length = headers[_JSON_LENGTH_HEADER]
-        if (json_length is not None) != self.binary:
+        body, headers = posted(server, post)
+        if (_JSON_LENGTH_HEADER in headers) != self.binary:
             raise BenchError(f"asked for {'binary' if self.binary else 'JSON'} output, got {body[:500]!r}")
-        return output_of(http_client.InferenceServerClient.parse_response_body(body, header_length=json_length))
+        return http_output(body, headers)
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,17 @@ class Grpc:
         body = _GRPC_PREFIX.pack(False, len(message)) + message
         return Post(f"http://{server.grpc_address}{GRPC_METHOD}", headers, body, http2=True)
 
-    def answer(self, server: RunningServer, post: Post) -> Array | None:
+    def reply(self, server: RunningServer, post: Post) -> bytes:
         with grpc.insecure_channel(server.grpc_address) as channel:
             infer: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(GRPC_METHOD)
             try:
                 reply = infer(post.body[_GRPC_PREFIX.size :], REQUEST_TIMEOUT_S)
             except grpc.RpcError as error:
                 raise BenchError(f"{GRPC_METHOD}: {error}") from error
-        return grpc_output(reply)
+        return _GRPC_PREFIX.pack(False, len(reply)) + reply
+
+    def answer(self, server: RunningServer, post: Post) -> Array | None:
+        return grpc_output(self.reply(server, post)[_GRPC_PREFIX.size :])
 
 
 @dataclass(frozen=True)
@@ -77,13 +86,27 @@ class EventStream:
         body = json.dumps({"count": model.input.item()}).encode()
         return Post(url, {"Content-Type": "application/json"}, body, http2=False)
 
+    def reply(self, server: RunningServer, post: Post) -> bytes:
+        return posted(server, post)[0]
+
     def answer(self, server: RunningServer, post: Post) -> Array | None:
-        body, _ = server.request(post.url.removeprefix(f"http://{server.http_address}"), post.body, post.headers)
+        body = self.reply(server, post)
         events = [json.loads(line.removeprefix(b"data:")) for line in body.splitlines() if line.startswith(b"data:")]
         for event in events:
             if "text_output" not in event:
                 raise BenchError(f"an event has no text: {event}")
         return np.array([event["text_output"] for event in events])
+
+
+def posted(
+    server: RunningServer, post: Post, timeout_s: float = REQUEST_TIMEOUT_S
+) -> tuple[bytes, http.client.HTTPMessage]:
+    return server.request(post.url.removeprefix(f"http://{server.http_address}"), post.body, post.headers, timeout_s)
+
+
+def http_output(body: bytes, headers: http.client.HTTPMessage) -> Array | None:
+    json_length = headers[_JSON_LENGTH_HEADER]
+    return output_of(http_client.InferenceServerClient.parse_response_body(body, header_length=json_length))
 
 
 def grpc_request(model: Model) -> bytes:

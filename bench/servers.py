@@ -21,6 +21,8 @@ class Server:
     """Takes Triton's flags. No wrapper, whose own start-up would count as time to ready."""
     environment: Mapping[str, str]
     backends: frozenset[str]
+    ready_path: str = ""
+    """For a server that does not speak all of Triton's protocol: what answers once it is ready."""
 
 
 def despina() -> Server:
@@ -48,3 +50,6 @@ BARE = "bare"
 REFERENCE = "reference"
 """In a server's place: another way to the same model, which the row names."""
 ONE_INSTANCE = "one instance"
+ONE_SERVER = "one server"
+PEER = "peer"
+"""In a server's place: the one that the row names."""

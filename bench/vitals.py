@@ -30,11 +30,11 @@ class Vitals:
 
 def memory_bytes(server: RunningServer) -> int:
     """PSS, but with the arena counted whole: its pages cost memory even when no process has them mapped."""
-    folders = [Path("/proc", str(pid)) for pid in server.pids()]
-    total = _arena_bytes(folders[0] / "fd")
-    for folder in folders:
+    pids = server.pids()
+    total = arena_bytes(pids[0])
+    for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):
-            total += pss_outside_arena((folder / "smaps").read_text())
+            total += pss_outside_arena(Path(f"/proc/{pid}/smaps").read_text())
     return total
 
 
@@ -72,8 +72,8 @@ def watching(server: RunningServer) -> Iterator[Vitals]:
         watcher.result()
 
 
-def _arena_bytes(descriptors: Path) -> int:
-    for descriptor in descriptors.iterdir():
+def arena_bytes(server_pid: int) -> int:
+    for descriptor in Path(f"/proc/{server_pid}/fd").iterdir():
         with suppress(FileNotFoundError):  # a connection that has just closed
             if str(descriptor.readlink()).startswith(_ARENA):
                 return descriptor.stat().st_blocks * 512

@@ -60,3 +60,12 @@ def test_statistics_expose_grpc_errors_that_h2load_counts_as_successes(server):
 
     with pytest.raises(BenchError, match="statistics count 0 successes"), expecting_successes(server, TINY, 5):
         h2load.send(wrong_shape, clients=1, count=5, timeout_s=30)
+
+
+def test_the_length_of_the_bodies_exposes_them_too(server):
+    right, wrong_shape = GRPC.encode(server, TINY), GRPC.encode(server, replace(TINY, input=TINY.input[:, :3]))
+    reply_bytes = len(GRPC.reply(server, right))
+
+    assert h2load.send(right, clients=1, count=5, timeout_s=30, reply_bytes=reply_bytes) > 0
+    with pytest.raises(BenchError, match="did not receive 5 bodies"):
+        h2load.send(wrong_shape, clients=1, count=5, timeout_s=30, reply_bytes=reply_bytes)
