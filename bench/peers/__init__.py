@@ -1,0 +1,1 @@
+"""Mosec, LitServe and MLServer on `tiny`: optional, and each in an environment of its own."""

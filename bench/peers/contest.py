@@ -1,0 +1,75 @@
+"""A trial finds a peer's fastest setup, and then that and Despina take turns. Only one server is ever running."""
+
+import sys
+from dataclasses import dataclass
+
+from bench.figures import Figure, Sample
+from bench.loads import Replay
+from bench.models import TINY
+from bench.peers.setups import LITSERVE, MLSERVER, MOSEC, Peer, Setup, litserve, mlserver, mosec, over_grpc
+from bench.process import serving
+from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON, InferProtocol
+from bench.servers import Server
+
+# The best of several loads, since a slow moment of the machine must not cost a peer its fastest setup.
+TRIAL_LOADS = 3
+TRIAL_S = 0.5
+
+
+@dataclass(frozen=True)
+class Contest:
+    peer: Peer
+    clients: int
+    protocol: InferProtocol
+    """Despina's nearest to the peer's."""
+    setups: tuple[Setup, ...]
+
+    def fastest_setup(self) -> Setup:
+        return max(self.setups, key=self._trial) if len(self.setups) > 1 else self.setups[0]
+
+    def take_turns(
+        self, despina: Server, setup: Setup, rounds: int, seconds: float
+    ) -> tuple[list[Sample], list[Sample]]:
+        """Despina's samples, and the peer's."""
+        ours: list[Sample] = []
+        theirs: list[Sample] = []
+        sides = [
+            (despina, Replay(self.protocol, self.clients), ours),
+            (self.peer.server(setup), self._load(setup), theirs),
+        ]
+        for number in range(rounds):
+            for server, load, samples in reversed(sides) if number % 2 else sides:
+                with serving(server, [TINY]) as running:
+                    samples.append(load.run(running, TINY, seconds))
+        return ours, theirs
+
+    def _trial(self, setup: Setup) -> float:
+        with serving(self.peer.server(setup), [TINY]) as running:
+            rate = max(self._load(setup).run(running, TINY, TRIAL_S)[Figure.THROUGHPUT] for _ in range(TRIAL_LOADS))
+        print(f"  trial of {setup.description}: {rate:,.0f}/s", file=sys.stderr)
+        return rate
+
+    def _load(self, setup: Setup) -> Replay:
+        return Replay(setup.protocol, self.clients, by_statistics=False)
+
+
+# A lone client never fills a batch, so a setting that waits for one is not tried with it.
+_MLSERVER_ALONE = (mlserver(None, in_worker=False), mlserver(None, in_worker=True))
+_MLSERVER_CROWD = (*(mlserver(wait_ms, in_worker=False) for wait_ms in (None, 1, 5)), mlserver(5, in_worker=True))
+_LITSERVE_ALONE = (litserve(None, fast_queue=False), *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0)))
+_LITSERVE_CROWD = (
+    *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0, 1, 5)),
+    litserve(1, fast_queue=True, api_servers=2),
+    litserve(1, fast_queue=False),
+)
+
+CONTESTS = (
+    Contest(MOSEC, 1, HTTP_BINARY, (mosec(batched=False), mosec(batched=False, http2=True))),
+    Contest(MOSEC, 32, HTTP_BINARY, (mosec(batched=True), mosec(batched=True, http2=True), mosec(batched=False))),
+    Contest(LITSERVE, 1, HTTP_JSON, _LITSERVE_ALONE),
+    Contest(LITSERVE, 32, HTTP_JSON, _LITSERVE_CROWD),
+    Contest(MLSERVER, 1, HTTP_JSON, _MLSERVER_ALONE),
+    Contest(MLSERVER, 32, HTTP_JSON, _MLSERVER_CROWD),
+    Contest(MLSERVER, 1, GRPC, tuple(map(over_grpc, _MLSERVER_ALONE))),
+    Contest(MLSERVER, 32, GRPC, tuple(map(over_grpc, _MLSERVER_CROWD))),
+)

@@ -1,0 +1,119 @@
+"""Each peer, how it is spoken to, and the settings that are worth a trial."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bench.errors import BenchError
+from bench.h2load import Post
+from bench.models import INPUT_NAME, OUTPUT_NAME, Array, Model
+from bench.process import RunningServer
+from bench.protocols import GRPC, HTTP_JSON, InferProtocol, posted
+from bench.servers import PEERS, Server
+
+_PROGRAMS = Path(__file__).parent / "programs"
+
+
+@dataclass(frozen=True)
+class RawFloats:
+    """Mosec's route."""
+
+    http2: bool = False
+
+    def encode(self, server: RunningServer, model: Model) -> Post:
+        return Post(f"http://{server.http_address}/inference", {}, model.input.tobytes(), self.http2)
+
+    def reply(self, server: RunningServer, post: Post) -> bytes:
+        return posted(server, post)[0]
+
+    def answer(self, server: RunningServer, post: Post) -> Array | None:
+        body = self.reply(server, post)
+        return None if len(body) % 4 else np.frombuffer(body, np.float32)[np.newaxis]
+
+
+@dataclass(frozen=True)
+class JsonList:
+    """LitServe's route, which takes only JSON or a form."""
+
+    def encode(self, server: RunningServer, model: Model) -> Post:
+        body = json.dumps({INPUT_NAME: model.input[0].tolist()}).encode()
+        return Post(f"http://{server.http_address}/predict", {"Content-Type": "application/json"}, body, http2=False)
+
+    def reply(self, server: RunningServer, post: Post) -> bytes:
+        return posted(server, post)[0]
+
+    def answer(self, server: RunningServer, post: Post) -> Array | None:
+        return np.array([json.loads(self.reply(server, post)).get(OUTPUT_NAME, [])], np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    description: str
+    protocol: InferProtocol
+    settings: Mapping[str, object]
+    """For the peer's program."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    """Of its package and of its launcher."""
+    label: str
+    ready_path: str
+
+    def install(self) -> str:
+        """Installs it if need be. Returns its version."""
+        ask = f"from importlib.metadata import version; print(version({self.name!r}))"
+        launcher = subprocess.run([PEERS / self.name, "-c", ask], stdout=subprocess.PIPE, text=True)
+        if launcher.returncode:
+            raise BenchError(f"{self.label} could not be installed")
+        return launcher.stdout.strip()
+
+    def server(self, setup: Setup) -> Server:
+        program = _PROGRAMS / f"{self.name}_tiny.py"
+        command = (str(PEERS / self.name), str(program), f"--settings={json.dumps(setup.settings)}")
+        return Server(self.name, command, dict(os.environ), frozenset(), self.ready_path)
+
+
+MOSEC = Peer("mosec", "Mosec", "/")
+LITSERVE = Peer("litserve", "LitServe", "/health")
+MLSERVER = Peer("mlserver", "MLServer", "/v2/models/tiny/ready")
+
+# As in `tiny`'s config. No batching is tried too, since a peer that must wait for a batch may be faster without.
+_BATCH = 32
+
+
+def mosec(batched: bool, http2: bool = False) -> Setup:
+    # 1 ms is its shortest wait.
+    batching = {"max_batch_size": _BATCH, "max_wait_time": 1} if batched else {}
+    description = f"raw bytes over HTTP/{2 if http2 else 1.1}, {_batching(1 if batched else None)}"
+    return Setup(description, RawFloats(http2), batching)
+
+
+def litserve(wait_ms: float | None, fast_queue: bool, api_servers: int = 1) -> Setup:
+    batching = {} if wait_ms is None else {"max_batch_size": _BATCH, "batch_timeout": wait_ms / 1e3}
+    words = ["JSON", _batching(wait_ms), *["`fast_queue`"] * fast_queue]
+    if api_servers > 1:
+        words.append(f"{api_servers} API servers")
+    return Setup(", ".join(words), JsonList(), {**batching, "fast_queue": fast_queue, "num_api_servers": api_servers})
+
+
+def mlserver(wait_ms: float | None, in_worker: bool) -> Setup:
+    batching = {} if wait_ms is None else {"max_batch_size": _BATCH, "max_batch_time": wait_ms / 1e3}
+    description = f"{_batching(wait_ms)}, the model in {'a worker' if in_worker else 'the server'}"
+    return Setup(description, HTTP_JSON, {**batching, "parallel_workers": int(in_worker)})
+
+
+def over_grpc(setup: Setup) -> Setup:
+    return replace(setup, protocol=GRPC)
+
+
+def _batching(wait_ms: float | None) -> str:
+    if wait_ms is None:
+        return "no batching"
+    return f"batches of {_BATCH}" + (f" within {wait_ms:g} ms" if wait_ms else " with no wait")
