@@ -1,0 +1,110 @@
+"""Many connections: what each costs while it is idle, and what a request costs when all are busy."""
+
+import http.client
+import resource
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import grpc
+import psutil
+
+from bench import h2load
+from bench.errors import BenchError
+from bench.growth.costs import Cost, Costs, Turn
+from bench.growth.meters import idle_cpu_us_per_s, own_bytes, spending
+from bench.loads import expecting_successes
+from bench.models import TINY, Array
+from bench.process import REQUEST_TIMEOUT_S, RunningServer, serving
+from bench.protocols import (
+    GRPC,
+    GRPC_METHOD,
+    HTTP_BINARY,
+    OWN_CONNECTION,
+    grpc_output,
+    grpc_request,
+    http_output,
+)
+from bench.servers import Server
+
+REQUEST_CPU = Cost("cpu_us_per_request", "CPU a request", "{:,.0f} µs")
+# Heap that the server already has takes up the first hundred kilobytes or so, and hides so small a cost.
+MEMORY = Cost("kib_per_connection", "memory a connection", "{:,.1f} KiB", negligible=4)
+IDLE_CPU = Cost("idle_cpu_us_per_s", "idle CPU a connection", "{:,.2f} µs/s", negligible=1)
+
+# The same at both sizes, so that connecting is the same share of a request.
+REQUESTS_PER_CONNECTION = 30
+SPARE_FILES = 256
+
+
+@dataclass(frozen=True)
+class Connections:
+    over_grpc: bool
+
+    @contextmanager
+    def prepared(self, server: Server, size: int) -> Iterator[Turn]:
+        _allow_files(size + SPARE_FILES)
+        protocol = GRPC if self.over_grpc else HTTP_BINARY
+        with serving(server, [TINY]) as running:
+            at_rest = self._held_open(running, size)
+            post, count, pids = protocol.encode(running, TINY), size * REQUESTS_PER_CONNECTION, running.pids()
+
+            def turn() -> Costs:
+                with expecting_successes(running, TINY, count), spending(pids) as spent:
+                    h2load.send(post, clients=size, count=count, timeout_s=120)
+                TINY.check_answer(protocol.answer(running, post))
+                return {REQUEST_CPU: spent.cpu_seconds / count * 1e6, **at_rest}
+
+            yield turn
+
+    def _held_open(self, running: RunningServer, size: int) -> Costs:
+        """Each connection has had one request."""
+        connect = _grpc_connection if self.over_grpc else _http_connection
+        pids = running.pids()
+        with ExitStack() as held:
+            # One more, which pays for what only a first request needs.
+            TINY.check_answer(connect(running, held))
+            bytes_before = own_bytes(pids)
+            for _ in range(size):
+                TINY.check_answer(connect(running, held))
+            costs = {
+                MEMORY: (own_bytes(pids) - bytes_before) / size / 1024,
+                IDLE_CPU: idle_cpu_us_per_s(running) / size,
+            }
+            still_open = [each for each in psutil.Process(pids[0]).net_connections() if each.status == "ESTABLISHED"]
+            if len(still_open) <= size:
+                raise BenchError(f"only {len(still_open)} of {size + 1} connections are open")
+        return costs
+
+
+def _http_connection(running: RunningServer, held: ExitStack) -> Array | None:
+    post = HTTP_BINARY.encode(running, TINY)
+    connection = held.enter_context(
+        closing(http.client.HTTPConnection(running.http_address, timeout=REQUEST_TIMEOUT_S))
+    )
+    try:
+        connection.request("POST", f"/v2/models/{TINY.name}/infer", post.body, post.headers)
+        response = connection.getresponse()
+        body = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise BenchError(f"a new connection: {error!r}") from error
+    if response.status != 200:
+        raise BenchError(f"a new connection: status {response.status}, {body[:500]!r}")
+    return http_output(body, response.headers)
+
+
+def _grpc_connection(running: RunningServer, held: ExitStack) -> Array | None:
+    channel = held.enter_context(grpc.insecure_channel(running.grpc_address, OWN_CONNECTION))
+    infer: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(GRPC_METHOD)
+    try:
+        return grpc_output(infer(grpc_request(TINY), REQUEST_TIMEOUT_S))
+    except grpc.RpcError as error:
+        raise BenchError(f"a new connection: {error}") from error
+
+
+def _allow_files(count: int) -> None:
+    """For this process and for h2load."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < count:
+        raise BenchError(f"this row needs {count} open files, and the hard limit is {hard}")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count), hard))

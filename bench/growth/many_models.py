@@ -1,0 +1,107 @@
+"""Many loaded models: what each costs to load and to keep, and what they add to a request and to a scrape."""
+
+import shutil
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from bench import h2load
+from bench.errors import BenchError
+from bench.growth.costs import Cost, Costs, Turn
+from bench.growth.meters import idle_cpu_us_per_s, own_bytes, spending
+from bench.loads import expecting_successes
+from bench.models import WORKLOADS, Model
+from bench.process import REQUEST_TIMEOUT_S, RunningServer, serving
+from bench.protocols import HTTP_BINARY
+from bench.servers import Server
+
+TIME_TO_READY = Cost("ms_to_ready_per_model", "time to ready, a model", "{:,.0f} ms")
+SERVER_CPU = Cost("server_cpu_ms_per_model", "the server's own CPU to load a model", "{:,.1f} ms")
+MEMORY = Cost("mib_per_model", "memory a model", "{:,.1f} MiB")
+IDLE_CPU = Cost("idle_cpu_us_per_s", "idle CPU a model", "{:,.1f} µs/s", negligible=5)
+REQUEST_CPU = Cost("cpu_us_per_request", "CPU a request to one of them", "{:,.0f} µs")
+SCRAPE_CPU = Cost("metrics_cpu_us_per_model", "CPU of `/metrics`, a model", "{:,.0f} µs")
+
+CLIENTS = 32
+REQUESTS = 10_000
+SCRAPES = 5
+
+
+class _Start(NamedTuple):
+    seconds: float
+    server_cpu_seconds: float
+    own_bytes: int
+
+
+@dataclass(frozen=True)
+class ManyModels:
+    model: Model
+
+    @contextmanager
+    def prepared(self, server: Server, size: int) -> Iterator[Turn]:
+        models = [self._copy(number) for number in range(size)]
+        # Less a server with one model, whose fixed costs would make the smaller job look dear.
+        with serving(server, models[:1]) as running:
+            one = _started(running, models[:1])
+        with serving(server, models) as running:
+            many = _started(running, models)
+            at_rest = {
+                TIME_TO_READY: (many.seconds - one.seconds) / (size - 1) * 1e3,
+                SERVER_CPU: (many.server_cpu_seconds - one.server_cpu_seconds) / (size - 1) * 1e3,
+                MEMORY: (many.own_bytes - one.own_bytes) / (size - 1) / (1 << 20),
+                IDLE_CPU: idle_cpu_us_per_s(running) / size,
+            }
+
+            def turn() -> Costs:
+                return at_rest | {
+                    REQUEST_CPU: _request_us(running, models[-1]),
+                    SCRAPE_CPU: _scrape_us(running, models),
+                }
+
+            yield turn
+
+    def _copy(self, number: int) -> Model:
+        folder = WORKLOADS / self.model.name
+
+        def copy_code(version_folder: Path) -> None:
+            shutil.copy(folder / "1" / "model.py", version_folder)
+
+        return replace(
+            self.model,
+            name=f"{self.model.name}_{number}",
+            config=(folder / "config.pbtxt").read_text(),
+            write_weights=self.model.write_weights or copy_code,
+        )
+
+
+def _started(running: RunningServer, models: list[Model]) -> _Start:
+    cpu_seconds = running.own_cpu_seconds()
+    for model in models:
+        model.check_answer(HTTP_BINARY.answer(running, HTTP_BINARY.encode(running, model)))
+    return _Start(running.seconds_to_ready, cpu_seconds, own_bytes(running.pids()))
+
+
+def _request_us(running: RunningServer, model: Model) -> float:
+    post = HTTP_BINARY.encode(running, model)
+    with expecting_successes(running, model, REQUESTS), spending(running.pids()) as spent:
+        h2load.send(post, clients=CLIENTS, count=REQUESTS, timeout_s=120)
+    model.check_answer(HTTP_BINARY.answer(running, post))
+    return spent.cpu_seconds / REQUESTS * 1e6
+
+
+def _scrape_us(running: RunningServer, models: list[Model]) -> float:
+    no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with spending(running.pids()) as spent:
+        for _ in range(SCRAPES):
+            try:
+                with no_proxy.open(f"http://{running.metrics_address}/metrics", timeout=REQUEST_TIMEOUT_S) as response:
+                    page = response.read().decode()
+            except OSError as error:
+                raise BenchError(f"/metrics: {error}") from error
+    for model in models:
+        if f'nv_inference_request_success{{model="{model.name}",' not in page:
+            raise BenchError(f"/metrics does not count {model.name}")
+    return spent.cpu_seconds / SCRAPES / len(models) * 1e6

@@ -1,0 +1,81 @@
+"""Readings that are fine enough for one unit's share. psutil's CPU times come in ticks of 10 ms."""
+
+import ctypes
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.process import RunningServer
+from bench.vitals import arena_bytes
+
+# The server's once-a-second bookkeeping goes on for a moment after its last request.
+SETTLE_S = 2.5
+IDLE_S = 2.0
+PEAK_INTERVAL_S = 0.005
+_ANONYMOUS = re.compile(r"^RssAnon:\s+(\d+) kB", re.MULTILINE)
+
+
+@dataclass
+class Spent:
+    """Filled in when the block ends."""
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+
+@dataclass
+class Peak:
+    bytes_added: int = 0
+
+
+@contextmanager
+def spending(pids: Sequence[int]) -> Iterator[Spent]:
+    clocks = [_cpu_clock(pid) for pid in pids]
+    spent = Spent()
+    cpu_before, began = sum(map(time.clock_gettime, clocks)), time.perf_counter()
+    yield spent
+    spent.seconds = time.perf_counter() - began
+    spent.cpu_seconds = sum(map(time.clock_gettime, clocks)) - cpu_before
+
+
+def idle_cpu_us_per_s(server: RunningServer) -> float:
+    time.sleep(SETTLE_S)
+    with spending(server.pids()) as spent:
+        time.sleep(IDLE_S)
+    return spent.cpu_seconds / spent.seconds * 1e6
+
+
+def own_bytes(pids: Sequence[int]) -> int:
+    """Anonymous memory and the arena. Unlike PSS, that does not change when another server maps the same files."""
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return sum(int(kib) << 10 for kib in _ANONYMOUS.findall(statuses)) + arena_bytes(pids[0])
+
+
+@contextmanager
+def peaking(pids: Sequence[int], idle_bytes: int) -> Iterator[Peak]:
+    peak, done = Peak(), threading.Event()
+
+    def watch() -> None:
+        while not done.wait(PEAK_INTERVAL_S):
+            peak.bytes_added = max(peak.bytes_added, own_bytes(pids) - idle_bytes)
+
+    with ThreadPoolExecutor(1) as thread:
+        watcher = thread.submit(watch)
+        try:
+            yield peak
+        finally:
+            done.set()
+    watcher.result()
+
+
+def _cpu_clock(pid: int) -> int:
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise BenchError(f"process {pid} has ended")
+    return clock.value

@@ -1,0 +1,58 @@
+"""The growth rows, and how one is run."""
+
+import sys
+from dataclasses import dataclass
+
+from bench.growth.connections import Connections
+from bench.growth.costs import Costs, Growth, Job
+from bench.growth.many_models import ManyModels
+from bench.growth.sequences import Sequences
+from bench.growth.tensors import LargeTensor
+from bench.models import MLP, TINY
+from bench.servers import Server
+
+TURNS = 3
+
+
+@dataclass(frozen=True)
+class GrowthRow:
+    name: str
+    label: str
+    """With a place for the full size."""
+    size: int
+    job: Job
+
+    @property
+    def tenth(self) -> int:
+        return self.size // 10
+
+    def run(self, server: Server) -> list[Growth]:
+        """The two sizes take turns, each on its own server. The other is idle meanwhile."""
+        print(f"{self.name}: {self.tenth:,} and {self.size:,} in turn", file=sys.stderr)
+        small: list[Costs] = []
+        large: list[Costs] = []
+        with self.job.prepared(server, self.tenth) as tenth, self.job.prepared(server, self.size) as full:
+            sides = [(tenth, small), (full, large)]
+            for number in range(TURNS):
+                for turn, taken in reversed(sides) if number % 2 else sides:
+                    taken.append(turn())
+        return [Growth(cost, [each[cost] for each in small], [each[cost] for each in large]) for cost in small[0]]
+
+
+def _tensor(over_grpc: bool, inward: bool) -> GrowthRow:
+    way = "in" if inward else "out"
+    label = f"A tensor of {{:,}} MiB {way}, {'gRPC' if over_grpc else 'HTTP binary'}"
+    return GrowthRow(
+        f"growth-tensor-{'grpc' if over_grpc else 'http'}-{way}", label, 1024, LargeTensor(over_grpc, inward)
+    )
+
+
+GROWTH_ROWS = (
+    GrowthRow("growth-connections-http", "{:,} connections, HTTP binary", 1000, Connections(over_grpc=False)),
+    GrowthRow("growth-connections-grpc", "{:,} connections, gRPC", 1000, Connections(over_grpc=True)),
+    GrowthRow("growth-models-python", "{:,} Python models", 200, ManyModels(TINY)),
+    GrowthRow("growth-models-onnx", "{:,} ONNX models", 200, ManyModels(MLP)),
+    GrowthRow("growth-sequences-direct", "{:,} live sequences, `direct`", 1000, Sequences(oldest=False)),
+    GrowthRow("growth-sequences-oldest", "{:,} live sequences, `oldest`", 1000, Sequences(oldest=True)),
+    *(_tensor(over_grpc, inward) for over_grpc in (False, True) for inward in (True, False)),
+)

@@ -1,0 +1,102 @@
+"""One large tensor, on its way in or out."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import grpc
+import numpy as np
+
+from bench.errors import BenchError
+from bench.growth.costs import Cost, Costs, Turn
+from bench.growth.meters import own_bytes, peaking, spending
+from bench.models import Array, Model
+from bench.process import RunningServer, serving
+from bench.protocols import GRPC_METHOD, HTTP_BINARY, OWN_CONNECTION, grpc_output, grpc_request, http_output, posted
+from bench.servers import Server
+
+TIME = Cost("us_per_mib", "time a MiB", "{:,.0f} µs")
+CPU = Cost("cpu_us_per_mib", "CPU a MiB", "{:,.0f} µs")
+PEAK = Cost("peak_over_size", "peak memory over its size", "{:.2f}\N{MULTIPLICATION SIGN}")
+
+MIB = 1 << 20
+CALL_TIMEOUT_S = 120
+# As in the two models. Both are prime, so that a block that is out of place shows.
+_PERIOD = 251
+_STRIDE = 4093
+_ANY_LENGTH = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
+
+
+@dataclass(frozen=True)
+class LargeTensor:
+    over_grpc: bool
+    inward: bool
+
+    @contextmanager
+    def prepared(self, server: Server, size: int) -> Iterator[Turn]:
+        """`size` is in MiB."""
+        if self.inward:
+            first, model = _bulk_in(1), _bulk_in(size * MIB)
+        else:
+            first, model = _bulk_out(size * MIB, 1), _bulk_out(size * MIB, size * MIB)
+        with serving(server, [model]) as running:
+            # After this, `bulk_out` holds its array, which is the model's memory and not the server's.
+            first.check_answer(HTTP_BINARY.answer(running, HTTP_BINARY.encode(running, first)))
+            pids = running.pids()
+            idle_bytes = own_bytes(pids)
+            call = _GrpcCall(running, model) if self.over_grpc else _HttpCall(running, model)
+
+            def turn() -> Costs:
+                with peaking(pids, idle_bytes) as peak, spending(pids) as spent:
+                    call.send()
+                model.check_answer(call.take_answer())
+                return {
+                    TIME: spent.seconds / size * 1e6,
+                    CPU: spent.cpu_seconds / size * 1e6,
+                    PEAK: peak.bytes_added / MIB / size,
+                }
+
+            yield turn
+
+
+class _HttpCall:
+    """Encodes before `send` and decodes after it, so that only the exchange is timed."""
+
+    def __init__(self, running: RunningServer, model: Model) -> None:
+        self._exchange = functools.partial(posted, running, HTTP_BINARY.encode(running, model), CALL_TIMEOUT_S)
+
+    def send(self) -> None:
+        self._replies = [self._exchange()]
+
+    def take_answer(self) -> Array | None:
+        return http_output(*self._replies.pop())
+
+
+class _GrpcCall:
+    def __init__(self, running: RunningServer, model: Model) -> None:
+        self._address, self._request = running.grpc_address, grpc_request(model)
+
+    def send(self) -> None:
+        with grpc.insecure_channel(self._address, (*OWN_CONNECTION, *_ANY_LENGTH)) as channel:
+            infer: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(GRPC_METHOD)
+            try:
+                self._replies = [infer(self._request, CALL_TIMEOUT_S)]
+            except grpc.RpcError as error:
+                raise BenchError(f"{GRPC_METHOD}: {error}") from error
+
+    def take_answer(self) -> Array | None:
+        return grpc_output(self._replies.pop())
+
+
+def _bulk_in(count: int) -> Model:
+    data = _pattern(count)
+    return Model("bulk_in", "python", data, expected=data[::_STRIDE])
+
+
+def _bulk_out(size: int, count: int) -> Model:
+    return Model("bulk_out", "python", np.array([size, count], np.int64), expected=_pattern(count))
+
+
+def _pattern(count: int) -> Array:
+    return np.tile(np.arange(_PERIOD, dtype=np.uint8), count // _PERIOD + 1)[:count]
