@@ -1,19 +1,22 @@
 """Run Despina and the real Triton (or a bare framework) in alternation, check the answers, print the ratios."""
 
 import argparse
+import json
 import platform
 import signal
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from bench import h2load, report
+from bench import chart, h2load, report
 from bench.errors import BenchError
+from bench.growth.rows import GrowthRow
 from bench.overload import FLOOD_S, run_overload
 from bench.overload_rows import OverloadRow
 from bench.rounds import run_rounds
-from bench.rows import ROWS, Row, select_rows
-from bench.servers import BASELINE, SERVERS, SUBJECT
+from bench.rows import ROWS, AnyRow, PeerRow, Row, SharedPortRow, default_rows, select_rows
+from bench.servers import BASELINE, PEER, SERVERS, SUBJECT
 
 # CPU time is counted in ticks of 10 ms, so a shorter load would be mostly rounding.
 MIN_SECONDS = 0.2
@@ -31,8 +34,8 @@ def parse_arguments() -> argparse.Namespace:
         "--only",
         nargs="+",
         metavar="WORDS",
-        default=[row.name for row in ROWS],
-        help="run the rows whose name has these words, such as `tiny`, `tiny-32` or `image-grpc`",
+        help="run the rows whose name has these words, such as `tiny`, `tiny-32` or `image-grpc` "
+        "(default: all but `peers`, which installs Mosec, LitServe and MLServer)",
     )
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS), help="default: all")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each server takes (default: %(default)s)")
@@ -40,12 +43,18 @@ def parse_arguments() -> argparse.Namespace:
         "--seconds",
         type=float,
         default=1.5,
-        help="length of each load but those of t5, frameworks and overload (default: %(default)s)",
+        help="length of each load but those of t5, frameworks, overload and growth (default: %(default)s)",
     )
     parser.add_argument(
         "--flood-seconds", type=float, default=FLOOD_S, help="length of `overload-flood` (default: %(default)s)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's figures to FILE")
+    parser.add_argument(
+        "--chart",
+        type=Path,
+        metavar="FILE",
+        help="also draw an .svg or .png; `python -m bench.chart` draws from --json",
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds >= MIN_SECONDS:
         parser.error(f"--rounds must be at least 1, and --seconds at least {MIN_SECONDS}")
@@ -56,9 +65,23 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def needs_subject(row: Row | OverloadRow) -> bool:
+def needs_subject(row: AnyRow) -> bool:
     """Whether Despina is the only server that runs it."""
-    return not row.compared if isinstance(row, OverloadRow) else row.baseline != BASELINE
+    if isinstance(row, OverloadRow):
+        return not row.compared
+    return isinstance(row, GrowthRow) or row.baseline != BASELINE
+
+
+def uses_h2load(row: AnyRow) -> bool:
+    return isinstance(row, PeerRow | SharedPortRow | GrowthRow) or (isinstance(row, Row) and row.baseline == BASELINE)
+
+
+def check_chart(file: Path, rows: Sequence[AnyRow], servers: Sequence[str]) -> None:
+    """Before the run, which is long."""
+    chart.check_destination(file)
+    charted = (BASELINE, PEER) if {SUBJECT, BASELINE} <= set(servers) else (PEER,)
+    if not any(isinstance(row, Row) and row.baseline in charted for row in rows):
+        raise BenchError("--chart needs a row that is compared with Triton or a peer")
 
 
 def main() -> None:
@@ -66,14 +89,15 @@ def main() -> None:
     # Unwind as on Ctrl-C, so that the running server is stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        rows = select_rows(arguments.only)
+        rows = select_rows(arguments.only) if arguments.only else default_rows()
         if SUBJECT not in arguments.servers:
             rows = [row for row in rows if not needs_subject(row)]
         if not rows:
             raise BenchError(f"these rows run only on {SUBJECT}; add it to --servers")
-        uses_h2load = any(isinstance(row, Row) and row.baseline == BASELINE for row in rows)
+        if arguments.chart:
+            check_chart(arguments.chart, rows, arguments.servers)
         tools = {
-            **({"h2load": h2load.version()} if uses_h2load else {}),
+            **({"h2load": h2load.version()} if any(map(uses_h2load, rows)) else {}),
             "onnxruntime": version("onnxruntime"),
             "tritonclient": version("tritonclient"),
             "Python": platform.python_version(),
@@ -85,14 +109,21 @@ def main() -> None:
         )
         overload_rows = [row for row in rows if isinstance(row, OverloadRow)]
         results.overload = run_overload(overload_rows, servers, arguments.flood_seconds)
+        for row in rows:
+            if isinstance(row, GrowthRow):
+                results.growth[row] = row.run(SERVERS[SUBJECT]())
+                results.versions[SUBJECT] = version(SUBJECT)
     except BenchError as error:
         sys.exit(f"bench: {error}")
     except KeyboardInterrupt:
         sys.exit("bench: interrupted")
     results.versions |= results.overload.versions | tools
     print(report.as_markdown(results, arguments.rounds, arguments.seconds))
+    data = report.as_json(results, arguments.rounds, arguments.seconds)
     if arguments.json:
-        arguments.json.write_text(report.as_json(results, arguments.rounds, arguments.seconds))
+        arguments.json.write_text(data)
+    if arguments.chart:
+        chart.draw(json.loads(data), arguments.chart)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,20 @@ import psutil
 
 from bench import overload_report
 from bench.figures import Figure, Ratio, Sample
+from bench.growth import report as growth_report
 from bench.rounds import Results
-from bench.rows import EmbeddedRow, FrameworkRow, InstancesRow, LlmRow, PerfRow, RayRow, Row, T5Row
+from bench.rows import (
+    EmbeddedRow,
+    FrameworkRow,
+    InstancesRow,
+    LlmRow,
+    PeerRow,
+    PerfRow,
+    RayRow,
+    Row,
+    SharedPortRow,
+    T5Row,
+)
 from bench.servers import BARE, BASELINE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
@@ -30,6 +42,8 @@ _FORMATS = {
     Figure.TIME_PER_PROMPT: "{:,.0f} ms",
     Figure.TIME_TO_READY: "{:,.0f} ms",
     Figure.MEMORY: "{:,.0f} MiB",
+    Figure.LOOP_BUSY: "a loop {:.0f}% busy",
+    Figure.LOOP_CEILING: "a loop's ceiling {:,.0f}/s",
 }
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _FRAMEWORK_NOTES: dict[type[Row], str] = {
@@ -43,6 +57,10 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
     PerfRow: "The reference is NVIDIA's perf_analyzer. The two take turns, with the same flags, on one Despina server "
     "whose model sleeps for the stated time on each of four instances. The latency is the median.",
+    SharedPortRow: "Despina is two servers with `--reuse-http-port`, each with its own worker. A loop's ceiling is one "
+    "second over the CPU that a request takes in the server's own process: its rate if it had a core to itself.",
+    PeerRow: "`tiny`, with one model worker on each side. Each peer has the settings that were fastest in a trial for "
+    "that row, and Despina its defaults and `tiny`'s config. Despina gets JSON where the peer does.",
 }
 
 
@@ -55,18 +73,20 @@ def as_markdown(results: Results, rounds: int, seconds: float) -> str:
             f"Medians of {rounds} round{'s' if rounds > 1 else ''}, each load about {seconds:g} s. "
             "CPU is a request's, in the server's whole process tree."
         )
-        lines += [*_table(others), "", note, ""]
+        lines += [*_table(others, {}), "", note, ""]
     if t5:
         note = (
             f"Bare is the same loop on ONNX Runtime alone. Each of {len(next(iter(t5.values()))[BARE])} prompts ran "
             "on one side and at once on the other; the ratio is the median over those pairs."
         )
-        lines += [*_table(t5), "", note, ""]
+        lines += [*_table(t5, {}), "", note, ""]
     for kind, note in _FRAMEWORK_NOTES.items():
         if samples := {row: by_server for row, by_server in results.samples.items() if isinstance(row, kind)}:
-            lines += [*_table(samples), "", note, ""]
+            lines += [*_table(samples, results.settings), "", note, ""]
     if results.overload.measures:
         lines += [*overload_report.as_lines(results.overload), ""]
+    if results.growth:
+        lines += [*growth_report.as_lines(results.growth), ""]
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     return "\n".join([*lines, f"Machine, shared by server and client: {_machine()}.", f"Versions: {versions}."])
 
@@ -78,6 +98,8 @@ def as_json(results: Results, rounds: int, seconds: float) -> str:
         rows[row.name] = {
             "label": row.label,
             "figure": row.figure.value,
+            "baseline": row.baseline,
+            "settings": results.settings.get(row),
             "ratio": ratio and asdict(ratio),
             "target": row.target,
             "met": row.is_met(ratio, row.target) if ratio and row.target else None,
@@ -87,20 +109,25 @@ def as_json(results: Results, rounds: int, seconds: float) -> str:
             },
         }
     report = {"machine": _machine(), "versions": results.versions, "rounds": rounds, "seconds": seconds, "rows": rows}
-    return json.dumps(report | {"overload": overload_report.as_data(results.overload)}, indent=2) + "\n"
+    others = {"overload": overload_report.as_data(results.overload), "growth": growth_report.as_data(results.growth)}
+    return json.dumps(report | others, indent=2) + "\n"
 
 
-def _table(samples: Mapping[Row, ByServer]) -> list[str]:
+def _table(samples: Mapping[Row, ByServer], settings: Mapping[Row, str]) -> list[str]:
     """Of rows that have the same baseline."""
     first_row, servers = next(iter(samples.items()))
     header = ["Work", *(server.title() for server in servers)]
-    if _ratio(first_row, servers):
+    if first_row in settings:
+        header += [f"{SUBJECT.title()} / {first_row.baseline.title()} (range)", "The peer's settings"]
+    elif _ratio(first_row, servers):
         header += [f"{SUBJECT.title()} / {first_row.baseline.title()} (range)", "Target", "Result"]
     table = [header, ["---"] * len(header)]
     for row, by_server in samples.items():
         cells = [row.label, *(_medians(row, by_server[server]) for server in servers)]
         ratio = _ratio(row, by_server)
-        table.append(cells + _comparison(row, ratio) if ratio else cells)
+        if ratio:
+            cells += [_ratio_text(ratio), *([settings[row]] if row in settings else _verdict(row, ratio))]
+        table.append(cells)
     return [f"| {' | '.join(cells)} |" for cells in table]
 
 
@@ -116,14 +143,17 @@ def _ratio(row: Row, by_server: ByServer) -> Ratio | None:
     return None
 
 
-def _comparison(row: Row, ratio: Ratio) -> list[str]:
-    measured = f"{ratio.median:.2f}{_TIMES} ({ratio.low:.2f} to {ratio.high:.2f})"
+def _ratio_text(ratio: Ratio) -> str:
+    return f"{ratio.median:.2f}{_TIMES} ({ratio.low:.2f} to {ratio.high:.2f})"
+
+
+def _verdict(row: Row, ratio: Ratio) -> list[str]:
     if row.target is None:
-        return [measured, "none", ""]
+        return ["none", ""]
     target = f"{'≥' if row.figure.higher_is_better else '≤'} {row.target:.3g}{_TIMES}"
     if isinstance(row, PerfRow):
         target = f"{1 - row.target:g} to {1 + row.target:g}{_TIMES}"
-    return [measured, target, "met" if row.is_met(ratio, row.target) else "**missed**"]
+    return [target, "met" if row.is_met(ratio, row.target) else "**missed**"]
 
 
 def _machine() -> str:

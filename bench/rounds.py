@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from bench import embedded, frameworks, llm, perf_agreement, ray_proxy, t5
 from bench.figures import Figure, Sample
+from bench.growth.report import GrowthResults
 from bench.models import ModelFolder
 from bench.overload import OverloadResults
 from bench.pairs import generating, time_pairs
@@ -22,12 +23,14 @@ from bench.rows import (
     InstancesRow,
     LlmRow,
     LoadRow,
+    PeerRow,
     PerfRow,
     RayRow,
     Row,
+    SharedPortRow,
     T5Row,
 )
-from bench.servers import BARE, BASELINE, REFERENCE, SUBJECT, Server
+from bench.servers import BARE, BASELINE, ONE_SERVER, PEER, REFERENCE, SUBJECT, Server
 
 SETTLE_S = 0.5
 MIB = 1 << 20
@@ -41,6 +44,9 @@ class Results:
     """By row, then by server: one a round, or one for each turn against a bare framework."""
     versions: dict[str, str] = field(default_factory=dict)
     overload: OverloadResults = field(default_factory=OverloadResults)
+    growth: GrowthResults = field(default_factory=dict)
+    settings: dict[Row, str] = field(default_factory=dict)
+    """Of a row's peer: those that won its trial."""
 
 
 def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seconds: float) -> Results:
@@ -49,6 +55,8 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
     framework_rows = [row for row in rows if isinstance(row, FrameworkRow | InstancesRow)]
     for row in framework_rows:
         row.work.folder()
+    peer_rows = [row for row in rows if isinstance(row, PeerRow)]
+    results.versions |= {peer.name: peer.install() for peer in dict.fromkeys(row.contest.peer for row in peer_rows)}
     by_name = {server.name: server for server in servers}
     if t5_rows := [row for row in rows if isinstance(row, T5Row)]:
         _run_t5(by_name[SUBJECT], t5_rows, rounds, results)
@@ -79,7 +87,22 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
         for perf_row in perf_rows:
             results.samples[perf_row] = dict(zip((SUBJECT, REFERENCE), tools[perf_row.case], strict=True))
         results.versions[SUBJECT] = version(SUBJECT)
+    for port_row in (row for row in rows if isinstance(row, SharedPortRow)):
+        print(f"{port_row.name}: two servers and one in turn", file=sys.stderr)
+        two, one = port_row.work.compare(by_name[SUBJECT], rounds, seconds)
+        results.samples[port_row] = {SUBJECT: two, ONE_SERVER: one}
+        results.versions[SUBJECT] = version(SUBJECT)
+    for peer_row in peer_rows:
+        _run_peer(by_name[SUBJECT], peer_row, rounds, seconds, results)
     return results
+
+
+def _run_peer(server: Server, row: PeerRow, rounds: int, seconds: float, results: Results) -> None:
+    print(f"{row.name}: {server.name} and {row.contest.peer.name} in turn", file=sys.stderr)
+    setup = row.contest.fastest_setup()
+    ours, theirs = row.contest.take_turns(server, setup, rounds, seconds)
+    results.samples[row], results.settings[row] = {SUBJECT: ours, PEER: theirs}, setup.description
+    results.versions[SUBJECT] = version(SUBJECT)
 
 
 def _run_framework(server: Server, row: FrameworkRow | InstancesRow, rounds: int, results: Results) -> None:

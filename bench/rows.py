@@ -8,13 +8,16 @@ from bench.embedded import Way
 from bench.errors import BenchError
 from bench.figures import Figure, Ratio
 from bench.framework_work import WORKS, Work
+from bench.growth.rows import GROWTH_ROWS, GrowthRow
 from bench.llm import Scene
 from bench.loads import Load, Replay, TritonClient
-from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, Model
+from bench.models import CHAIN, HOPS, IMAGE, MLP, TINY, TOKENS, WIDE, Model
 from bench.overload_rows import OVERLOAD_ROWS, OverloadRow
+from bench.peers.contest import CONTESTS, Contest
 from bench.perf_agreement import CASES, TOLERANCE, Case
 from bench.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE
-from bench.servers import BARE, BASELINE, ONE_INSTANCE, REFERENCE, Server
+from bench.servers import BARE, BASELINE, ONE_INSTANCE, ONE_SERVER, PEER, REFERENCE, Server
+from bench.shared_port import CLIENTS, SharedPort
 
 COMMON_MODELS = (TINY, IMAGE)
 """The repository that every server loads, on which time to ready and memory are compared."""
@@ -87,6 +90,18 @@ class LlmRow(Row):
 
 
 @dataclass(frozen=True)
+class SharedPortRow(Row):
+    work: SharedPort
+    baseline: ClassVar[str] = ONE_SERVER
+
+
+@dataclass(frozen=True)
+class PeerRow(Row):
+    contest: Contest
+    baseline: ClassVar[str] = PEER
+
+
+@dataclass(frozen=True)
 class PerfRow(Row):
     """Its target is how far the ratio may be from 1, on either side."""
 
@@ -95,6 +110,23 @@ class PerfRow(Row):
 
     def is_met(self, ratio: Ratio, target: float) -> bool:
         return abs(ratio.median - 1) <= target
+
+
+AnyRow = Row | OverloadRow | GrowthRow
+OPTIONAL = "peers"
+"""A row with this word in its name runs only if a selector has the word too."""
+
+
+def _peer(contest: Contest) -> PeerRow:
+    protocol = "gRPC" if contest.protocol is GRPC else "HTTP"
+    name = f"{OPTIONAL}-{contest.peer.name}-{protocol.lower()}-{contest.clients}"
+    label = f"{contest.peer.label}, {protocol}, {contest.clients} client{'s' if contest.clients > 1 else ''}"
+    return PeerRow(name, label, Figure.THROUGHPUT, None, contest)
+
+
+def _shared_port(name: str, label: str, work: SharedPort) -> SharedPortRow:
+    label = f"Two servers on one port: {label}, {CLIENTS} clients"
+    return SharedPortRow(f"ceiling-{name}", label, Figure.THROUGHPUT, None, work)
 
 
 def _perf(case: Case, figure: Figure) -> PerfRow:
@@ -128,7 +160,7 @@ def _image(name: str, label: str, target: float, load: Load) -> LoadRow:
 
 
 def _mlp(name: str, label: str, load: Load) -> LoadRow:
-    label = f"Despina's `mlp` (ONNX) against Triton's `tiny` (Python), {label}"
+    label = f"`mlp` (ONNX) against Triton's `tiny`, {label}"
     return LoadRow(f"mlp-{name}", label, Figure.THROUGHPUT, 2, MLP, load, stand_in=TINY)
 
 
@@ -156,7 +188,7 @@ READY = Row("ready", "Time from exec to ready", Figure.TIME_TO_READY, 1)
 MEMORY_IDLE = Row("memory-idle", "PSS of the process tree, idle", Figure.MEMORY, 1)
 MEMORY_LOADED = Row("memory-loaded", "PSS of the process tree, after the load", Figure.MEMORY, 1)
 
-ROWS: tuple[Row | OverloadRow, ...] = (
+ROWS: tuple[AnyRow, ...] = (
     _tiny("http-json-1", "HTTP JSON, 1 client", 2, Replay(HTTP_JSON, clients=1)),
     _tiny("http-binary-1", "HTTP binary, 1 client", 2, Replay(HTTP_BINARY, clients=1)),
     _tiny("grpc-1", "gRPC, 1 client", 2, Replay(GRPC, clients=1)),
@@ -191,15 +223,19 @@ ROWS: tuple[Row | OverloadRow, ...] = (
     *(_perf(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework, WORKS),
     *map(_instances, WORKS),
+    _shared_port("binary", "`tiny`, HTTP binary", SharedPort(TINY, HTTP_BINARY)),
+    _shared_port("json", "`wide` (1,024 floats each way), HTTP JSON", SharedPort(WIDE, HTTP_JSON)),
+    *map(_peer, CONTESTS),
     *OVERLOAD_ROWS,
+    *GROWTH_ROWS,
 )
 
 
-def select_rows(selectors: Sequence[str]) -> list[Row | OverloadRow]:
+def select_rows(selectors: Sequence[str]) -> list[AnyRow]:
     """The rows whose name has every word of some selector: `tiny-32` selects `tiny-grpc-32` among others."""
-    selected: set[Row | OverloadRow] = set()
+    selected: set[AnyRow] = set()
     for selector in selectors:
-        matches = {row for row in ROWS if set(selector.split("-")) <= set(row.name.split("-"))}
+        matches = {row for row in ROWS if _matches(row, set(selector.split("-")))}
         if not matches:
             raise BenchError(f"no row matches {selector!r}. The rows are: {', '.join(row.name for row in ROWS)}")
         selected |= matches
@@ -207,3 +243,12 @@ def select_rows(selectors: Sequence[str]) -> list[Row | OverloadRow]:
         # The figure means "after this load", so it brings the load with it.
         selected |= {row for row in ROWS if isinstance(row, LoadRow) and row.model in COMMON_MODELS}
     return [row for row in ROWS if row in selected]
+
+
+def default_rows() -> list[AnyRow]:
+    return [row for row in ROWS if _matches(row, set())]
+
+
+def _matches(row: AnyRow, words: set[str]) -> bool:
+    own_words = set(row.name.split("-"))
+    return words <= own_words and (OPTIONAL in words or OPTIONAL not in own_words)

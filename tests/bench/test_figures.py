@@ -6,7 +6,7 @@ from bench import report
 from bench.errors import BenchError
 from bench.figures import Figure, Ratio
 from bench.rounds import Results
-from bench.rows import select_rows
+from bench.rows import ROWS, default_rows, select_rows
 
 
 def samples(figure, *values):
@@ -69,6 +69,22 @@ def test_selectors_match_whole_words():
     ]
     with pytest.raises(BenchError, match="no row matches 'tiny-3'"):
         select_rows(["tiny-3"])
+
+
+def test_peers_run_only_when_asked_for_by_that_word():
+    peers = set(select_rows(["peers"]))
+
+    assert set(default_rows()) == set(ROWS) - peers
+    assert not peers & set(select_rows(["http", "32", "tiny"]))
+    assert [row.name for row in select_rows(["peers-grpc-1"])] == ["peers-mlserver-grpc-1"]
+
+
+def test_a_peers_row_states_its_settings():
+    (row,) = select_rows(["peers-mosec-32"])
+    sides = {"despina": samples(row.figure, 90), "peer": samples(row.figure, 100)}
+
+    line = report.as_markdown(Results({row: sides}, settings={row: "no batching"}), rounds=1, seconds=1).splitlines()[2]
+    assert line.endswith("| 90/s | 100/s | 0.90\N{MULTIPLICATION SIGN} (0.90 to 0.90) | no batching |")
 
 
 def test_memory_after_load_brings_its_load():
