@@ -27,6 +27,10 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, content):
     assert options_in(tmp_path, content) == Options("org/name", max_num_seqs=4)
 
 
+def test_a_tab_in_a_template_stays(tmp_path):
+    assert options_in(tmp_path, "model: m\nchat_template: |\n  {{ a }}\tb\n").chat_template == "{{ a }}\tb\n"
+
+
 @pytest.mark.parametrize(("size", "expected"), [("1024", 1024), ("2GiB", 2**31), ("1.5 MB", 1_500_000)])
 def test_a_size_may_have_a_unit(tmp_path, size, expected):
     assert options_in(tmp_path, f"model: m\nkv_cache_memory_bytes: {size}").kv_cache_memory_bytes == expected
@@ -49,6 +53,8 @@ def test_an_option_that_there_is_not_is_named_in_a_warning(tmp_path, caplog):
         ("model: m\r\n# é".encode("cp1252"), "model.yaml:2: this line is not UTF-8; save the file as UTF-8"),
         ("model:org/name", "a space after the colon"),
         ("model: a\n  b: c", "model.yaml:2: this is not valid YAML"),
+        ("model:\xa0m", "line 1 has a no-break space"),
+        ("dtype: auto\nmodel:\xa0m\nrevision: a", "line 2 has a no-break space"),
         ("model: 7", "model must be a string"),
         ("model: m\nmax_num_seqs: 0", "max_num_seqs must be a whole number from 1, got 0"),
         ("model: m\ndtype: int4", "dtype must be auto, float32"),

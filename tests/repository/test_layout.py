@@ -17,7 +17,7 @@ def touch(root, *names):
 
 def test_models_are_sorted_and_litter_is_ignored(tmp_path, monkeypatch):
     touch(tmp_path / "one", "b/1/model.py", "a/1/model.py", "README.md", ".DS_Store", "__MACOSX/a/._config.pbtxt")
-    touch(tmp_path / "one", ".ipynb_checkpoints/x", ".git/HEAD", "lost+found/x")
+    touch(tmp_path / "one", ".ipynb_checkpoints/x", ".git/HEAD", "lost+found/x", "$RECYCLE.BIN/x", "@eaDir/x")
     touch(tmp_path / "two", "a/1/model.py")
     monkeypatch.chdir(tmp_path)
     found = find_models([Path("one"), Path("two"), tmp_path / "two/../one"])

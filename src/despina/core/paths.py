@@ -1,5 +1,6 @@
 """The one place where a path from outside is joined to a root."""
 
+import os
 from pathlib import Path, PurePosixPath
 
 from despina.core.errors import invalid, quote
@@ -14,4 +15,9 @@ def join_inside(root: Path, relative: str) -> Path:
     path = PurePosixPath(relative)
     if not path.parts or "\0" in relative or path.is_absolute() or ".." in path.parts:
         raise invalid(f"{quote(relative)} must be a path inside {root}: relative, and without '..'")
+    try:
+        os.fsencode(relative)
+    except UnicodeEncodeError as error:
+        fix = "" if error.encoding == "utf-8" else ", as the locale has it (PYTHONUTF8=1 overrides that)"
+        raise invalid(f"{quote(relative)} cannot be a file's name in {error.encoding.upper()}{fix}") from None
     return root / path

@@ -11,8 +11,11 @@ from despina.core.errors import Code, ServingError, invalid
 
 CONFIG_FILE = "config.pbtxt"
 
-# Besides hidden ones: what archivers, Python and file systems leave behind.
-_LITTER = frozenset({"__MACOSX", "__pycache__", "lost+found"})
+# Besides hidden ones: what archivers, Python, file systems, Windows and Synology's shares leave behind.
+_LITTER = frozenset(
+    {"__MACOSX", "__pycache__", "lost+found", "@eaDir", "#recycle"}
+    | {"$RECYCLE.BIN", "System Volume Information", "Thumbs.db", "desktop.ini"}
+)
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 
 

@@ -19,6 +19,11 @@ _NOT_OPENERS = bytes(set(range(256)) - set(b"[{"))
 _PARENTHESES = bytes.maketrans(b"[]{}", b"()()")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _POSITION = re.compile(r"\(byte (\d+)\)")
+# What comes with text that is pasted from a page or a chat, and cannot be told from the bytes in a message.
+_SLIPS = {
+    ("\u201c".encode(), "\u201d".encode()): 'that is a curly quote; write "',
+    ("\xa0".encode(),): "that is a no-break space; write a plain one",
+}
 
 
 def decode(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
@@ -36,14 +41,18 @@ def decode(text: bytes, decoder: msgspec.json.Decoder[T]) -> T:
         raise invalid(f"the request's JSON is not UTF-8: {error.reason}") from None
     except msgspec.DecodeError as error:
         found = _POSITION.search(str(error))
-        near = f", near {text[max(int(found[1]) - 20, 0) : int(found[1]) + 20]!r}" if found else ""
-        problem = f"{error}{near}" if text.strip() else "the body is empty"
+        problem = f"{error}{_near(text, int(found[1])) if found else ''}" if text.strip() else "the body is empty"
         raise invalid(f"failed to parse the request's JSON: {problem}") from None
+
+
+def _near(text: bytes, position: int) -> str:
+    fix = next((f"; {fix}" for starts, fix in _SLIPS.items() if text.startswith(starts, position)), "")
+    return f", near {text[max(position - 20, 0) : position + 20]!r}{fix}"
 
 
 def _repaired(text: bytes) -> bytes:
     """As Windows tools and Python's own json module write it, made standard."""
-    if text.startswith((b"\xff\xfe", b"\xfe\xff")):
+    if text.startswith((b"\xff\xfe", b"\xfe\xff", b"{\0", b"\0{")):
         raise invalid("the request's JSON is UTF-16; save it as UTF-8")
     text = text.removeprefix(_BYTE_ORDER_MARK)
     if b"NaN" in text or b"Infinity" in text:

@@ -86,8 +86,7 @@ def _parse(file: Path) -> Mapping[Any, Any]:
     yaml = import_framework("yaml", extra="llm")
     try:
         content = text.decode(file.read_bytes())
-        # A tab is no indentation to YAML, but an editor's tab after a colon or at a line's end means no harm.
-        written = json.loads(content) if file.suffix == ".json" else yaml.safe_load(content.expandtabs(2))
+        written = json.loads(content) if file.suffix == ".json" else _load_yaml(yaml, content)
     except text.NotText as error:
         raise BackendError(f"{file}:{error.line}: {error}") from None
     except json.JSONDecodeError as error:
@@ -95,10 +94,26 @@ def _parse(file: Path) -> Mapping[Any, Any]:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{file}:{mark.line + 1}" if mark else file
-        raise BackendError(f"{place}: this is not valid YAML: {getattr(error, 'problem', error)}") from None
+        problem = f"this is not valid YAML: {getattr(error, 'problem', error)}"
+        raise BackendError(f"{place}: {problem}{_no_break_space(content)}") from None
     if not isinstance(written, dict | None):
-        raise BackendError(f"{file} must hold options by name, such as `model: NAME` with a space after the colon")
+        problem = "must hold options by name, such as `model: NAME` with a space after the colon"
+        raise BackendError(f"{file} {problem}{_no_break_space(content)}")
     return written or {}
+
+
+def _load_yaml(yaml: Any, content: str) -> Any:
+    """PyYAML refuses a tab that means no harm, as after a colon. One in a chat template has to stay."""
+    try:
+        return yaml.safe_load(content)
+    except yaml.YAMLError:
+        return yaml.safe_load(content.expandtabs(2))
+
+
+def _no_break_space(content: str) -> str:
+    before, found, _ = content.partition("\xa0")
+    line = before.count("\n") + 1
+    return f"; line {line} has a no-break space, so write a plain one" if found else ""
 
 
 def _text(value: object) -> str:
