@@ -1,10 +1,10 @@
 """What a worker asks of a backend."""
 
 import enum
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import monotonic_ns
 from typing import Any, Protocol
 
 import numpy as np
@@ -60,7 +60,7 @@ class InstanceSpec:
 # One request: its header, its id and its inputs. In a direct call, numeric inputs are the caller's arrays.
 Work = tuple[WorkHeader, bytes, Sequence[Any]]
 Output = tuple[str, DataType, Any]  # an ndarray, or a GpuArray
-Answer = tuple[Iterable[Output], Mapping[str, Scalar] | None]  # outputs, and the response's parameters
+Answer = tuple[Sequence[Output], Mapping[str, Scalar] | None]  # outputs, and the response's parameters
 
 
 class Pending(enum.Enum):
@@ -118,10 +118,10 @@ class Batch:
         self.requests, self.senders = [], None
 
     def model_starts(self) -> None:
-        self.started_ns = self.started_ns or time.monotonic_ns()
+        self.started_ns = self.started_ns or monotonic_ns()
 
     def model_ends(self) -> None:
-        self.ended_ns = time.monotonic_ns()
+        self.ended_ns = monotonic_ns()
 
 
 class Instance(Protocol):

@@ -1,16 +1,18 @@
 """Turns a frame into a batch, runs it, and turns its outcomes into a frame."""
 
 import functools
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from time import monotonic_ns
 from typing import Any
 
-from despina.core import datatypes, wire
+from despina.core import wire
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
+from despina.core.datatypes import BYTES
 from despina.core.errors import ServingError
 from despina.core.frames import MARK, NO_RESPONSE, RESCHEDULED, TIMES
 from despina.core.memo import Memo
+from despina.core.requests import Scalar
 from despina.core.tensors import TensorSpec, pack_strings
 from despina.core.wire import ResultHeader, WorkHeader
 from despina.runtime.backend import Answer, Batch, Config, Instance, Outcome, Pending, Sender, Work
@@ -20,6 +22,7 @@ from despina.runtime.gpu.arrays import GpuArray
 from despina.runtime.gpu.handover import gpus_of
 from despina.runtime.packing import TINY_BYTES, pack
 from despina.runtime.senders import ChannelSender
+from despina.runtime.shares import EqualShares
 
 
 class BatchRunner:
@@ -38,21 +41,25 @@ class BatchRunner:
         self.has_failed = False  # a request, since this was last reset
 
     def run(self, parts: Sequence[Buffer]) -> list[Buffer]:
-        received_ns = time.monotonic_ns()
-        self.batch = batch = Batch(self._decode(parts), self, MARK.unpack(parts[-1])[0])
+        received_ns = monotonic_ns()
+        requests = self._decode(parts)
+        self.batch = batch = Batch(requests, self, MARK.unpack(parts[-1])[0])
         outcomes = execute(self._instance, batch, self._model_name)
-        ended_ns = batch.ended_ns or time.monotonic_ns()
+        ended_ns = batch.ended_ns or monotonic_ns()
         started_ns = batch.started_ns or ended_ns
 
         results: list[Buffer] = []
-        for position, outcome in enumerate(outcomes):
-            if outcome is Pending.WITH_SENDER:
-                results.append(NO_RESPONSE)
-            elif outcome is Pending.RESCHEDULED:
-                results += (RESCHEDULED, *batch.requests[position][2])
-            else:
-                results += self.encode(batch.requests[position][0], outcome)
-        results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, time.monotonic_ns() - ended_ns))
+        if type(outcomes) is EqualShares:
+            results = outcomes.repeat(self.encode(requests[0][0], outcomes[0]))
+        else:
+            for position, outcome in enumerate(outcomes):
+                if isinstance(outcome, (tuple, ServingError)):
+                    results += self.encode(requests[position][0], outcome)
+                elif outcome is Pending.RESCHEDULED:
+                    results += (RESCHEDULED, *requests[position][2])
+                else:
+                    results.append(NO_RESPONSE)
+        results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, monotonic_ns() - ended_ns))
         self.batch = None
         batch.close()
         return results
@@ -65,64 +72,69 @@ class BatchRunner:
         return ChannelSender(self._channel, self._number, batch.first_serial + position, encode)
 
     def encode(self, header: WorkHeader, outcome: Answer | ServingError) -> list[Buffer]:
-        if isinstance(outcome, ServingError):
-            self.has_failed = True
-            return [wire.encode_error(outcome)]
+        """Copies the outputs that were asked for: the model may use its arrays again."""
+        if not isinstance(outcome, tuple):
+            return self._encode_error(outcome)
+        outputs, parameters = outcome
+        parts: list[Any] = [b""]
+        unpacked: tuple[int, ...] = ()
+        gpus = None
+        key: tuple[Any, ...] = ()  # a name, a datatype and a shape for each output; None for those of one dropped
         try:
-            return self._encode(header, outcome)
+            for name, datatype, array in outputs:
+                if name in header.outputs:
+                    key += (name, datatype, array.shape)
+                    if type(array) is GpuArray:
+                        gpus = (gpus or {}) | gpus_of([(name, datatype, array)])
+                    if datatype is BYTES:
+                        parts.append(pack_strings(array.ravel().tolist()))
+                    elif array.nbytes < TINY_BYTES:
+                        parts.append(array.tobytes())
+                    else:
+                        unpacked += (len(parts),)
+                        parts.append(array)
+                elif name not in self._declared:
+                    key += (name, None, None)
+            if unpacked:
+                pack(parts, unpacked, self._heap)
+            known_as = (key, *gpus.items()) if gpus else key
+            if parameters:
+                parts[0] = _describe(key, parameters, gpus)
+            else:
+                parts[0] = self._result_headers.get(known_as) or self._remember(known_as, _describe(key, {}, gpus))
         except Exception as error:
-            self.has_failed = True
-            return [wire.encode_error(report(error, f"model '{self._model_name}' gave an unusable output"))]
+            return self._encode_error(report(error, f"model '{self._model_name}' gave an unusable output"))
+        return parts
+
+    def _encode_error(self, error: ServingError) -> list[Buffer]:
+        self.has_failed = True
+        return [wire.encode_error(error)]
+
+    def _remember(self, known_as: tuple[Any, ...], encoded: bytes) -> bytes:
+        return self._result_headers.remember(known_as, encoded, len(encoded))
 
     def _decode(self, parts: Sequence[Any]) -> list[Work]:
         requests = []
         position, end = 0, len(parts) - 1
+        encoded = None
         while position < end:
-            encoded = parts[position]
-            if type(encoded) is not bytes:
-                encoded = bytes(encoded)
-            header = self._work_headers.get(encoded)
-            if header is None:
-                header = self._work_headers.remember(encoded, wire.decode_work(encoded), len(encoded))
+            if parts[position] != encoded:  # comparing is quicker than hashing
+                encoded = parts[position] if type(parts[position]) is bytes else bytes(parts[position])
+                header = self._work_headers.get(encoded) or self._learn(encoded)
             first = position + 2
             position = first + len(header.inputs)
             requests.append((header, parts[first - 1], parts[first:position]))
         return requests
 
-    def _encode(self, header: WorkHeader, answer: Answer) -> list[Buffer]:
-        """Copies the outputs that were asked for: the model may use its arrays again."""
-        outputs, parameters = answer
-        parts: list[Any] = [b""]
-        unpacked = []
-        gpus = None
-        key: tuple[Any, ...] = ()  # a name, a datatype and a shape for each output; None for those of one dropped
-        for name, datatype, array in outputs:
-            if name in header.outputs:
-                key += (name, datatype, array.shape)
-                if type(array) is GpuArray:
-                    gpus = (gpus or {}) | gpus_of([(name, datatype, array)])
-                if datatype is datatypes.BYTES:
-                    parts.append(pack_strings(array.ravel().tolist()))
-                elif array.nbytes < TINY_BYTES:
-                    parts.append(array.tobytes())
-                else:
-                    unpacked.append(len(parts))
-                    parts.append(array)
-            elif name not in self._declared:
-                key += (name, None, None)
-        if unpacked:
-            pack(parts, unpacked, self._heap)
-        known_as = (key, *gpus.items()) if gpus else key
-        encoded = None if parameters else self._result_headers.get(known_as)
-        if encoded is None:
-            described = list(map(TensorSpec, key[::3], key[1::3], key[2::3]))
-            specs = tuple(spec for spec in described if spec.datatype)
-            undeclared = [spec.name for spec in described if not spec.datatype]
-            encoded = wire.encode_result(ResultHeader(specs, parameters or {}, undeclared, gpus or {}))
-            if not parameters:
-                self._result_headers.remember(known_as, encoded, len(encoded))
-        parts[0] = encoded
-        return parts
+    def _learn(self, encoded: bytes) -> WorkHeader:
+        return self._work_headers.remember(encoded, wire.decode_work(encoded), len(encoded))
+
+
+def _describe(key: tuple[Any, ...], parameters: Mapping[str, Scalar], gpus: dict[str, str] | None) -> bytes:
+    described = list(map(TensorSpec, key[::3], key[1::3], key[2::3]))
+    specs = tuple(spec for spec in described if spec.datatype)
+    undeclared = [spec.name for spec in described if not spec.datatype]
+    return wire.encode_result(ResultHeader(specs, parameters, undeclared, gpus or {}))
 
 
 def execute(instance: Instance, batch: Batch, model_name: str) -> Sequence[Outcome]:

@@ -91,7 +91,9 @@ class ServerLink:
         began_ns = monotonic_ns()
         try:
             buffers, shared = self._buffers(inputs, inf if streamed else TINY_BYTES if blocks else LARGE_BYTES)
-            key = (shared, callee, terms, *[(name, datatype, array.shape) for name, datatype, array in inputs])
+            key: tuple[Any, ...] = (shared, callee, terms)
+            for name, datatype, array in inputs:
+                key += (name, datatype, array.shape)
             header = self._call_headers.get(key)
             if header is None:
                 header = wire.encode_call(header_of(callee, terms, inputs, shared))

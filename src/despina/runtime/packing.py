@@ -1,5 +1,6 @@
 """Copies a message's arrays to where they travel: into its frame, or into the arena."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ TINY_BYTES = 1 * KIB  # below this, an array always goes in the frame
 _LARGEST_PIECE = 256 * KIB  # beside copying more, a loan costs little
 
 
-def pack(parts: list[Any], positions: list[int], heap: Heap) -> None:
+def pack(parts: list[Any], positions: Sequence[int], heap: Heap) -> None:
     """Replaces the arrays at `positions` with copies of their bytes.
 
     Arrays of one size, such as the layers of a key/value cache, share a block, and so cost one loan between them.

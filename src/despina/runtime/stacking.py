@@ -16,6 +16,7 @@ from despina.runtime.backend import Batch, Config, Outcome, Output, Work, to_arr
 from despina.runtime.failures import report
 from despina.runtime.gpu import driver
 from despina.runtime.gpu.arrays import GpuArray
+from despina.runtime.shares import EqualShares
 
 # Takes the inputs by name, and the names of the outputs to make.
 Run = Callable[[dict[str, Any], list[str]], Sequence[Output]]
@@ -50,13 +51,15 @@ class StackedInstance:
         return self._execute(batch, batch.requests)
 
     def _execute(self, batch: Batch, requests: list[Work]) -> Sequence[Outcome]:
+        headers = {header for header, _, _ in requests}
         try:
-            inputs = self._stack(requests)
-            wanted = sorted(requests[0][0].outputs.union(*[header.outputs for header, _, _ in requests[1:]]))
+            inputs = self._stack(requests, are_alike=len(headers) == 1)
+            wanted = sorted({name for header in headers for name in header.outputs})
             batch.model_starts()
             outputs = self._run(inputs, wanted)
             batch.model_ends()
-            return self._split(outputs, requests)
+            may_share = len(headers) == 1 < len(requests) and self._batches and not self._scatter_sources
+            return (may_share and EqualShares.of(outputs, requests)) or self._split(outputs, requests)
         except Exception as error:
             if len(requests) == 1 or not self.may_run_again or driver.lasting_fault():
                 return [report(error, f"model '{self._model_name}' failed")] * len(requests)
@@ -75,11 +78,11 @@ class StackedInstance:
             for each in outcomes
         ]
 
-    def _stack(self, requests: list[Work]) -> dict[str, Array]:
+    def _stack(self, requests: list[Work], are_alike: bool) -> dict[str, Array]:
         first, _, only = requests[0]
         if len(requests) == 1 and not (self._ragged or self._batch_inputs):
             return {spec.name: to_array(spec, only[at]) for at, spec in enumerate(first.inputs)}
-        if all(header is first for header, _, _ in requests):
+        if are_alike:
             columns = zip(*[buffers for _, _, buffers in requests], strict=True)
             pieces = {
                 spec.name: ([spec] * len(requests), column) for spec, column in zip(first.inputs, columns, strict=True)

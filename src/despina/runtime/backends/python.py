@@ -120,7 +120,7 @@ class PythonInstance:
             responses = [refusals.get(position) or next(remaining) for position in range(len(batch.requests))]
         outcomes: list[Outcome] = []
         for response in responses:
-            if isinstance(response, InferenceResponse) and not (batch.senders or batch.rescheduled):
+            if type(response) is InferenceResponse and not (batch.senders or batch.rescheduled):
                 outcomes.append(outcome_of(response))
             else:
                 outcomes.append(self._unusual_outcome(response, batch, len(outcomes)))

@@ -2,7 +2,6 @@
 
 import enum
 import json
-import operator
 import threading
 from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import replace
@@ -13,7 +12,7 @@ from despina.core.frames import FINAL
 from despina.core.memo import Memo
 from despina.core.requests import Scalar
 from despina.core.wire import TRACED, WorkHeader, split_id, traced_id
-from despina.runtime.backend import Answer, Batch, Sender, Work, to_array
+from despina.runtime.backend import Answer, Batch, Output, Sender, Work, to_array
 from despina.runtime.calls import Call, ServerLink, overlapped_ids
 from despina.runtime.gpu.handover import HOST, moved
 from despina.runtime.pb_utils import context
@@ -27,7 +26,6 @@ Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` r
 _headers: Memo[tuple[Any, ...], WorkHeader] = Memo()  # so that calls on equal terms share one
 _opening_sender = threading.RLock()  # a thread of the model's may ask just as `execute` returns
 _new = object.__new__
-_as_output = operator.attrgetter("_name", "_datatype", "_array")
 
 
 class MemoryType(enum.IntEnum):
@@ -149,7 +147,7 @@ class InferenceRequest:
     def exec(self, decoupled: Literal[True]) -> "ResponseIterator": ...
     def exec(self, decoupled: bool = False) -> "InferenceResponse | ResponseIterator":
         """Sends this request to the model that it names (BLS). A failure is in the response, and is not raised."""
-        server, inputs = self._link or context.require_server("exec()"), [*map(_as_output, self._inputs)]
+        server, inputs = self._link or context.require_server("exec()"), _outputs(self._inputs)
         if decoupled:
             return ResponseIterator(
                 server.begin(self._callee(), self._header, self._id, inputs, streamed=True), self._preferred
@@ -162,7 +160,7 @@ class InferenceRequest:
     def async_exec(self, decoupled: Literal[True]) -> "Coroutine[Any, Any, ResponseIterator]": ...
     def async_exec(self, decoupled: bool = False) -> "Coroutine[Any, Any, InferenceResponse | ResponseIterator]":
         """Like `exec`, for a coroutine. The request leaves at once, so several can be under way together."""
-        server, inputs = self._link or context.require_server("async_exec()"), [*map(_as_output, self._inputs)]
+        server, inputs = self._link or context.require_server("async_exec()"), _outputs(self._inputs)
         call = server.begin(self._callee(), self._header, self._id, inputs, decoupled)
 
         async def answer() -> InferenceResponse | ResponseIterator:
@@ -318,18 +316,19 @@ def _named(tensors: Iterable[Tensor], name: str) -> Tensor | None:
 def received_request(work: Work, batch: Batch, position: int) -> InferenceRequest:
     """Raises ServingError if an input is malformed."""
     request = _new(InferenceRequest)
-    request._header, request._id, buffers = work
+    header, request._id, buffers = work
+    request._header = header
     request._batch = batch
     request._position = position
     request._sender = request._link = None
     inputs: list[Tensor] = []
     request._inputs = inputs
-    for spec in request._header.inputs:
+    for spec in header.inputs:
         tensor = _new(Tensor)
         tensor._name, tensor._datatype, _ = spec
         buffer = buffers[len(inputs)]
         tensor._array = to_array(spec, buffer)
-        if request._header.shares_inputs and type(buffer) is not bytes:
+        if header.shares_inputs and type(buffer) is not bytes:
             tensor._array = tensor._array.copy()
         inputs.append(tensor)
     return request
@@ -370,7 +369,14 @@ def _response_of(result: Answer | ServingError, preferred: PreferredMemory | Non
 def outcome_of(response: InferenceResponse) -> Answer | ServingError:
     if response._error is not None:
         return ServingError(response._error.code(), response._error.message())
-    return map(_as_output, response._tensors), response._parameters
+    return _outputs(response._tensors), response._parameters
+
+
+def _outputs(tensors: list[Tensor]) -> list[Output]:
+    outputs = []
+    for tensor in tensors:  # for a few tensors, `map` and comprehensions take twice as long
+        outputs.append((tensor._name, tensor._datatype, tensor._array))
+    return outputs
 
 
 def _tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
