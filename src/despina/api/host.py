@@ -123,8 +123,8 @@ class Host:
     def find(self, name: str, version: str) -> Model:
         """Mostly without a trip to the loop. Only what never changes in a model may be read."""
         generation, model = self._found.get((name, version), (-1, None))
-        if model is None or generation != self.engine.generation or self._refusal:
-            generation, model = self.engine.generation, self.run(self.engine.find, PLAIN, name, version)
+        if model is None or generation != self.engine.router.generation or self._refusal:
+            generation, model = self.engine.router.generation, self.run(self.engine.find, PLAIN, name, version)
             self._found[name, version] = generation, model
         return model
 

@@ -101,7 +101,7 @@ class Submission(Request):
 
     def submit_checked(self) -> None:
         """As in Triton, what is wrong with the request itself is raised here, and then nothing is delivered."""
-        if self.host.engine.has_route(self.header) and self.host.is_serving:
+        if self.host.engine.router.has_route(self.header) and self.host.is_serving:
             self.host.post(self._enter)
             return
         verdict: queue.SimpleQueue[ServingError | None] = queue.SimpleQueue()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from despina.core.errors import invalid, quote
 from despina.core.log import logger
@@ -16,7 +16,7 @@ from despina.engine.model import Model, Seat
 from despina.engine.options import EngineOptions
 from despina.engine.origin import Origin
 from despina.engine.rate_limits import RateLimits
-from despina.engine.request import Request
+from despina.engine.request import Infer
 from despina.engine.single_response import SingleResponseStage
 from despina.engine.statistics import Statistics
 from despina.repository.backends import implementation_of
@@ -43,9 +43,7 @@ def common_environment(drafts: Sequence[ModelDraft]) -> EnvironmentSource | None
 
 
 class Builder:
-    def __init__(
-        self, options: EngineOptions, catalog: Catalog, context: WorkerContext, infer: Callable[[Request], None]
-    ) -> None:
+    def __init__(self, options: EngineOptions, catalog: Catalog, context: WorkerContext, infer: Infer) -> None:
         self._options = options
         self._catalog = catalog
         self._context = context

@@ -1,11 +1,9 @@
 """The one way in. Every front end asks the engine, and only translates what it says."""
 
 import asyncio
-import contextlib
+import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
-from time import monotonic_ns
 from typing import Any
 
 import despina
@@ -13,13 +11,11 @@ from despina.core.arena import Heap, OwnedArena
 from despina.core.budget import Budget
 from despina.core.errors import Code, ServingError, invalid, listing, shutting_down
 from despina.core.limits import MIB
-from despina.core.memo import Memo
 from despina.core.metric_registry import Family
-from despina.core.requests import RequestHeader
 from despina.engine.background import until
 from despina.engine.builder import Builder
 from despina.engine.catalog import Catalog
-from despina.engine.context import PLAIN, Api, Context
+from despina.engine.context import Api, Context
 from despina.engine.control import ModelControl
 from despina.engine.custom_metrics import host_custom_metrics
 from despina.engine.explain.recorder import Recorder
@@ -29,11 +25,9 @@ from despina.engine.log_settings import LogControl
 from despina.engine.model import Model
 from despina.engine.options import EngineOptions
 from despina.engine.pending_bytes import make_budget
-from despina.engine.plan import Plan, check_sizes, make_plan
-from despina.engine.request import Request, ignore
+from despina.engine.router import Router
 from despina.engine.services import ModelServices
 from despina.engine.shared_memory import SharedMemory
-from despina.engine.statistics import Failure
 from despina.engine.tracing.tracer import Tracer
 from despina.repository.model import ModelDefinition
 from despina.repository.repositories import Place
@@ -64,12 +58,14 @@ class Engine:
         self.arena = arena = OwnedArena()
         heap = Heap(arena, arena.lease(), _WARM_BYTES)
         self.allocate = heap.allocate  # an input that is read into this reaches its worker without a copy
-        self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
-        self._with_forwarded: Memo[tuple[RequestHeader, object], RequestHeader] = Memo()
-        self.generation = 0  # grows whenever a name may come to mean another model
-        self.catalog = Catalog(options.namespacing, on_change=self._forget_routes)
+        self.catalog = Catalog(options.namespacing, on_change=lambda: self.router.forget_routes())
         self.recorder = Recorder(self.catalog, options.cpus)
         self.budget: Budget = make_budget(options, self.catalog)
+        self.tracer = Tracer(options.trace, self.catalog)
+        regions = functools.partial(SharedMemory, options.allow_client_shm, heap.allocate, self.budget)
+        self.router: Router = Router(self.catalog, self.recorder, self.tracer, regions)
+        self.shared_memory = self.router.shared_memory
+        self.infer = self.router.infer  # every request for a model enters here
         self.services = ModelServices(self.catalog, self.infer, self._is_model_ready)
         workers = WorkerContext(arena, heap, self.services, options.log)
         builder = Builder(options, self.catalog, workers, self.infer)
@@ -81,9 +77,7 @@ class Engine:
         self.cache = builder.cache
         self.custom_metrics = host_custom_metrics(self.services)
         self.program_metrics: Callable[[], dict[str, Family]] = dict  # those of a program that embeds the server
-        self.shared_memory = SharedMemory(options.allow_client_shm, heap.allocate, self.budget, self.infer)
         self.log_control = LogControl(workers)
-        self.tracer = Tracer(options.trace, self.catalog)
         self._loader.on_serving = self._model_serves
         self.serving = self.draining = False
 
@@ -122,38 +116,6 @@ class Engine:
         self.shared_memory.close()
         await self.tracer.close()
 
-    def infer(self, request: Request) -> None:
-        """The request is ended exactly once, perhaps before this returns."""
-        request.arrival_ns = arrival_ns = monotonic_ns()
-        if self.recorder.sleeps:
-            self.recorder.wake()
-        context = request.context
-        if context is not PLAIN and request.header.namespace is None and not self._let_in(request):
-            return
-        route = self._plans.get(request.header) or self._route(request)
-        if route is None:
-            return
-        model, plan = route
-        if plan.sizes != [*map(len, request.buffers)]:
-            try:
-                check_sizes(request.header, plan, request.buffers)
-            except ServingError as error:
-                model.dispatcher.fail(request, error, Failure.OTHER)
-                return
-        if request.began_ns:
-            model.timings.receiving_ns += arrival_ns - request.began_ns
-        request.terms = plan.terms
-        request.work_header = plan.work_header
-        if model.is_traced or context.trace:
-            self.tracer.submit(model, request)
-        else:
-            model.entrance.submit(request)
-
-    def count_late_sending(self, header: RequestHeader, duration_ns: int) -> None:
-        """For a front end that went on writing a response after `succeed` had returned."""
-        if route := self._plans.get(header):
-            route[0].timings.late_sending_ns += duration_ns
-
     async def explain(self, context: Context, name: str = "") -> dict[str, Any]:
         """Where the time goes and what would help: for all models, or for one and those that it calls."""
         from despina.engine.explain.report import make_report  # most servers are never asked
@@ -178,20 +140,10 @@ class Engine:
             raise invalid(f"the server has the models {listing(names)}; {fix}" if names else "no model is loaded")
         return names[0]
 
-    def has_route(self, header: RequestHeader) -> bool:
-        """Whether requests with this header have passed their checks. May be called from any thread."""
-        return header in self._plans
-
     def find(self, context: Context, name: str, version: str) -> Model:
         """For a front end that needs to know the model in order to read a request for it."""
         context.require(Api.INFERENCE)
         return self.catalog.find(name, version)
-
-    def is_sequence_open(self, header: RequestHeader) -> bool:
-        """For a request that has been let in: whether its sequence would take another."""
-        with contextlib.suppress(ServingError):
-            return bool(self._holders(header))
-        return False
 
     def is_live(self, context: Context) -> bool:
         context.require(Api.HEALTH)
@@ -287,10 +239,6 @@ class Engine:
         self.tracer.model_serves(model)
         self.recorder.begin_afresh(model)
 
-    def _forget_routes(self) -> None:
-        self._plans.clear()
-        self.generation += 1
-
     def _require_control(self, context: Context) -> None:
         context.require(Api.MODEL_REPOSITORY)
         self._control.require_explicit_mode()
@@ -306,55 +254,3 @@ class Engine:
                 raise
             return False
         return await model.is_ready()
-
-    def _let_in(self, request: Request) -> bool:
-        """For a client's request with more to it than most. If not, it has been failed."""
-        context, header = request.context, request.header
-        error = context.denied.get(Api.INFERENCE)
-        if not error and context.is_late and not header.continues_sequence:
-            error = shutting_down()
-        if error:
-            request.withdraw = ignore
-            request.fail(error)
-            return False
-        if context.forwarded:
-            key = header, context.forwarded
-            request.header = self._with_forwarded.get(key) or self._with_forwarded.remember(
-                key, replace(header, parameters={**header.parameters, **dict(context.forwarded)}), len(repr(key))
-            )
-        return True
-
-    def _route(self, request: Request) -> tuple[Model, Plan] | None:
-        """Checks a header that has not been seen before, and fails the request if it is wrong."""
-        header = request.header
-        request.withdraw = ignore
-        if header.regions:
-            self.shared_memory.submit(request)
-            return None
-        try:
-            model, is_for_now = self._model_for(header)
-        except ServingError as error:
-            request.fail(error)
-            return None
-        try:
-            plan = make_plan(header, model.signature, model.policy)
-        except ServingError as error:
-            model.dispatcher.fail(request, error, Failure.OTHER)
-            return None
-        return (model, plan) if is_for_now else self._plans.remember(header, (model, plan), len(plan.work_header))
-
-    def _model_for(self, header: RequestHeader) -> tuple[Model, bool]:
-        """And whether that holds only for now: a sequence stays with the model that it began on."""
-        bound = header.step_model if header.step_model and not header.step_model.is_stopping else None
-        holders = self._holders(header) if header.continues_sequence else []
-        try:
-            model = bound or self.catalog.find(header.model_name, header.model_version, header.namespace)
-        except ServingError:
-            if not holders:
-                raise
-            return holders[0], True
-        return (holders[0], True) if holders and model not in holders else (model, False)
-
-    def _holders(self, header: RequestHeader) -> list[Model]:
-        running = self.catalog.find_running(header.model_name, header.model_version, header.namespace)
-        return [model for model in running if model.holds_sequence(header.correlation_id)]

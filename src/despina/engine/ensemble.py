@@ -1,7 +1,7 @@
 """A model that is a graph of other models."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from despina.core.errors import ServingError, listing, quote
 from despina.engine.catalog import Catalog
@@ -9,15 +9,13 @@ from despina.engine.ensemble_run import EnsembleScheduler
 from despina.engine.executor import Setup
 from despina.engine.model import Model, Seat
 from despina.engine.outputs import Outputs
-from despina.engine.request import Request
+from despina.engine.request import Infer, Request
 from despina.engine.statistics import Statistics
 from despina.engine.warmup import run_samples
 from despina.repository.ensembles import check_steps, step_path
 from despina.repository.faults import ConfigError, Report
 from despina.repository.model import ModelDefinition
 from despina.scheduling.ensemble import Graph, MixedStreams, Step
-
-Infer = Callable[[Request], None]
 
 
 class EnsembleModel(Model):

@@ -1,17 +1,17 @@
 """An ensemble's `max_inflight_requests`."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from despina.engine.model import Model
-from despina.engine.request import Request, cancelled
+from despina.engine.request import Infer, Request, cancelled
 from despina.workers.worker import Instance
 
 
 class StepLimit:
     """Lets only so many requests be with one step's model at a time, whichever ensemble requests they are part of."""
 
-    def __init__(self, most: int, model: Model, infer: Callable[[Request], None]) -> None:
+    def __init__(self, most: int, model: Model, infer: Infer) -> None:
         self._most = most
         self._model = model
         self._infer = infer

@@ -1,11 +1,12 @@
 """Takes requests through an ensemble's steps, by callbacks."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from time import monotonic_ns
 from typing import Any
 
+from despina.core.buffers import Buffer
 from despina.core.errors import ServingError
 from despina.core.requests import SEQUENCE_END, SEQUENCE_START, Buffers, ResponseHeader
 from despina.engine.admission import Verdict
@@ -13,7 +14,7 @@ from despina.engine.context import PLAIN
 from despina.engine.ensemble_limit import StepLimit
 from despina.engine.executor import Setup
 from despina.engine.model import Model
-from despina.engine.request import Flow, Request, cancelled, ignore, undeliverable
+from despina.engine.request import Flow, Infer, Request, cancelled, ignore, undeliverable
 from despina.engine.statistics import Failure
 from despina.scheduling.ensemble import REQUEST, Graph, Route, Step
 from despina.scheduling.ensemble_wiring import Wiring
@@ -31,7 +32,7 @@ class EnsembleScheduler:
         models: Mapping[int, Model],
         most_in_flight: int,
         setup: Setup,
-        infer: Callable[[Request], None],
+        infer: Infer,
     ) -> None:
         """`models` are by step number. `most_in_flight` is 0 for no limit."""
         self.name = graph.signature.model_name
@@ -165,7 +166,9 @@ class _Run:
                 continue
             wire = scheduler.wiring.wires.get((node, node.pick_upstream(headers)))
             made, picks = wire or scheduler.wiring.make_wire(node, headers)
-            buffers = [held[origin][position] for origin, position in picks]
+            buffers: list[Buffer] = []
+            for origin, position in picks:
+                buffers.append(held[origin][position])
             for origin in node.consumes:
                 held[origin] = ()
             step = node.step

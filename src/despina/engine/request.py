@@ -101,6 +101,9 @@ class Request:
         self.withdraw(self)
 
 
+Infer = Callable[[Request], None]  # the way into the engine
+
+
 class Stage(Protocol):
     def submit(self, request: Request) -> None:
         """Takes a request that has been checked. Sets its `withdraw` before anything else, and ends it once."""

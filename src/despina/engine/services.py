@@ -18,7 +18,7 @@ from despina.engine.context import Context
 from despina.engine.control import ModelControl
 from despina.engine.model import Model
 from despina.engine.model_call import ModelCall
-from despina.engine.request import Request
+from despina.engine.request import Infer
 from despina.engine.statistics import Failure
 from despina.runtime.direct import FAILED
 from despina.workers.worker import Worker
@@ -36,7 +36,7 @@ class ModelServices:
     def __init__(
         self,
         catalog: Catalog,
-        infer: Callable[[Request], None],
+        infer: Infer,
         is_ready: Callable[[str, str, str], Awaitable[bool]],
     ) -> None:
         self._catalog = catalog
@@ -74,7 +74,10 @@ class ModelServices:
         if header is None:
             header = self._headers.remember(key, wire.decode_call(key[1]), len(key[1]))
             header.namespace = key[0]
-        waiters = [*filter(None, map(worker.instances.get, memoryview(parts[1]).cast("H")))]
+        waiters = []
+        for each in memoryview(parts[1]).cast("H"):
+            if waiter := worker.instances.get(each):
+                waiters.append(waiter)
         call = ModelCall(worker, number, flags, waiters, self._calls.setdefault(worker, {}), self._describe)
         call.header, call.id, call.buffers = header, bytes(parts[3]), parts[4:]
         if flags & IN_TRACE:

@@ -2,7 +2,7 @@
 
 import math
 import resource
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, Span
 from despina.engine.context import Api, Context
-from despina.engine.request import Request
+from despina.engine.request import Infer, Request
 from despina.engine.shared_region import Region
 from despina.engine.shared_transfer import Layout, Transfer, Transfers
 
@@ -26,7 +26,7 @@ _SHARE_OF_DESCRIPTORS = 4  # the rest are for connections and workers
 class SharedMemory:
     """A region that is unregistered stays open until the requests that use it have ended."""
 
-    def __init__(self, allowed: bool, allocate: Allocator, budget: Budget, infer: Callable[[Request], None]) -> None:
+    def __init__(self, allowed: bool, allocate: Allocator, budget: Budget, infer: Infer) -> None:
         self._allowed = allowed
         self._regions: dict[str, Region] = {}
         self._open_count = 0

@@ -14,7 +14,7 @@ from despina.core.limits import KIB, MIB
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader, Span
 from despina.engine.background import Threads, spawn
-from despina.engine.request import Flow, Request, cancelled, ignore, undeliverable
+from despina.engine.request import Flow, Infer, Request, cancelled, ignore, undeliverable
 from despina.engine.shared_region import Region
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class Transfers:
         self,
         allocate: Allocator,
         budget: Budget,
-        infer: Callable[[Request], None],
+        infer: Infer,
         let_go: Callable[[Iterable[Region]], None],
     ) -> None:
         self.allocate, self.infer, self.let_go = allocate, infer, let_go

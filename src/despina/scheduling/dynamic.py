@@ -35,6 +35,7 @@ class DynamicBatcher(Generic[T]):
         self._closings = closings or Closings()
         self._by_shape = policy.max_rows > 0 and not policy.preserve_ordering
         self._largest_preferred = max(policy.preferred_sizes, default=policy.max_rows)
+        self._smallest_preferred = min([*policy.preferred_sizes, policy.max_rows])
         self._delay_ns = policy.max_delay_ns
         self._groups: dict[Hashable, Lanes[T]] = {}
         self._level_sizes: dict[int, int] = defaultdict(int)  # only of levels with a limit
@@ -116,6 +117,9 @@ class DynamicBatcher(Generic[T]):
         max_rows, preferred_sizes = self._policy.max_rows, self._policy.preferred_sizes
         if not max_rows or (self.waiting == 1 and not self._delay_ns):
             return 1
+        if not self._delay_ns and (rows := self._rows_if_few(lanes)):
+            self._closings.counts[self._why_no_more(rows, is_due=False)] += 1
+            return self.waiting
         count = rows = preferred_count = 0
         oldest_ns = now_ns
         shape_key = None
@@ -150,6 +154,15 @@ class DynamicBatcher(Generic[T]):
             return 0
         self._closings.counts[closed_by or self._why_no_more(rows, bool(is_due))] += 1
         return count
+
+    def _rows_if_few(self, lanes: Lanes[T]) -> int:
+        """The usual case, spared the general one's steps: all that wait are alike, and fewer than any size asks for."""
+        if not self._by_shape or len(self._groups) > 1 or self.waiting >= self._smallest_preferred:
+            return 0
+        rows = 0
+        for item in _in_order(lanes):
+            rows += item.terms.rows
+        return rows if rows < self._smallest_preferred else 0
 
     def _why_no_more(self, rows: int, is_due: bool) -> str:
         """For a batch that takes all the requests of its shape."""

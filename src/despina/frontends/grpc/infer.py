@@ -14,7 +14,7 @@ from despina.engine.engine import Engine
 from despina.engine.request import Request
 from despina.frontends.grpc import calls
 from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
-from despina.frontends.grpc.infer_request import Decoded, MessageReader
+from despina.frontends.grpc.infer_request import Decoded, RequestReader
 from despina.frontends.grpc.infer_response import Descriptions
 from despina.transport.grpc import Call
 
@@ -23,7 +23,7 @@ class InferMethod:
     def __init__(self, engine: Engine, doorkeeper: Doorkeeper) -> None:
         self._context_of = doorkeeper.context
         self._engine = engine
-        self._reader = MessageReader()
+        self._reader = RequestReader()
         self._descriptions = Descriptions()
 
     def handle(self, call: Call, message: Buffer) -> None:

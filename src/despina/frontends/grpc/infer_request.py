@@ -45,7 +45,7 @@ class _Stencil(NamedTuple):
     header: RequestHeader
 
 
-class MessageReader:
+class RequestReader:
     def __init__(self) -> None:
         self._headers: Memo[bytes, RequestHeader] = Memo()
         self._stencils: Memo[int, _Stencil] = Memo()

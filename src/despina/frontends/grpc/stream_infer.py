@@ -16,7 +16,7 @@ from despina.engine.engine import Engine
 from despina.engine.request import Flow, Request
 from despina.frontends.grpc import calls
 from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
-from despina.frontends.grpc.infer_request import Decoded, MessageReader, id_of_refused
+from despina.frontends.grpc.infer_request import Decoded, RequestReader, id_of_refused
 from despina.frontends.grpc.infer_response import Descriptions, describe
 from despina.transport.grpc import Call
 
@@ -44,7 +44,7 @@ class StreamInferMethod:
     def __init__(self, engine: Engine, doorkeeper: Doorkeeper) -> None:
         self.doorkeeper = doorkeeper
         self.engine = engine
-        self.reader = MessageReader()
+        self.reader = RequestReader()
         self.descriptions = Descriptions()
 
     def open(self, call: Call) -> "_Stream":
@@ -186,7 +186,9 @@ class _Stream:
         self._sequences[header.model_name, header.correlation_id] = header
 
     def _count_open_sequences(self) -> int:
-        self._sequences = {key: each for key, each in self._sequences.items() if self._engine.is_sequence_open(each)}
+        self._sequences = {
+            key: each for key, each in self._sequences.items() if self._engine.router.is_sequence_open(each)
+        }
         return len(self._sequences)
 
     def _refuse(self, data: Buffer, error: ServingError) -> None:

@@ -15,7 +15,7 @@ from despina.engine.request import Request
 from despina.frontends.http.dialect import Dialect
 from despina.frontends.http.infer_request import BinaryOutputs, BodyReader, Decoded, Form, cut_stencil, read_raw
 from despina.frontends.http.infer_response import Template, Templates
-from despina.frontends.http.json_stencil import Stencil
+from despina.frontends.http.stencils import Stencil
 from despina.transport import compression
 from despina.transport.http1 import HttpConnection
 from despina.transport.http1_parsing import Head, HttpError
@@ -69,7 +69,7 @@ class InferRoute:
     def handle(self, connection: HttpConnection, body: Buffer) -> None:
         request = _HttpRequest(self, connection)
         if self._usual and type(body) is bytes and (buffers := self._usual[0].read(body)):
-            request.submit((self._usual[1], b"", buffers))
+            request.submit(self._usual[1], b"", buffers)
             return
         if self._encoding:
             most = compression.expansion(len(body), self.service.max_input_bytes)
@@ -88,11 +88,11 @@ class InferRoute:
             connection.resize(self._size(decoded))
         self._reads += 1
         # Not after the first request: a head with a trace id in it never comes again.
-        if self._reads in _WHEN_TO_CUT_STENCIL and self._json_length is None and type(body) is bytes:
+        if self._reads in _WHEN_TO_CUT_STENCIL and type(body) is bytes:
             form, request_id, _ = decoded
-            stencil = None if request_id else cut_stencil(form, body)
+            stencil = None if request_id else cut_stencil(form, self._json_length, body)
             self._usual = (stencil, form) if stencil else None
-        request.submit(decoded)
+        request.submit(*decoded)
 
     async def _handle_in_thread(self, request: "_HttpRequest", body: Buffer) -> None:
         def read() -> Decoded | None:
@@ -103,7 +103,7 @@ class InferRoute:
         decoded = await asyncio.to_thread(read)
         if decoded and not request.connection.closed:
             request.connection.resize(self._size(decoded))
-            request.submit(decoded)
+            request.submit(*decoded)
 
     def _size(self, decoded: Decoded) -> int:
         """Binary tensors keep the JSON before them in memory too."""
@@ -132,9 +132,8 @@ class _HttpRequest(Request):
         self.connection = connection
         self.began_ns = connection.began_ns or monotonic_ns()
 
-    def submit(self, decoded: Decoded) -> None:
-        form, self.id, self.buffers = decoded
-        self.header = form.header
+    def submit(self, form: Form, request_id: bytes, buffers: Buffers) -> None:
+        self.header, self.id, self.buffers = form.header, request_id, buffers
         self._binary_outputs = form.binary_outputs
         self.connection.on_disconnect = self.cancel
         self._route.service.engine.infer(self)
@@ -143,6 +142,10 @@ class _HttpRequest(Request):
         route = self._route
         templates = route.service.templates
         template = templates.get((header, self._binary_outputs)) or templates.make(header, self._binary_outputs)
+        if template.fixed and not (self.id or route.response_encoding):
+            start, text = template.fixed
+            self.connection.respond(start, text, buffers)
+            return
         size = 0
         for buffer in buffers:
             size += len(buffer)
@@ -161,7 +164,7 @@ class _HttpRequest(Request):
     async def _respond_from_thread(self, template: Template, buffers: Buffers) -> None:
         began_ns = monotonic_ns()
         self.connection.respond(*await asyncio.to_thread(self._encode, template, buffers))
-        self._route.service.engine.count_late_sending(self.header, monotonic_ns() - began_ns)
+        self._route.service.engine.router.count_late_sending(self.header, monotonic_ns() - began_ns)
 
     def _encode(self, template: Template, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         start, text, binary = template.fill(self.id, buffers)

@@ -16,8 +16,8 @@ from despina.core.requests import REGION_PARAMETER, RequestHeader, Span, read_sp
 from despina.core.signature import Signature
 from despina.core.tensors import TensorSpec, input_spec, pack_strings
 from despina.frontends.http import json_text
-from despina.frontends.http.json_stencil import Stencil
 from despina.frontends.http.json_tensors import decode_data, flat_decoder
+from despina.frontends.http.stencils import BinaryStencil, JsonStencil, Stencil
 
 _ABSENT = msgspec.Raw()
 _TAKEN = msgspec.Raw(b"0")
@@ -125,13 +125,16 @@ class BodyReader:
         return self._forms.remember((model, version, description), _make_form(model, version, message), size)
 
 
-def cut_stencil(form: Form, text: bytes) -> Stencil | None:
-    """For a body that is all JSON, has no id, and was read as `form`."""
+def cut_stencil(form: Form, json_length: int | None, body: bytes) -> Stencil | None:
+    """For a body that has no id, and was read as `form`. None unless its inputs are all binary, or all JSON."""
+    if json_length is not None:
+        is_binary = json_length and not form.has_json_data
+        return BinaryStencil.cut(body[:json_length], [size for _, size, _ in form.inputs]) if is_binary else None
     decoders = [decode for _, _, decode in form.inputs if decode]
     if len(decoders) < len(form.inputs):
         return None
-    data = [bytes(tensor.data) for tensor in json_text.decode(text, _OUTLINE).inputs if tensor.data is not _ABSENT]
-    return Stencil.cut(text, data, decoders)
+    data = [bytes(tensor.data) for tensor in json_text.decode(body, _OUTLINE).inputs if tensor.data is not _ABSENT]
+    return JsonStencil.cut(body, data, decoders)
 
 
 def read_raw(signature: Signature, version: str, body: Buffer) -> Decoded:

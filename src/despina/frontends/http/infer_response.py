@@ -22,6 +22,8 @@ class Template:
     text: bytes  # with a place for the id, and one for each output's data or size
     encoders: tuple[Callable[[Buffer], bytes] | None, ...]  # None for a binary output
     binary_start: bytes  # with a place for the length of the JSON
+    # The start and the JSON of a response without an id, if all that can differ is the binary outputs that follow.
+    fixed: tuple[bytes, bytes] | None = None
 
     def fill(self, request_id: bytes, buffers: Buffers) -> tuple[bytes, bytes, list[Buffer]]:
         """The response's start, its JSON, and the binary outputs that follow."""
@@ -67,7 +69,14 @@ class Templates(Memo[tuple[ResponseHeader, BinaryOutputs], Template]):
         if header.parameters:
             members["parameters"] = header.parameters
         text = b"{%b" + _members(members) + b',"outputs":[' + b",".join(b"{" + each + b"}" for each in outputs) + b"]}"
-        return self.remember((header, binary), Template(text, tuple(encoders), self._binary_start), len(text))
+        sizes = [spec.element_count * spec.datatype.size for spec in header.outputs]
+        fixed = None
+        if sizes and all(sizes) and not any(encoders):
+            filled = text % (b"", *sizes)
+            fixed = self._binary_start % len(filled), filled
+        return self.remember(
+            (header, binary), Template(text, tuple(encoders), self._binary_start, fixed), 2 * len(text)
+        )
 
 
 def _members(members: dict[str, object]) -> bytes:

@@ -38,8 +38,8 @@ def default_model(engine: Engine, context: Context, named: str, setting: str) ->
 
     def find() -> str:
         nonlocal known
-        if not named and known[0] != engine.generation:
-            known = engine.generation, engine.only_model(context, f"name the one to call with {setting}")
+        if not named and known[0] != engine.router.generation:
+            known = engine.router.generation, engine.only_model(context, f"name the one to call with {setting}")
         return known[1]
 
     return find
