@@ -181,7 +181,8 @@ class Budget:
         account = self._open(ticket._account)
         if ticket in account.line:
             self._leave_line(ticket, account)
-        ticket.spill(0)
+        if ticket._spilled:
+            ticket.spill(0)
         self._charge(ticket, account, 0)
         self._serve_lines()
 

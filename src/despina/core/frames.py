@@ -154,8 +154,10 @@ class FrameCodec:
         lent: dict[int, Block] = {}
         last = None
         for index, part in enumerate(parts):
-            block: Any = part.obj if type(part) is memoryview else None
             size = len(part)
+            if size < LARGE_BYTES and type(part) is bytes:
+                continue
+            block: Any = part.obj if type(part) is memoryview else None
             is_ours = isinstance(block, Block) and block.arena is self._heap.arena
             if not (is_ours and (size >= LARGE_BYTES or (block.divided and size))):
                 if size < LARGE_BYTES:

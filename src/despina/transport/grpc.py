@@ -25,6 +25,7 @@ _MOST_CLOSING_ROUNDS = 40  # of that length, for a peer that goes on sending and
 _READ_BYTES = 1024 * KIB
 # The loop would read a busy socket many times in a row. After a read that took this long, others go first.
 _TURN_SECONDS = 0.005
+_MESSAGE_PATIENCE_SECONDS = 0.01  # what is sent while a large message pauses waits this long
 _QUICK_BYTES = KIB  # not worth timing
 _ALARM_SECONDS = 0.005  # between two looks at the deadlines, each of which goes through all calls
 
@@ -66,7 +67,7 @@ class GrpcConnection(asyncio.BufferedProtocol):
         self._watch = Watch(self._session, self._connections.rules)
         self._session.on_ping = self._watch.pinged
         self._session.set_alarm = self._set_alarm
-        self._low_water = LowWater(transport)
+        self._low_water = LowWater(transport, _MESSAGE_PATIENCE_SECONDS)
         if not self._connections.add(self):
             # Its calls fail. After a bare GOAWAY, clients would connect again at once, and for ever.
             self._session.refusal = too_many_connections(self._connections.rules.max_connections)

@@ -229,11 +229,10 @@ class Call(Stream):
         size = len(head)
         for part in parts:
             size += len(part)
-        if size <= _ONE_FRAME_BYTES and self._headers is RESPONSE_HEADERS and self._reader is None and not self._ended:
+        if size <= _ONE_FRAME_BYTES and self._headers is RESPONSE_HEADERS and not self._ended:
             message = b"".join((_pack_prefix(0, size), head, *parts))
             if self._session.sender.send_whole(self, RESPONSE_HEADERS, message, OK_TRAILERS):
-                self._ended = True
-                self.on_cancel = self._receiver = None
+                self._end()
                 return
         self._send_message(head, parts, OK_TRAILERS)
 

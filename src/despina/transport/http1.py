@@ -24,6 +24,7 @@ from despina.transport.rules import Countdown, too_many_connections, too_slow
 _READ_BYTES = 64 * KIB
 _ALIGNMENT = 64
 _LINGER_SECONDS = 5.0
+_BODY_PATIENCE_SECONDS = 0.05  # nothing can wait behind a body, but its progress has to be seen
 
 
 class Route(Protocol):
@@ -149,7 +150,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
-        self._low_water = LowWater(transport)
+        self._low_water = LowWater(transport, _BODY_PATIENCE_SECONDS)
         if not self._connections.add(self):
             self._refuse(HttpError(503, too_many_connections(self._connections.rules.max_connections)), retry_after=1)
 

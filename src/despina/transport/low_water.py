@@ -7,18 +7,18 @@ from despina.core.limits import KIB
 
 _LOWEST_MARK = 32 * KIB
 _HIGHEST_MARK = 1024 * KIB
-_PATIENCE_SECONDS = 0.003
 
 
 class LowWater:
     """A reader that is quicker than its sender wakes for each segment, and waking costs more than copying.
 
-    So the kernel is told to wait until more has come, but only briefly: the sender may be waiting for us.
+    So the kernel is told to wait until more has come, but only for `patience` seconds: the sender may have paused.
     """
 
-    __slots__ = ("_mark", "_socket", "_timer", "_transport")
+    __slots__ = ("_mark", "_patience", "_socket", "_timer", "_transport")
 
-    def __init__(self, transport: asyncio.BaseTransport) -> None:
+    def __init__(self, transport: asyncio.BaseTransport, patience: float) -> None:
+        self._patience = patience
         # Under TLS, what is due may have left the kernel already.
         self._transport = None if transport.get_extra_info("sslcontext") else transport
         self._socket: socket.socket | None = None
@@ -39,7 +39,7 @@ class LowWater:
             self.close()
             return
         if mark and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up)
+            self._timer = asyncio.get_running_loop().call_later(self._patience, self._give_up)
 
     def close(self) -> None:
         self._transport = None
