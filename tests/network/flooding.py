@@ -1,6 +1,7 @@
 """A client of raw HTTP/2 frames on a socket, and an ordinary one that goes on working beside it."""
 
 import os
+import re
 import select
 import socket
 import threading
@@ -12,7 +13,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.grpc import service_pb2
 
-from despina.core.limits import MIB
+from despina.core.limits import KIB, MIB
 from despina.transport.http2 import frames as f
 from tests.network.models import inputs
 from tests.support.server import wait_for
@@ -132,6 +133,8 @@ class Bystander:
     def __enter__(self):
         self.assert_served()
         self._readings = [self._memory()]
+        Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")  # the peak starts anew
+        self._first_peak = self._peak()
         return self
 
     def __exit__(self, *_):
@@ -154,8 +157,12 @@ class Bystander:
         wait_for(self.watch(), "an ordinary client to be served")
 
     def growth_mib(self):
-        """The most that was seen, of the server's own memory and the arena together."""
-        return (max(*self._readings, self._memory()) - self._readings[0]) / MIB
+        """At the most. The kernel's peak catches a spike, and the readings what workers have put into the arena."""
+        seen = max(*self._readings, self._memory()) - self._readings[0]
+        return max(seen, self._peak() - self._first_peak) / MIB
+
+    def _peak(self):
+        return int(re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{self._process.pid}/status").read_text())[1]) * KIB
 
     def _memory(self):
         memory = self._process.memory_info()

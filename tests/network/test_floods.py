@@ -106,20 +106,30 @@ def test_a_client_that_stays_after_its_goaway_is_dropped(server, bystander):
         wait_for(lambda: client.send(PING * 1000) or client.is_dropped, "the server to drop the connection")
 
 
-def test_a_flood_of_resets_is_slowed_and_its_requests_are_cancelled(server, bystander, repository):
-    request, numbers = infer_message("gated", bytes(4 * KIB)), iter(streams(400_000))
-    with closed_gate(repository), RawClient(server.grpc_address) as client:
-        began, was_served, count = time.monotonic(), bystander.watch(), 0
-        while count < 4096 + 7500 or not was_served():
-            some = itertools.islice(numbers, 100)
-            client.send(*(opened(each) + data(each, request, end=True) + reset(each) for each in some))
-            count += 100
-        client.catch_up()
-        client.assert_still_served()
+def test_a_flood_of_resets_is_slowed_and_never_cut_off(server, bystander):
+    numbers, was_served, count = iter(streams(10**6)), bystander.watch(), 0
+    with RawClient(server.grpc_address) as client:
+        began = time.monotonic()
+        while count < 4096 + 5000 or not was_served():
+            client.send(*(opened(stream) + reset(stream) for stream in itertools.islice(numbers, 2000)))
+            client.catch_up()
+            count += 2000
+        client.assert_still_served(next(numbers))
         # Load can only lengthen this. The loop's timers may be a few milliseconds early.
         assert time.monotonic() - began > (count - 4096) / 5000 - 0.05
-        assert server.waiting("gated") == 0
     assert bystander.growth_mib() < MOST_GROWTH_MIB
+
+
+def test_requests_that_are_reset_at_once_leave_the_queue(server, bystander, repository):
+    with closed_gate(repository) as gate, RawClient(server.grpc_address) as client:
+        client.send(infer_call(1, "gated", b"keeps the model busy"))
+        wait_for((gate / "running").exists, "the model to be busy")
+        for stream in streams(FLOOD_BYTES // (16 * KIB), first=3):
+            client.send(infer_call(stream, "gated", bytes(16 * KIB)), reset(stream))
+        client.assert_still_served()
+        bystander.assert_served()
+        assert server.waiting("gated") == 0
+        assert bystander.growth_mib() < MOST_GROWTH_MIB
 
 
 def test_headers_that_expand_to_200_mb_cost_only_their_streams(server, bystander):
