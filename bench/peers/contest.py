@@ -54,6 +54,9 @@ class Contest:
 
 
 # A lone client never fills a batch, so a setting that waits for one is not tried with it.
+_MOSEC_ALONE = (mosec(batched=False), mosec(batched=False, http2=True))
+# With half the clients in a batch, one can gather while another runs.
+_MOSEC_CROWD = tuple(mosec(batched=True, http2=http2, size=size) for http2 in (False, True) for size in (32, 16))
 _MLSERVER_ALONE = (mlserver(None, in_worker=False), mlserver(None, in_worker=True))
 _MLSERVER_CROWD = (*(mlserver(wait_ms, in_worker=False) for wait_ms in (None, 1, 5)), mlserver(5, in_worker=True))
 _LITSERVE_ALONE = (litserve(None, fast_queue=False), *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0)))
@@ -64,8 +67,8 @@ _LITSERVE_CROWD = (
 )
 
 CONTESTS = (
-    Contest(MOSEC, 1, HTTP_BINARY, (mosec(batched=False), mosec(batched=False, http2=True))),
-    Contest(MOSEC, 32, HTTP_BINARY, (mosec(batched=True), mosec(batched=True, http2=True), mosec(batched=False))),
+    Contest(MOSEC, 1, HTTP_BINARY, _MOSEC_ALONE),
+    Contest(MOSEC, 32, HTTP_BINARY, _MOSEC_CROWD),
     Contest(LITSERVE, 1, HTTP_JSON, _LITSERVE_ALONE),
     Contest(LITSERVE, 32, HTTP_JSON, _LITSERVE_CROWD),
     Contest(MLSERVER, 1, HTTP_JSON, _MLSERVER_ALONE),

@@ -88,10 +88,10 @@ MLSERVER = Peer("mlserver", "MLServer", "/v2/models/tiny/ready")
 _BATCH = 32
 
 
-def mosec(batched: bool, http2: bool = False) -> Setup:
+def mosec(batched: bool, http2: bool = False, size: int = _BATCH) -> Setup:
     # 1 ms is its shortest wait.
-    batching = {"max_batch_size": _BATCH, "max_wait_time": 1} if batched else {}
-    description = f"raw bytes over HTTP/{2 if http2 else 1.1}, {_batching(1 if batched else None)}"
+    batching = {"max_batch_size": size, "max_wait_time": 1} if batched else {}
+    description = f"raw bytes over HTTP/{2 if http2 else 1.1}, {_batching(1 if batched else None, size)}"
     return Setup(description, RawFloats(http2), batching)
 
 
@@ -113,7 +113,7 @@ def over_grpc(setup: Setup) -> Setup:
     return replace(setup, protocol=GRPC)
 
 
-def _batching(wait_ms: float | None) -> str:
+def _batching(wait_ms: float | None, size: int = _BATCH) -> str:
     if wait_ms is None:
         return "no batching"
-    return f"batches of {_BATCH}" + (f" within {wait_ms:g} ms" if wait_ms else " with no wait")
+    return f"batches of {size}" + (f" within {wait_ms:g} ms" if wait_ms else " with no wait")
