@@ -62,7 +62,7 @@ _MLSERVER_CROWD = (*(mlserver(wait_ms, in_worker=False) for wait_ms in (None, 1,
 _LITSERVE_ALONE = (litserve(None, fast_queue=False), *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0)))
 _LITSERVE_CROWD = (
     *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0, 1, 5)),
-    litserve(1, fast_queue=True, api_servers=2),
+    *(litserve(wait_ms, fast_queue=True, api_servers=2) for wait_ms in (None, 1, 5)),
     litserve(1, fast_queue=False),
 )
 
