@@ -85,6 +85,7 @@ class Tenant:
         self.source = source
         self.specs = specs
         self.first = first  # the number of its first instance in the worker
+        self.numbers = range(first, first + len(specs))
         self.label = f"{source.name}:{source.version}"
         self.instances: list[Instance] = []  # that are up
         self.started = self.stopped = False
@@ -142,8 +143,7 @@ class Supervisor:
             if self._worker:
                 await self._worker.stop(0 if self._restarting else timeout)
         elif self._worker and timeout:
-            numbers = range(leaving.first, leaving.first + len(leaving.specs))
-            closing = [self._worker.call(number, "close") for number in numbers if number in self._worker.instances]
+            closing = [self._worker.call(each, "close") for each in leaving.numbers if each in self._worker.instances]
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), timeout)
 
@@ -156,17 +156,18 @@ class Supervisor:
             self._worker = worker = context.start(label, self.launch)
         except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
             raise ServingError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
+        for tenant in self._tenants:  # also those that have left: what a worker asks is in the name of its first
+            worker.owners.update(dict.fromkeys(tenant.numbers, tenant))
         await worker.connect()
         context.add(worker)
         pinned_to = self.launch.pinned_to and dataclasses.asdict(self.launch.pinned_to)
         outcomes: dict[Tenant, dict[str, Any] | ServingError] = {}
         for tenant in tenants:
             source = tenant.source if first else dataclasses.replace(tenant.source, config=tenant.config, inspect=False)
-            numbers = range(tenant.first, tenant.first + len(tenant.specs))
-            worker.owners.update(dict.fromkeys(numbers, tenant))
+            numbers = list(tenant.numbers)
             model = {**dataclasses.asdict(source), "directory": str(source.directory), "file": str(source.file)}
             try:
-                outcomes[tenant] = await worker.call(0, "open", model=model, pinned_to=pinned_to, numbers=list(numbers))
+                outcomes[tenant] = await worker.call(0, "open", model=model, pinned_to=pinned_to, numbers=numbers)
             except ServingError as error:
                 outcomes[tenant] = error.detached()
         return worker, outcomes
