@@ -59,4 +59,5 @@ def leftovers(page, kills):
 
 
 def signs_of_bugs(log):
-    return [f"the log has: {line}" for line in dict.fromkeys(log.splitlines()) if re.search(_SIGNS_OF_A_BUG, line)]
+    found = collections.Counter(re.findall(f"(?:{_SIGNS_OF_A_BUG}).*", log))
+    return [f"the log has, {count} time(s): {text}" for text, count in found.items()]

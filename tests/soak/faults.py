@@ -36,8 +36,9 @@ def _rounds(generator, cards):
 class Killer:
     """Picks among all of a model's workers, so also those that are loading, or finishing after a reload."""
 
-    def __init__(self, server, ledger, seed):
+    def __init__(self, server, ledger, seed, reloader):
         self._server = server
+        self._reloader = reloader
         self._ledger = ledger
         self._random = random.Random(seed)
         self._targets = _rounds(
@@ -48,7 +49,10 @@ class Killer:
         for again in _rounds(self._random, [False, False, True]):
             if stop.wait(self._random.uniform(0, 2 * pause)):
                 return
-            self._kill(next(self._targets), again)
+            # By chance alone, a kill would seldom meet a change of the same model.
+            changed = self._reloader.latest
+            collides = self._random.random() < 0.4 and changed and MODELS[changed].instances
+            self._kill(changed if collides else next(self._targets), again)
 
     def _workers(self, model):
         return [worker for worker in self._server.workers() if model in hosted_by(worker)]
@@ -87,6 +91,7 @@ class Reloader:
         self._ledger = ledger
         self._random = random.Random(seed)
         self._repository = repository
+        self.latest = None  # the model that is changing, or was last
         self._targets = _rounds(self._random, [name for name in MODELS if name != VETERAN])
 
     def run(self, stop, pause):
@@ -125,7 +130,7 @@ class Reloader:
         file.write_text(re.sub(r"count: \d", f"count: {count}", file.read_text()))
 
     def _load(self, model):
-        since = time.monotonic()
+        self.latest, since = model, time.monotonic()
         reply = self._server.post(f"/v2/repository/models/{model}/load")
         if reply.status != 200:
             if "was killed by SIGKILL" in reply.error and self._ledger.was_killed(model, since):

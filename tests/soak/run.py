@@ -59,8 +59,8 @@ class Soak:
     def _storm(self, phase, seconds, still_missing):
         """Goes on past its time, within reason, until every kind of traffic and of fault has happened."""
         ledger, seed, stop = self.ledger, f"{self._seed} {phase}", threading.Event()
-        killer = Killer(self._server, ledger, f"{seed} kills")
         reloader = Reloader(self._server, ledger, f"{seed} reloads", self._repository)
+        killer = Killer(self._server, ledger, f"{seed} kills", reloader)
         pause = min(1.0, self._seconds / 20)
         threads = [self._thread(each.run, stop, pause) for each in (killer, reloader)]
         threads += self._clients(seed, CLIENTS, lambda rounds: stop.is_set(), with_faults=True)
