@@ -61,6 +61,12 @@ def test_install_serves_a_request(request, source, serve, tmp_path):
     assert Path(location).is_relative_to(programs.parent)
 
 
+def test_wheel_serves_the_status_page(from_wheel, serve, tmp_path):
+    server = serve(tmp_path, command=[from_wheel / "despina", "serve"], cwd=tmp_path, env=user_environment())
+
+    assert (CHECKOUT / "src/despina/frontends/ui/page.js").read_bytes() in server.get("/ui").body
+
+
 def test_base_install_has_no_framework(from_wheel):
     installed = run(sys.executable, "-m", "pip", "--python", from_wheel / "python", "list", "--format=freeze")
 
