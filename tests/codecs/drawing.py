@@ -4,6 +4,7 @@ import math
 import struct
 
 import numpy as np
+
 from tests.fuzz.reference import DATATYPES, NUMPY_NAMES, tensor_bytes
 
 _PIECES = ["a", "Z", "0", " ", "é", "😀", '"', "\\", "%", "%s", "[", "]", ",", "{", "\n", "\0", "NaN", "null", "\u2028"]

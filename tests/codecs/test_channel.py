@@ -6,7 +6,6 @@ import json
 import random
 
 import pytest
-from tests.fuzz.reference import tensor_bytes
 
 from despina.core import datatypes, wire
 from despina.core.arena import Heap, OwnedArena
@@ -16,6 +15,7 @@ from despina.core.frames import FrameCodec
 from despina.core.requests import RequestHeader
 from despina.core.tensors import TensorSpec, pack_strings, unpack_strings
 from tests.codecs import drawing
+from tests.fuzz.reference import tensor_bytes
 
 
 def specs(rng):

@@ -7,11 +7,11 @@ import zlib
 
 import hpack
 import pytest
-from tests.fuzz.harness import on_a_loop, turns
 
 from despina.core.buffers import LARGE_BYTES
 from despina.transport.http2.compression import Decoder, encode
 from tests.codecs import drawing
+from tests.fuzz.harness import on_a_loop, turns
 from tests.transport import http2_peer as h
 from tests.transport.grpc_echo import Echo
 

@@ -8,12 +8,12 @@ import zlib
 
 import numpy as np
 import pytest
+
+from tests.codecs import drawing
 from tests.fuzz.clients import GrpcClient, HttpClient, Response
 from tests.fuzz.harness import on_a_loop
 from tests.fuzz.reference import DATATYPES, comparable, tensor_bytes
 from tests.fuzz.targets import grpc_infer, http_infer
-
-from tests.codecs import drawing
 
 COMPACT = {"separators": (",", ":")}
 REPEATS = 6  # of one description with new data, which is what the server has shortcuts for

@@ -12,7 +12,8 @@ import pytest
 from despina.core import budget as budget_module
 from despina.core.budget import Budget
 from despina.core.limits import KIB, MIB
-from despina.transport.grpc_call import FEW_REQUESTS, Session
+from despina.transport.grpc_call import FEW_REQUESTS
+from despina.transport.grpc_session import Session
 from despina.transport.grpc_watch import CALM_SECONDS, Watch
 from despina.transport.grpc_wire import Status
 from despina.transport.http2.settings import NARROW_WINDOW, STREAM_WINDOW

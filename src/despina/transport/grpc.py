@@ -9,7 +9,9 @@ from typing import cast
 
 from despina.core.limits import KIB
 from despina.transport import tls
-from despina.transport.grpc_call import Call, GrpcService, Pacer, Session, StreamReceiver, UnaryHandler
+from despina.transport.grpc_call import Call
+from despina.transport.grpc_service import GrpcService, Pacer, StreamReceiver, UnaryHandler
+from despina.transport.grpc_session import Session
 from despina.transport.grpc_watch import Verdict, Watch
 from despina.transport.grpc_wire import Status
 from despina.transport.listener import Connections

@@ -1,26 +1,27 @@
-"""gRPC calls on an HTTP/2 connection, without I/O: routing, the handlers' interface, and each call's life."""
+"""One gRPC call, without I/O: finding its handler, passing its messages on, and ending it."""
 
 import asyncio
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol, cast
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from despina.core.budget import Budget, Ticket
-from despina.core.buffers import LARGE_BYTES, Allocator, Buffer
+from despina.core.budget import Ticket
+from despina.core.buffers import LARGE_BYTES, Buffer
 from despina.core.errors import quote
 from despina.core.limits import MAX_MESSAGE_BYTES, MIB
 from despina.core.log import logger
 from despina.transport import grpc_wire
 from despina.transport.compression import ENCODINGS
 from despina.transport.grpc_compressor import ResponseCompressor
-from despina.transport.grpc_reader import Intake, MessageReader
+from despina.transport.grpc_reader import MessageReader
+from despina.transport.grpc_service import Pacer, StreamReceiver, UnaryHandler
 from despina.transport.grpc_wire import CONTENT_TYPE, OK_TRAILERS, PREFIX, PREFIX_BYTES, RESPONSE_HEADERS, Status
-from despina.transport.http2.connection import Connection
 from despina.transport.http2.frames import DEFAULT_FRAME_BYTES
 from despina.transport.http2.headers import Headers
 from despina.transport.http2.settings import NARROW_WINDOW
 from despina.transport.http2.stream import Stream
+
+if TYPE_CHECKING:
+    from despina.transport.grpc_session import Session
 
 # Of responses that a connection's peer has not taken. Past the first, a streaming call that has some of them gets
 # no further request message until they have left. Past the second, a call that adds to them fails.
@@ -31,110 +32,10 @@ MAX_BACKLOG_BYTES = 4096 * MIB
 # Not those that fit a narrow window: they could not be held back, and their number is limited.
 FEW_REQUESTS = 32
 
-_HTTP1_TEXT = b"This is the gRPC port, which speaks only HTTP/2. Send HTTP/1.1 requests to the HTTP port.\n"
-
 _ONE_FRAME_BYTES = DEFAULT_FRAME_BYTES - PREFIX_BYTES
 
 _pack_prefix = PREFIX.pack
 _unpack_prefix = PREFIX.unpack_from
-
-
-class StreamReceiver(Protocol):
-    """Takes the request messages of one streaming call. Nothing comes once the call has ended."""
-
-    def message(self, data: Buffer) -> None: ...
-
-    def end(self) -> None:
-        """The client has sent its last message."""
-
-
-class Pacer(Protocol):
-    """Sets the pace of a long-lived streaming call. Nothing comes once the call has ended."""
-
-    def is_full(self) -> bool:
-        """Whether the next request message has to wait for `Call.resume`. The client's window is then withheld."""
-
-    def unanswered(self) -> int:
-        """How many of its requests are in progress."""
-
-    def sent(self) -> None:
-        """`Call.unsent_bytes` has fallen: to nothing, unless responses are compressed."""
-
-    def wind_down(self) -> None:
-        """The server is stopping, and waits for the call to end. This may come more than once."""
-
-
-# Gets the one request message: `bytes` below LARGE_BYTES, and from there on a view that `allocate` returned.
-UnaryHandler = Callable[["Call", Buffer], None]
-
-
-@dataclass(frozen=True)
-class GrpcService:
-    """Handlers by path, "/package.Service/Method". It is the request that is unary or streaming."""
-
-    unary: Mapping[str, UnaryHandler]
-    streaming: Mapping[str, Callable[["Call"], StreamReceiver]]
-    allocate: Allocator
-    max_decompressed_bytes: int
-    response_compression: bool = False
-    budget: Budget | None = None
-    # Whom to charge, given a message's first bytes. It may end the call instead.
-    account: Callable[["Call", bytes], str] = lambda call, start: ""
-    counted_when_small: Collection[str] = ()  # paths; never those of health checks, which must not wait
-
-
-class Session(Connection):
-    """A connection whose streams are calls."""
-
-    HTTP1_ANSWER = (
-        b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b"
-        % (len(_HTTP1_TEXT), _HTTP1_TEXT)
-    )
-
-    def __init__(self, service: GrpcService, wake: Callable[[], object], clock: Callable[[], float]) -> None:
-        super().__init__(wake, clock)
-        self.service = service
-        self.clock = clock
-        self.windows.is_narrow = bool(service.budget and service.budget.waiting)
-        self.is_retiring = False  # it is draining while the server goes on, so streaming calls may last
-        self.refusal = ""  # if set from the start, why every call is UNAVAILABLE
-        self.next_deadline = math.inf  # no call's is earlier
-        self.set_alarm: Callable[[], None] | None = None  # asks for `expire_calls` at `next_deadline`
-        self.intake = Intake(service.allocate, service.max_decompressed_bytes)
-        # Repeated headers are one object, so a client's next call usually needs no second look at them.
-        self.usual_metadata: Headers | None = None
-        self.usual_handler: UnaryHandler | None = None
-        self.arriving = 0  # the last stream whose request came in pieces
-
-    def calls(self) -> "list[Call]":
-        return cast("list[Call]", list(self.streams.values()))
-
-    def expire_calls(self) -> None:
-        """Fails the calls whose deadline has come."""
-        now_ns = self.clock() * 1e9
-        self.next_deadline = math.inf
-        for call in self.calls():
-            if call.deadline_ns > now_ns:
-                self.next_deadline = min(self.next_deadline, call.deadline_ns / 1e9)
-            elif call.deadline_ns:
-                call.fail(Status.DEADLINE_EXCEEDED, f"Deadline Exceeded: the call's timeout was {call.timeout:g} s")
-
-    def bytes_due(self) -> int:
-        """How much of a large message has yet to come."""
-        stream = self.streams.get(self.arriving)
-        space = stream.landing_space() if stream else None
-        if space is None:
-            self.arriving = 0
-        return 0 if space is None else len(space)
-
-    def refuse_new_streams(self) -> None:
-        super().refuse_new_streams()
-        for call in self.calls():
-            if call.pacer is not None and not self.is_retiring:
-                call.pacer.wind_down()
-
-    def create_stream(self, stream_id: int, headers: Headers, receiving: bool) -> "Call":
-        return Call(self, stream_id, headers, receiving)
 
 
 class Call(Stream):
@@ -159,7 +60,7 @@ class Call(Stream):
         "pacer",
     )
 
-    def __init__(self, session: Session, stream_id: int, metadata: Headers, receiving: bool) -> None:
+    def __init__(self, session: "Session", stream_id: int, metadata: Headers, receiving: bool) -> None:
         Stream.__init__(self, stream_id, metadata, receiving, session.sender.initial_window)
         self.deadline_ns = 0  # by the monotonic clock; 0 for none
         self.began_ns = 0  # when a request that comes in pieces began to

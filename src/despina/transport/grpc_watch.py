@@ -3,7 +3,7 @@
 import enum
 import random
 
-from despina.transport.grpc_call import Session
+from despina.transport.grpc_session import Session
 from despina.transport.grpc_wire import Status
 from despina.transport.http2.frames import PING, ErrorCode, ProtocolError, frame
 from despina.transport.rules import LEAST_BYTES_A_SECOND, ConnectionRules, Countdown, too_slow
