@@ -29,6 +29,14 @@ def make_heap(warm_limit=0):
     return Heap(arena, arena.lease(), warm_limit)
 
 
+@on_linux
+def test_the_arena_is_a_memfd_though_python_was_built_without_them(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda; on ext4, a file holds only one lease
+    arena = OwnedArena()
+    assert os.readlink(f"/proc/self/fd/{arena.fd}").startswith("/memfd:despina-arena")
+    assert not os.get_inheritable(arena.fd)
+
+
 class Pair:
     """The two ends of a channel, with the worker's own mapping of the arena."""
 

@@ -14,6 +14,7 @@ import ctypes
 import functools
 import mmap
 import os
+import resource
 import sys
 import tempfile
 import threading
@@ -30,6 +31,7 @@ _REGIONS = 32
 _LEASE_BYTES = _REGIONS << _REGION_BITS
 _WINDOW_BYTES = 32 * MIB  # smaller blocks share a mapping
 _PUNCH_HOLE_KEEP_SIZE = 0x03
+_CLOSE_ON_EXEC = 0x01
 
 
 class Block:
@@ -120,7 +122,7 @@ class OwnedArena(Arena):
                 os.ftruncate(self.fd, self._size + _LEASE_BYTES)
             except OSError as error:
                 problem = f"cannot size the sparse file that holds tensors in memory: {error.strerror}"
-                raise ServingError(Code.UNAVAILABLE, f"{problem}; lift the limit with `ulimit -f unlimited`") from None
+                raise ServingError(Code.UNAVAILABLE, f"{problem}; {_way_to_a_larger_file()}") from None
             self._vacant.append(self._size)
             self._size += _LEASE_BYTES
         lease = Lease(self._vacant.pop())
@@ -134,10 +136,17 @@ class OwnedArena(Arena):
 
 def _anonymous_file() -> int:
     # Never /dev/shm, which containers cap at 64 MB.
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("despina-arena")
+    # Not os.memfd_create, which a Python built for an old glibc lacks, as conda's do.
+    if (create := getattr(_libc(), "memfd_create", None)) and (fd := create(b"despina-arena", _CLOSE_ON_EXEC)) >= 0:
+        return int(fd)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def _way_to_a_larger_file() -> str:
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        return "lift the limit with `ulimit -f unlimited`"
+    return "this system has no memfd, so set TMPDIR to a folder on tmpfs, XFS or APFS, whose files may be that large"
 
 
 class Heap:
