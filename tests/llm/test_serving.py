@@ -57,6 +57,15 @@ def open_stream(server, **members):
         yield connection
 
 
+def test_messages_and_sampling_parameters_may_be_written_as_json_in_place(server):
+    body = {"messages": [{"role": "user", "content": "Hé, [you]"}], "sampling_parameters": {"max_tokens": 5}}
+    for each in (body, {name: json.dumps(value) for name, value in body.items()}):
+        reply = server.post("/v2/models/tiny/generate", {**each, "temperature": 0}).json()
+        assert reply == generate(
+            server, text_input="[user]Hé, [you][assistant]", max_tokens=5, temperature=0, exclude_input_in_output=True
+        )
+
+
 def test_the_log_names_what_has_no_effect_and_why_a_model_failed(server):
     assert "the option 'enable_lora' has no effect here" in server.log
     assert "the llm backend runs this model, on transformers" in server.log

@@ -1,6 +1,7 @@
 """Reads the body of a generate request: one JSON object, whose keys are inputs and parameters alike."""
 
 import math
+import re
 
 import msgspec
 
@@ -11,13 +12,16 @@ from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, request_header
 from despina.core.signature import Port, Signature
-from despina.core.tensors import Shape, TensorSpec
+from despina.core.tensors import Shape, TensorSpec, pack_strings
 from despina.frontends.http import json_text
 from despina.frontends.http.json_tensors import decode_data
 
 MAX_KEYS = 65_536
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+# A language model's inputs that are one string of JSON. People write that JSON in place, as for OpenAI's API.
+_JSON_INPUTS = ("messages", "sampling_parameters")
+_HOLDS_OBJECTS = re.compile(rb"(\[\s*)?\{")
 
 Decoded = tuple[RequestHeader, bytes, list[Buffer]]  # with the request's id, and its inputs
 _Parameters = tuple[tuple[str, bytes], ...]  # each value as its JSON
@@ -95,6 +99,8 @@ def _parameter(name: str, text: bytes, signature: Signature) -> object:
 
 
 def _tensor(port: Port, text: bytes) -> tuple[TensorSpec, bytes]:
+    if port.name in _JSON_INPUTS and port.datatype is datatypes.BYTES and _HOLDS_OBJECTS.match(text):
+        return TensorSpec(port.name, port.datatype, _shape(port, 1)), pack_strings([text])
     if not text.startswith(b"["):
         text, count = b"[%b]" % text, 1
     else:
