@@ -106,6 +106,18 @@ def test_json_that_only_looks_right_is_refused_with_the_cause(server, body, caus
     assert cause in server.post(f"/v2/models/{quote(MODEL)}/infer", body).error
 
 
+def test_a_folder_from_macos_and_a_model_file_in_utf_16_are_named(serve, tmp_path):
+    python_model(tmp_path, "cafe\u0301", 'name: "café"')
+    python_model(tmp_path, "the\u0301", "")
+    (python_model(tmp_path, "wide", "") / "1/model.py").write_text(ECHO, "utf-16")
+
+    log = serve(tmp_path, "--exit-on-error=false").log
+
+    assert "name 'caf\\xe9' is not that of the model's folder, 'cafe\\u0301'" in log
+    assert "accents apart from their letters, as from macOS: 'the\\u0301'" in log
+    assert "model.py is UTF-16" in log
+
+
 def test_a_locale_that_cannot_spell_a_file_is_named(tmp_path):
     python_model(tmp_path, "m", TENSORS)
     ascii_only = {**C_LOCALE, "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

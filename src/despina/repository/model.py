@@ -6,6 +6,8 @@ completes and checks the config with what it found.
 
 import copy
 import os
+import sys
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -223,13 +225,21 @@ def _load(model: Path, options: ConfigOptions) -> tuple[Any, Report]:
 
 
 def _resolve_name(config: Any, folder_name: str, report: Report) -> None:
+    as_typed = unicodedata.normalize("NFC", folder_name)
+    if as_typed != folder_name:
+        problem = f"the folder's name has its accents apart from their letters, as from macOS: {folder_name!a}"
+        report.warn((), f"{problem}; a client that types the name will not find it, so rename the folder")
     if config.name not in ("", folder_name):
-        problem = f"name {quote(config.name)} is not that of the model's folder, {quote(folder_name)}"
+        show = ascii if unicodedata.normalize("NFC", config.name) == as_typed else quote  # or both would look the same
+        problem = f"name {show(config.name)} is not that of the model's folder, {show(folder_name)}"
         report.fault(("name",), f"{problem}; remove name, or rename the folder")
     try:
         config.name = folder_name
     except ValueError:
-        report.fault((), "the name of the model's folder is not UTF-8; rename the folder")
+        if (encoding := sys.getfilesystemencoding()) == "utf-8":
+            report.fault((), "the name of the model's folder is not UTF-8; rename the folder")
+        else:
+            report.fault((), f"the locale's {encoding.upper()} cannot spell the model's folder; set PYTHONUTF8=1")
 
 
 def check_enums(config: Any, report: Report) -> None:

@@ -1,6 +1,7 @@
 """Imports a model.py, so that both `import helper` and `from . import helper` find the files beside it."""
 
 import builtins
+import codecs
 import contextlib
 import functools
 import importlib
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from despina.backend import BackendError
 from despina.runtime import scope
 from despina.runtime.backend import ModelSource
 
@@ -23,6 +25,9 @@ _installed_path = list(sys.path)
 
 
 def import_model(source: ModelSource) -> ModuleType:
+    with source.file.open("rb") as file:
+        if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # Python would speak only of null bytes
+            raise BackendError(f"{source.file} is UTF-16, which Python does not read; save it as UTF-8")
     folders = [str(source.directory / str(source.version)), str(source.directory)]
     if source.file.is_relative_to(folders[0]):
         parts = source.file.relative_to(source.directory).with_suffix("").parts
