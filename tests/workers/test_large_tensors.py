@@ -8,6 +8,7 @@ import grpc
 import h2.connection
 import h2.events
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -29,7 +30,6 @@ class TritonPythonModel:
     def execute(self, requests):
         if requests[0].request_id() == "die":
             os._exit(1)
-        print("shared memory:", sorted(os.listdir("/dev/shm")))
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", r.inputs()[0].as_numpy())]) for r in requests]
 """
 
@@ -59,12 +59,11 @@ def arena_bytes(server):
 
 
 def test_100_mib_echo_without_dev_shm_and_the_memory_comes_back(server, protocol):
-    before = sorted(os.listdir("/dev/shm"))
     data = np.random.default_rng(0).integers(0, 256, 100 * MIB, np.uint8)
     assert np.array_equal(echo(server.client(protocol), protocol, data), data)
-    assert f"shared memory: {before}" in server.log
     for process in (server.process, *server.workers()):
         assert "/dev/shm" not in Path(f"/proc/{process.pid}/maps").read_text()
+        assert not [file for file in psutil.Process(process.pid).open_files() if file.path.startswith("/dev/shm")]
     wait_for(lambda: arena_bytes(server) == 0, "the arena to empty")
 
 
