@@ -54,6 +54,7 @@ class EchoEngine:
 
     budget = shared_memory = None
     allocate = staticmethod(lazy_memory)
+    router = SimpleNamespace(count_late_sending=lambda *arguments: None)
 
     def __init__(self, signature=None):
         self.seen = None
@@ -61,9 +62,6 @@ class EchoEngine:
 
     def find(self, *arguments):
         return self._model
-
-    def count_late_sending(self, *arguments):
-        pass
 
     def infer(self, request):
         header, buffers = request.header, [bytes(buffer) for buffer in request.buffers]
