@@ -126,6 +126,8 @@ def test_requests_that_are_reset_at_once_leave_the_queue(server, bystander, repo
         wait_for((gate / "running").exists, "the model to be busy")
         for stream in streams(FLOOD_BYTES // (16 * KIB), first=3):
             client.send(infer_call(stream, "gated", bytes(16 * KIB)), reset(stream))
+            if stream % 256 == 1:  # or one turn of the server's loop may take in all of them
+                client.catch_up()
         client.assert_still_served()
         bystander.assert_served()
         assert server.waiting("gated") == 0
@@ -154,9 +156,11 @@ def test_the_header_table_keeps_4_kib_of_all_that_is_put_into_it(server, bystand
             stream, entries = next(numbers), b"".join(table_entry(os.urandom(8).hex().encode()) for _ in range(15))
             client.send(opened(stream, LIVE + entries), data(stream, message(b""), end=True))
             sent += len(entries)
+            if stream % 32 == 1:  # an open stream keeps its headers, which is not what this measures
+                client.read_until(lambda stream=stream: client.status(stream) is not None)
         newest, evicted = next(numbers), next(numbers)
         client.send(opened(newest, LIVE + b"\xbe"), data(newest, message(b""), end=True))
-        client.read_until(lambda: client.status(newest) is not None)
+        client.read_until(lambda: None not in (client.status(stream), client.status(newest)))
         assert (client.status(stream), client.status(newest)) == (0, 0)
         assert bystander.growth_mib() < MOST_GROWTH_MIB
         client.send(opened(evicted, LIVE + b"\xbf"), data(evicted, message(b""), end=True))
