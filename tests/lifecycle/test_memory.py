@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from despina.core.limits import MIB
-from tests.lifecycle.models import EXPLICIT, load, tagged, unload
+from tests.lifecycle.models import EXPLICIT, answer, load, tagged, unload
 from tests.support.server import wait_for
 
 STATE_BYTES = 40 * MIB
@@ -35,4 +35,11 @@ def test_a_model_that_was_loaded_at_the_start_is_freed_like_a_later_one(serve, r
     server = serve(repository, EXPLICIT, "--load-model=m")
     assert_unloading_frees_the_state(server)
     assert load(server, "m").status == 200
+    assert_unloading_frees_the_state(server)
+
+
+def test_a_model_is_freed_though_its_timer_has_an_hour_to_go(serve, repository):
+    server = serve(repository, EXPLICIT, "--load-model=m")
+    answer(server, "m", sequence_id=1, sequence_start=True)
+    answer(server, "m", sequence_id=1, sequence_end=True)
     assert_unloading_frees_the_state(server)

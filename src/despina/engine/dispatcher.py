@@ -109,6 +109,9 @@ class Dispatcher(Executor):
         self.refusal = error
         for request in self.take_all_waiting():
             self.fail(request, error, Failure.OTHER)
+        if self._timer:  # left to fire, it would keep an unloaded model in memory for up to a day
+            now_ns = monotonic_ns()
+            self.advance_at(now_ns, now_ns)
 
     def servers_of(self, request: Request) -> Sequence[Instance]:
         for run in self.runs:
