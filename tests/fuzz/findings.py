@@ -3,6 +3,7 @@
 _HUGE_DIMS = b"dims: [%b]" % b",".join([b"9223372036854775807"] * 250)  # their product has too many digits to print
 
 FINDINGS = {
+    "http1": {"a bare LF": b"\0GET /\nA: b\r\n\r\n"},
     "config_text": {
         "an infinite enum": b'{"input":[{"data_type":1e999}]}',
         "a whole number past any float": b'{"sequence_batching":{"direct":{"minimum_slot_utilization":%d}}}' % 10**400,

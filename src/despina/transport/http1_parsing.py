@@ -74,6 +74,10 @@ def check_head_start(data: bytes) -> None:
     if len(data) > MAX_HEADER_BYTES:
         raise HttpError(431, f"the request's headers exceed the limit of {MAX_HEADER_BYTES} bytes")
     _HeadCollector().feed(data[:256])
+    _check_line_ends(data)
+
+
+def _check_line_ends(data: bytes) -> None:
     lines = data.lstrip(b"\r\n")
     if lines.count(b"\n") != lines.count(b"\r\n"):  # the blank line that ends a head would never be found
         raise HttpError(400, "malformed HTTP request: each line must end with CR LF")
@@ -85,6 +89,7 @@ def parse_head(data: bytes) -> Head:
         check_head_start(data)
     collector = _HeadCollector()
     method, version = collector.feed(data)
+    _check_line_ends(data)  # httptools lets the request line of HTTP/0.9 end without CR
     headers = collector.headers
     coding = headers.get("transfer-encoding")
     if coding is not None and coding.lower() != "chunked":
