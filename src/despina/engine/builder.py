@@ -49,6 +49,7 @@ class Builder:
         self._context = context
         self._infer = infer
         self._cpus = options.cpus or usable_cpus()
+        self._busy_poll_ns = options.busy_poll_us * 1000 if self._cpus > 1 else 0  # one core never idles meanwhile
         self.environments = Environments()
         self.cache = ResponseCache(options)
         self.rate_limits = RateLimits(options.rate_limit, options.rate_limit_resources)
@@ -61,7 +62,8 @@ class Builder:
         in_server = self._options.isolation == "thread" and interpreter is None
         configs = [draft.config for draft in drafts]
         for placement in place(configs, self._cpus, config.gpus, self._options.gpu_isolation):
-            launch = Launch(placement.cpus, None if in_server else placement.pinned_to, interpreter, in_server)
+            pinned_to = None if in_server else placement.pinned_to
+            launch = Launch(placement.cpus, pinned_to, interpreter, in_server, self._busy_poll_ns)
             supervisor = Supervisor(self._context, launch)
             for position, specs in placement.instances.items():
                 draft, version = drafts[position], members[position][1]

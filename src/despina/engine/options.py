@@ -50,6 +50,7 @@ class EngineOptions:
     allow_model_upload: bool = False
     allow_client_shm: bool = False
     cpus: int = 0  # that thread pools are sized for; 0 for all that the process may use
+    busy_poll_us: int = 0
     isolation: str = "process"  # or "thread"
     gpu_isolation: bool = True
     max_queue_seconds: float = 0.0

@@ -117,6 +117,7 @@ def _engine(
         allow_model_upload=flags.allow_model_upload,
         allow_client_shm=flags.allow_client_shm,
         cpus=flags.cpus or 0,
+        busy_poll_us=flags.busy_poll_microseconds,
         isolation=flags.isolation,
         gpu_isolation=flags.gpu_isolation,
         max_queue_seconds=flags.max_queue_seconds,
@@ -181,6 +182,7 @@ def _make_parser() -> _Parser:
     add("id", str, "triton", "the name in the server's metadata", "NAME")
     add("isolation", choice("process", "thread"), "process", "thread runs the models in this process", "KIND")
     add("cpus", integer(1, 65536), None, "how many CPUs to size the models' thread pools for (default: all usable)")
+    add("busy-poll-microseconds", integer(0, 5000), 250, "how long the server and a worker may poll for each other")
     add("exit-on-error", boolean, True, "exit if a model fails to load")
     add("strict-readiness", boolean, True, "be ready only while all models are")
     add("exit-timeout-secs", integer(0), 30, "how long requests may take to finish after SIGTERM")

@@ -38,6 +38,7 @@ class BatchRunner:
         self._work_headers: Memo[bytes, WorkHeader] = Memo()
         self._result_headers: Memo[tuple[Any, ...], bytes] = Memo()
         self.batch: Batch | None = None  # while it runs
+        self.last_size = 0  # in requests
         self.has_failed = False  # a request, since this was last reset
 
     def run(self, parts: Sequence[Buffer]) -> list[Buffer]:
@@ -60,7 +61,7 @@ class BatchRunner:
                 else:
                     results.append(NO_RESPONSE)
         results.append(TIMES.pack(started_ns - received_ns, ended_ns - started_ns, monotonic_ns() - ended_ns))
-        self.batch = None
+        self.batch, self.last_size = None, len(requests)
         batch.close()
         return results
 

@@ -1,4 +1,4 @@
-"""A worker's entry point, run by its path: python launch.py CHANNEL_FD ARENA_FD LEASE_BASE SERVER_PID [TITLE].
+"""A worker's entry point, run by its path: launch.py CHANNEL_FD ARENA_FD LEASE_BASE BUSY_POLL_NS SERVER_PID [TITLE].
 
 It finds Despina by its own location and adds nothing to `sys.path`, so the interpreter that runs
 it need not have Despina installed and sees none of the server's other packages.
@@ -68,7 +68,7 @@ def _import_despina() -> None:
 
 
 def _main() -> None:
-    channel_fd, arena_fd, lease_base, server_pid = map(int, sys.argv[1:5])
+    channel_fd, arena_fd, lease_base, busy_poll_ns, server_pid = map(int, sys.argv[1:6])
     _die_with(server_pid)
     _leave_signals_to_the_server()
     _give_way_to_the_server()
@@ -77,7 +77,7 @@ def _main() -> None:
 
     from despina.runtime.own_process import run
 
-    run(channel_fd, arena_fd, lease_base)
+    run(channel_fd, arena_fd, lease_base, busy_poll_ns)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ _WARM_BYTES = 64 * MIB
 
 
 class _ProcessOwner(Worker):
-    def __init__(self, sock: socket.socket, heap: Heap) -> None:
-        channel = SocketChannel(sock, heap, self._change_log)
+    def __init__(self, sock: socket.socket, heap: Heap, busy_poll_ns: int) -> None:
+        channel = SocketChannel(sock, heap, busy_poll_ns, self._change_log)
         super().__init__(channel, heap)
         self._log_settings = log.LogSettings()
         context.link = self.link
@@ -51,9 +51,10 @@ class _ProcessOwner(Worker):
         log.update(self._log_settings)
 
 
-def run(channel_fd: int, arena_fd: int, lease_base: int) -> None:
+def run(channel_fd: int, arena_fd: int, lease_base: int, busy_poll_ns: int) -> None:
     """On the main thread, so that instance 0 may set signal handlers. Never returns."""
     faulthandler.enable()
     for fd in (channel_fd, arena_fd):
         os.set_inheritable(fd, False)
-    _ProcessOwner(socket.socket(fileno=channel_fd), Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)).run()
+    heap = Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)
+    _ProcessOwner(socket.socket(fileno=channel_fd), heap, busy_poll_ns).run()

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import gc
+import os
+import select
 import socket
 import threading
 import time
@@ -10,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
+from despina.core.busy_poll import BusyPoll
 from despina.core.frames import BATCH, CALL, LOG_SETTINGS, RETURNS, Frame, FrameCodec
 from despina.core.limits import KIB
 from despina.runtime.channel import Channel
@@ -25,10 +28,15 @@ class SocketChannel(Channel):
     Whichever thread is waiting reads the socket, and leaves frames that are not its own in their mailboxes.
     """
 
-    def __init__(self, sock: socket.socket, heap: Heap, on_log_settings: Callable[[Buffer], None]) -> None:
+    def __init__(
+        self, sock: socket.socket, heap: Heap, busy_poll_ns: int, on_log_settings: Callable[[Buffer], None]
+    ) -> None:
         super().__init__()
         self._socket = sock
         self._codec = FrameCodec(heap)
+        self._busy_poll = BusyPoll(busy_poll_ns)
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
         self._on_log_settings = on_log_settings  # called by whichever thread reads
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._sending = threading.Lock()
@@ -39,13 +47,13 @@ class SocketChannel(Channel):
         self._mailboxes: dict[int, collections.deque[Frame]] = collections.defaultdict(collections.deque)
         self._postponed: collections.deque[Frame] = collections.deque()
 
-    def receive(self, instance: int) -> Frame | None:
+    def receive(self, instance: int, answered: int = 1) -> Frame | None:
         with self._lock:
             mailbox = self._mailboxes[instance]
             while not mailbox:
                 if self.ended:
                     return None
-                self._take_turn()
+                self._take_turn(answered)
             return mailbox.popleft()
 
     def wait_until(self, condition: Callable[[], object]) -> None:
@@ -112,25 +120,32 @@ class SocketChannel(Channel):
             finally:
                 self._sending.release()
 
-    def _take_turn(self) -> None:
+    def _take_turn(self, answered: int = 1) -> None:
         if self._reading:
             self._waiting += 1
             self._changed.wait()
             self._waiting -= 1
         else:
-            self._read(0)
+            self._read(0, answered)
 
     def abandon(self) -> None:
         """For a forked child of the worker, which must not keep the channel open after the worker's death."""
         with contextlib.suppress(OSError):
             self._socket.close()
 
-    def _read(self, flags: int) -> None:
+    def _poll_briefly(self) -> None:
+        while not self._readable.poll(0) and time.monotonic_ns() < self._busy_poll.until_ns:
+            os.sched_yield()  # the server may need this very core
+        self._busy_poll.end(time.monotonic_ns())
+
+    def _read(self, flags: int, answered: int = 0) -> None:
         """Reads once. The lock is held before and after, but not meanwhile."""
         self._reading = True
         self._lock.release()
         frames: list[Frame] = []
         try:
+            if not flags and self._busy_poll.begin(time.monotonic_ns(), answered):
+                self._poll_briefly()
             data = self._buffer[: self._socket.recv_into(self._buffer, 0, flags)].tobytes()
             self.ended = not data
             frames = self._codec.feed(data)

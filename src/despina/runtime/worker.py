@@ -115,12 +115,14 @@ class _Slot:
 
     def serve(self) -> None:
         channel, number, link = self._worker.channel, self._number, self._worker.link
-        while frame := channel.receive(number):
+        answered = 0
+        while frame := channel.receive(number, answered):
             if frame[0] == BATCH:
                 if log.verbosity > 1:
                     log.logger.debug("instance '%s' runs %s", self._name, _describe_batch(frame[2]))
                 with self._lock:
                     results = self._runner.run(frame[2])
+                answered = self._runner.last_size
                 if self._runner.has_failed:
                     self._end_if_gpu_is_lost(results)
                 del frame  # so that its loans go back with the results

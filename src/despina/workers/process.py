@@ -36,6 +36,7 @@ class Launch:
     pinned_to: Gpu | None = None
     interpreter: Interpreter | None = None  # by default, the server's
     in_server: bool = False  # as threads, and not as a process
+    busy_poll_ns: int = 0  # the longest that it and the server poll for each other
 
 
 class WorkerProcess:
@@ -57,7 +58,7 @@ class WorkerProcess:
         fds = (channel.fileno(), arena_fd)
         python = str(launch.interpreter.path) if launch.interpreter else sys.executable
         # The label is there for `ps`.
-        command = [python, str(_LAUNCHER), *map(str, (*fds, lease_base, os.getpid())), label]
+        command = [python, str(_LAUNCHER), *map(str, (*fds, lease_base, launch.busy_poll_ns, os.getpid())), label]
         # The kernel kills a worker when the thread that started it ends, so this one waits for it.
         threading.Thread(target=self._run, args=(command, fds, channel, launch), name=label, daemon=True).start()
 

@@ -10,13 +10,15 @@ from typing import Any
 from despina.core import wire
 from despina.core.arena import Heap, OwnedArena
 from despina.core.buffers import Buffer
-from despina.core.frames import LOG_SETTINGS, RETURNS, FrameCodec
+from despina.core.frames import ANSWER, BATCH, LOG_SETTINGS, RETURNS, FrameCodec
 from despina.core.limits import KIB
 from despina.core.log import LogSettings, logger
 from despina.workers.process import Launch, WorkerProcess
+from despina.workers.wakefulness import Wakefulness
 from despina.workers.worker import Host, Worker
 
 _POLL_BYTES = 64 * KIB
+_SET_TO_WORK = (BATCH, ANSWER)  # after these, the worker will send a frame as soon as it can
 _RETURN_DELAY_SECONDS = 0.01  # under load, another frame leaves sooner and takes the returns along
 
 
@@ -26,6 +28,7 @@ class ProcessWorker(Worker, asyncio.Protocol):
         lease = arena.lease()
         self._codec = FrameCodec(heap, lease, self._return_loans_soon)
         self._return_planned = False
+        self._wakefulness = Wakefulness(launch.busy_poll_ns)
         self._transport: asyncio.Transport | None = None
         logger.debug("starting a worker for model '%s', with %d CPU(s)", label, launch.cpus)
         self._socket, theirs = socket.socketpair()
@@ -37,6 +40,8 @@ class ProcessWorker(Worker, asyncio.Protocol):
     def send(self, kind: int, instance: int, parts: Sequence[Buffer]) -> None:
         if self._transport:
             self._transport.write(self._codec.encode(kind, instance, parts))
+            if kind in _SET_TO_WORK:
+                self._wakefulness.expect_frame()
 
     def set_log(self, settings: LogSettings) -> None:
         self.send(LOG_SETTINGS, 0, [wire.dump(dataclasses.asdict(settings))])
@@ -59,6 +64,7 @@ class ProcessWorker(Worker, asyncio.Protocol):
             transport.abort()
 
     def data_received(self, data: bytes) -> None:
+        self._wakefulness.frame_came()
         if not self.ending:
             self._receive(self._codec.feed(data))
 

@@ -1,0 +1,45 @@
+"""Whether to poll for an answer that is about to come, rather than sleep until it does.
+
+Waking a core costs more than a small request does, and the code that runs next finds its caches cold. So the server
+and a worker poll for each other, briefly, and only while that mostly succeeds. No I/O; the time is an argument.
+"""
+
+_MOST_FURTHER_REQUESTS = 4  # each adds a quarter of the usual time
+_HITS_FOR_A_MISS = 4
+_MOST_SAVED_NS = 20_000_000  # enough to ride out a hiccup of the machine
+_REST_FOR_A_LOSS = 400  # so polling in vain takes a quarter of a percent of a core
+_LONGEST_REST_NS = 1_000_000_000
+
+
+class BusyPoll:
+    """For one kind of wait. A hit saves some time and a miss loses all that it took. Past the savings, it rests."""
+
+    __slots__ = ("_began_ns", "_rests_until_ns", "_saved_ns", "_usual_ns", "until_ns")
+
+    def __init__(self, usual_ns: int) -> None:
+        """`usual_ns` is how long it polls after a single request. With 0, it never does."""
+        self._usual_ns = usual_ns
+        self._began_ns = self._saved_ns = self._rests_until_ns = 0
+        self.until_ns = 0  # while a wait is polling
+
+    def begin(self, now_ns: int, requests: int = 1) -> bool:
+        """Whether to poll. After a batch of several `requests`, the next one takes longer to come, and gains more."""
+        if now_ns < self._rests_until_ns or not self._usual_ns:
+            return False
+        self._began_ns = now_ns
+        self.until_ns = now_ns + self._usual_ns
+        if requests > 1:
+            self.until_ns += self._usual_ns * min(requests - 1, _MOST_FURTHER_REQUESTS) // 4
+        return True
+
+    def end(self, now_ns: int) -> None:
+        """The answer has come, or `until_ns` has passed: long ago, if a busy thread was given the core."""
+        until_ns, self.until_ns = self.until_ns, 0
+        if now_ns < until_ns:
+            if self._saved_ns < _MOST_SAVED_NS:
+                self._saved_ns += (until_ns - self._began_ns) // _HITS_FOR_A_MISS
+            return
+        self._saved_ns -= now_ns - self._began_ns
+        if self._saved_ns < 0:
+            self._rests_until_ns = now_ns + min(-self._saved_ns * _REST_FOR_A_LOSS, _LONGEST_REST_NS)
+            self._saved_ns = 0

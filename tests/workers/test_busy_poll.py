@@ -1,0 +1,81 @@
+"""When the server and a worker poll for each other: the rule on a fake clock, and that an idle server sleeps."""
+
+import psutil
+import pytest
+
+from despina.core.busy_poll import BusyPoll
+from tests.support.models import python_model
+from tests.support.server import wait_for
+
+US = 1000
+USUAL = 250 * US
+
+
+class Waits:
+    def __init__(self):
+        self.poll, self.now, self.polled_ns = BusyPoll(USUAL), 0, 0
+
+    def wait(self, length, requests=1, preempted=False):
+        """Whether the answer came while it polled."""
+        began, hit = self.now, False
+        self.now += length
+        if self.poll.begin(began, requests):
+            hit = self.now < self.poll.until_ns
+            ended = self.now if hit or preempted else self.poll.until_ns
+            self.poll.end(ended)
+            self.polled_ns += ended - began
+        return hit
+
+
+def test_quick_answers_are_polled_for_through_an_occasional_hiccup():
+    waits = Waits()
+    for _ in range(20):
+        assert all(waits.wait(100 * US) for _ in range(200))
+        assert not waits.wait(5000 * US, preempted=True)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "preempted"), [([300], False), ([5000], False), ([3000], True), ([10, 300], False)]
+)
+def test_polling_in_vain_takes_under_a_percent_of_the_time(lengths, preempted):
+    waits = Waits()
+    for length in lengths * 20_000:
+        waits.wait(length * US, preempted=preempted)
+    assert 0 < waits.polled_ns < waits.now / 100
+
+
+def test_it_begins_again_within_a_second_of_the_worst_miss():
+    waits = Waits()
+    waits.wait(60_000_000 * US, preempted=True)
+    assert not waits.wait(US)
+    waits.now += 1_000_000 * US
+    assert waits.wait(US)
+
+
+def test_a_long_good_run_excuses_only_a_few_misses():
+    waits = Waits()
+    for _ in range(10_000):
+        waits.wait(US)
+    waits.polled_ns = 0
+    for _ in range(200):
+        waits.wait(300 * US)
+    assert 10 * USUAL < waits.polled_ns < 100 * USUAL
+
+
+def test_a_batch_earns_at_most_twice_the_time():
+    hits = [Waits().wait(length * US, requests) for length, requests in [(260, 1), (260, 2), (490, 32), (510, 32)]]
+    assert hits == [False, True, True, False]
+
+
+def test_zero_means_never():
+    assert not BusyPoll(0).begin(1, requests=8)
+
+
+@pytest.mark.parametrize("microseconds", [0, 5000])
+def test_after_its_last_request_a_server_sleeps(serve, tmp_path, microseconds):
+    tensors = 'input { name: "X" data_type: TYPE_INT32 dims: 1 } output { name: "X_OUT" data_type: TYPE_INT32 dims: 1 }'
+    python_model(tmp_path, "m", tensors)
+    server = serve(tmp_path, "--cpus=2", f"--busy-poll-microseconds={microseconds}")
+    assert [server.infer("m", ("X", "INT32", [1], [n])).data("X_OUT") for n in range(50)] == [[n] for n in range(50)]
+    for process in (psutil.Process(server.process.pid), *server.workers()):
+        wait_for(lambda process=process: process.status() == psutil.STATUS_SLEEPING, "it to sleep", seconds=20)
