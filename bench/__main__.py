@@ -15,7 +15,7 @@ from bench.growth.rows import GrowthRow
 from bench.overload import FLOOD_S, run_overload
 from bench.overload_rows import OverloadRow
 from bench.rounds import run_rounds
-from bench.rows import ROWS, AnyRow, PeerRow, Row, SharedPortRow, default_rows, select_rows
+from bench.rows import ROWS, AnyRow, PeerRow, PollingRow, Row, SharedPortRow, default_rows, select_rows
 from bench.servers import BASELINE, PEER, SERVERS, SUBJECT
 
 # CPU time is counted in ticks of 10 ms, so a shorter load would be mostly rounding.
@@ -73,7 +73,9 @@ def needs_subject(row: AnyRow) -> bool:
 
 
 def uses_h2load(row: AnyRow) -> bool:
-    return isinstance(row, PeerRow | SharedPortRow | GrowthRow) or (isinstance(row, Row) and row.baseline == BASELINE)
+    return isinstance(row, PeerRow | PollingRow | SharedPortRow | GrowthRow) or (
+        isinstance(row, Row) and row.baseline == BASELINE
+    )
 
 
 def check_chart(file: Path, rows: Sequence[AnyRow], servers: Sequence[str]) -> None:

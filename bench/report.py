@@ -22,6 +22,7 @@ from bench.rows import (
     LlmRow,
     PeerRow,
     PerfRow,
+    PollingRow,
     RayRow,
     Row,
     SharedPortRow,
@@ -57,6 +58,7 @@ _FRAMEWORK_NOTES: dict[type[Row], str] = {
     RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
     PerfRow: "The reference is NVIDIA's perf_analyzer. The two take turns, with the same flags, on one Despina server "
     "whose model sleeps for the stated time on each of four instances. The latency is the median.",
+    PollingRow: "The reference is Despina with `--busy-poll-microseconds=0`.",
     SharedPortRow: "Despina is two servers with `--reuse-http-port`, each with its own worker. A loop's ceiling is one "
     "second over the CPU that a request takes in the server's own process: its rate if it had a core to itself.",
     PeerRow: "`tiny`, with one model worker on each side. Each peer has the settings that were fastest in a trial for "

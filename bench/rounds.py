@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
 from bench import embedded, frameworks, llm, perf_agreement, ray_proxy, t5
@@ -25,6 +25,7 @@ from bench.rows import (
     LoadRow,
     PeerRow,
     PerfRow,
+    PollingRow,
     RayRow,
     Row,
     SharedPortRow,
@@ -87,6 +88,8 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
         for perf_row in perf_rows:
             results.samples[perf_row] = dict(zip((SUBJECT, REFERENCE), tools[perf_row.case], strict=True))
         results.versions[SUBJECT] = version(SUBJECT)
+    for polling_row in (row for row in rows if isinstance(row, PollingRow)):
+        _run_polling(by_name[SUBJECT], polling_row, rounds, seconds, results)
     for port_row in (row for row in rows if isinstance(row, SharedPortRow)):
         print(f"{port_row.name}: two servers and one in turn", file=sys.stderr)
         two, one = port_row.work.compare(by_name[SUBJECT], rounds, seconds)
@@ -95,6 +98,18 @@ def run_rounds(rows: Sequence[Row], servers: Sequence[Server], rounds: int, seco
     for peer_row in peer_rows:
         _run_peer(by_name[SUBJECT], peer_row, rounds, seconds, results)
     return results
+
+
+def _run_polling(server: Server, row: PollingRow, rounds: int, seconds: float, results: Results) -> None:
+    print(f"{row.name}: with and without busy polling in turn", file=sys.stderr)
+    sleeping = replace(server, command=(*server.command, "--busy-poll-microseconds=0"))
+    models, samples = [row.work.model, *row.work.callees], results.samples[row]
+    with serving(server, models) as ours, serving(sleeping, models) as reference:
+        sides = [(SUBJECT, ours), (REFERENCE, reference)]
+        for number in range(rounds):
+            for name, running in reversed(sides) if number % 2 else sides:
+                samples.setdefault(name, []).append(row.work.load.run(running, row.work.model, seconds))
+    results.versions[SUBJECT] = version(SUBJECT)
 
 
 def _run_peer(server: Server, row: PeerRow, rounds: int, seconds: float, results: Results) -> None:

@@ -96,6 +96,14 @@ class SharedPortRow(Row):
 
 
 @dataclass(frozen=True)
+class PollingRow(Row):
+    """Its baseline is the same server without busy polling."""
+
+    work: LoadRow
+    baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
 class PeerRow(Row):
     contest: Contest
     baseline: ClassVar[str] = PEER
@@ -188,9 +196,12 @@ READY = Row("ready", "Time from exec to ready", Figure.TIME_TO_READY, 1)
 MEMORY_IDLE = Row("memory-idle", "PSS of the process tree, idle", Figure.MEMORY, 1)
 MEMORY_LOADED = Row("memory-loaded", "PSS of the process tree, after the load", Figure.MEMORY, 1)
 
+_ONE_CLIENT = _tiny("http-binary-1", "HTTP binary, 1 client", 2, Replay(HTTP_BINARY, clients=1))
+_HOPS = _over_tiny("hops-apart-1", "`hops` (20 BLS calls), HTTP binary, 1 client", 2, HOPS, clients=1)
+
 ROWS: tuple[AnyRow, ...] = (
     _tiny("http-json-1", "HTTP JSON, 1 client", 2, Replay(HTTP_JSON, clients=1)),
-    _tiny("http-binary-1", "HTTP binary, 1 client", 2, Replay(HTTP_BINARY, clients=1)),
+    _ONE_CLIENT,
     _tiny("grpc-1", "gRPC, 1 client", 2, Replay(GRPC, clients=1)),
     _tiny("http-json-32", "HTTP JSON, 32 clients", 3, Replay(HTTP_JSON, clients=32)),
     _tiny("http-binary-32", "HTTP binary, 32 clients", 3, Replay(HTTP_BINARY, clients=32)),
@@ -201,7 +212,7 @@ ROWS: tuple[AnyRow, ...] = (
     _image("grpc-4", "gRPC, 4 clients", 1 / 2, Replay(GRPC, clients=4)),
     _mlp("http-binary-32", "HTTP binary, 32 clients", Replay(HTTP_BINARY, clients=32)),
     _mlp("grpc-32", "gRPC, 32 clients", Replay(GRPC, clients=32)),
-    _over_tiny("hops-apart-1", "`hops` (20 BLS calls), HTTP binary, 1 client", 2, HOPS, clients=1),
+    _HOPS,
     _over_tiny("hops-group-1", "`hops` in one `worker_group`, HTTP binary, 1 client", 8, HOPS, clients=1, grouped=True),
     _over_tiny("chain-32", "`chain` (an ensemble of 3 steps), HTTP binary, 32 clients", 3, CHAIN, clients=32),
     LoadRow("tokens-sse-4", "`tokens` (256 a request), SSE, 4 clients", Figure.THROUGHPUT, 5, TOKENS, Replay(SSE, 4)),
@@ -223,6 +234,8 @@ ROWS: tuple[AnyRow, ...] = (
     *(_perf(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework, WORKS),
     *map(_instances, WORKS),
+    PollingRow("polling-client", _ONE_CLIENT.label, Figure.THROUGHPUT, None, _ONE_CLIENT),
+    PollingRow("polling-bls", _HOPS.label, Figure.THROUGHPUT, None, _HOPS),
     _shared_port("binary", "`tiny`, HTTP binary", SharedPort(TINY, HTTP_BINARY)),
     _shared_port("json", "`wide` (1,024 floats each way), HTTP JSON", SharedPort(WIDE, HTTP_JSON)),
     *map(_peer, CONTESTS),
