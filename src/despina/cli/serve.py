@@ -73,6 +73,8 @@ async def _serve(options: ServeOptions) -> None:
 
 async def _start(engine: Engine, endpoints: Endpoints, options: ServeOptions) -> None:
     began = time.monotonic()
+    gc.collect()
+    gc.freeze()  # before any model or connection exists, since a frozen cycle is never freed
     await endpoints.start()  # first, so that a liveness probe is answered while the models load
     addresses = (
         ", ".join(f"{label} on {address}" for label, address in endpoints.addresses.items()) or "no port is open"
@@ -87,7 +89,6 @@ async def _start(engine: Engine, endpoints: Endpoints, options: ServeOptions) ->
             f"failed to load all models: mend {', '.join(failed)}, or serve the others with --exit-on-error=false",
         )
     gc.collect()
-    gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     logger.info("serving after %.1f s: %s", time.monotonic() - began, addresses)
 

@@ -55,13 +55,4 @@ class Retirement:
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not self._tasks:
-            asyncio.get_running_loop().call_soon(_collect)
-
-
-def _collect() -> None:
-    """A model is full of cycles, and may hold much: uploaded files, an initial state, labels."""
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()  # the server froze all that it had at the start, the first models too
-    gc.collect()
-    if was_frozen:
-        gc.freeze()
+            asyncio.get_running_loop().call_soon(gc.collect)  # a model is full of cycles, and may hold uploaded files
