@@ -21,7 +21,8 @@ def decode(data: bytes, errors: str = "strict") -> str:
         line = decode(data[: error.start], "replace").count("\n") + 1
         raise NotText(line, f"this line is not {encoding.upper()}") from None
     # Files joined with `cat` have marks in the middle, and DOS tools end a file with Ctrl-Z.
-    text = re.sub("(?m)^\ufeff+", "", re.sub("\r+\n|\r", "\n", text)).removesuffix("\x1a")
+    # Unmarked UTF-16 has a zero between CR and LF, which must not double the lines.
+    text = re.sub("\r+\0?\n|\r", "\n", text.replace("\ufeff", "")).removesuffix("\x1a")
     if errors == "strict" and "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NotText(line, "there are zero bytes, as in UTF-32 or in UTF-16 without a byte order mark")
