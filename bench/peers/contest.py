@@ -58,7 +58,7 @@ _MOSEC_ALONE = (mosec(batched=False), mosec(batched=False, http2=True))
 # With half the clients in a batch, one can gather while another runs.
 _MOSEC_CROWD = tuple(mosec(batched=True, http2=http2, size=size) for http2 in (False, True) for size in (32, 16))
 _MLSERVER_ALONE = (mlserver(None, in_worker=False), mlserver(None, in_worker=True))
-_MLSERVER_CROWD = (*(mlserver(wait_ms, in_worker=False) for wait_ms in (None, 1, 5)), mlserver(5, in_worker=True))
+_MLSERVER_CROWD = tuple(mlserver(wait_ms, in_worker) for wait_ms in (None, 1, 5) for in_worker in (False, True))
 _LITSERVE_ALONE = (litserve(None, fast_queue=False), *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0)))
 _LITSERVE_CROWD = (
     *(litserve(wait_ms, fast_queue=True) for wait_ms in (None, 0, 1, 5)),
