@@ -24,6 +24,8 @@ MOST_GROWTH_MIB = 16
 CALM = ErrorCode.ENHANCE_YOUR_CALM
 NO_WINDOW = f.PREFACE + settings(INITIAL_WINDOW_SIZE=0)
 
+pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="peak memory is read from /proc")
+
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):

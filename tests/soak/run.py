@@ -47,7 +47,7 @@ class Soak:
             return
         self.before = self._rest("warm-up")
         earlier = self._happened()
-        self._storm("soak", self._seconds, lambda: missing(self._happened() - earlier))
+        self._storm("soak", self._seconds, lambda: missing(self._happened() - earlier) or self._unbatched())
         self.after = self._rest("soak", self.before)
         self._unload()
 
@@ -55,6 +55,10 @@ class Soak:
         ledger = self.ledger
         answered = collections.Counter({kind: ledger.by_kind[kind][RIGHT] for kind in TRAFFIC})
         return answered + collections.Counter({**ledger.faults.copy(), KILLED: ledger.total(KILLED)})
+
+    def _unbatched(self):
+        sizes = [each["batch_size"] for each in self._server.statistics("batched")["batch_stats"]]
+        return [] if max(sizes, default=0) > 3 else ["a batch of several requests"]
 
     def _storm(self, phase, seconds, still_missing):
         """Goes on past its time, within reason, until every kind of traffic and of fault has happened."""
@@ -122,8 +126,6 @@ class Soak:
 
     def _unload(self):
         """A request that was never ended keeps its model's workers, and a block that is still held keeps its range."""
-        if not any(each["batch_size"] > 3 for each in self._server.statistics("batched")["batch_stats"]):
-            self.ledger.violate("this never happened: a batch of several requests")
         for name in MODELS:
             assert self._server.post(f"/v2/repository/models/{name}/unload").status == 200
 
