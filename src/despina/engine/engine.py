@@ -1,7 +1,6 @@
 """The one way in. Every front end asks the engine, and only translates what it says."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -62,9 +61,7 @@ class Engine:
         self.recorder = Recorder(self.catalog, options.cpus)
         self.budget: Budget = make_budget(options, self.catalog)
         self.tracer = Tracer(options.trace, self.catalog)
-        regions = functools.partial(SharedMemory, options.allow_client_shm, heap.allocate, self.budget)
-        self.router: Router = Router(self.catalog, self.recorder, self.tracer, regions)
-        self.shared_memory = self.router.shared_memory
+        self.router: Router = Router(self.catalog, self.recorder, self.tracer)
         self.infer = self.router.infer  # every request for a model enters here
         self.services = ModelServices(self.catalog, self.infer, self._is_model_ready)
         workers = WorkerContext(arena, heap, self.services, options.log)
@@ -77,6 +74,8 @@ class Engine:
         self.cache = builder.cache
         self.custom_metrics = host_custom_metrics(self.services)
         self.program_metrics: Callable[[], dict[str, Family]] = dict  # those of a program that embeds the server
+        self.shared_memory = SharedMemory(options.allow_client_shm, heap.allocate, self.budget, self.infer)
+        self.router.read_regions = self.shared_memory.submit
         self.log_control = LogControl(workers)
         self._loader.on_serving = self._model_serves
         self.serving = self.draining = False

@@ -1,7 +1,6 @@
 """The first stage of every inference: let the request in, find its model, and check it against that."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic_ns
 
@@ -14,19 +13,17 @@ from despina.engine.explain.recorder import Recorder
 from despina.engine.model import Model
 from despina.engine.plan import ANY_SIZE, Plan, make_plan, wrong_size
 from despina.engine.request import Infer, Request, ignore
-from despina.engine.shared_memory import SharedMemory
 from despina.engine.statistics import Failure
 from despina.engine.tracing.tracer import Tracer
 
 
 class Router:
-    def __init__(
-        self, catalog: Catalog, recorder: Recorder, tracer: Tracer, make_shared_memory: Callable[[Infer], SharedMemory]
-    ) -> None:
+    read_regions: Infer  # takes a request with tensors in shared memory, which comes back with their contents
+
+    def __init__(self, catalog: Catalog, recorder: Recorder, tracer: Tracer) -> None:
         self._catalog = catalog
         self._recorder = recorder
         self._tracer = tracer
-        self.shared_memory = make_shared_memory(self.infer)  # a request comes back with its regions' contents
         self._plans: Memo[RequestHeader, tuple[Model, Plan]] = Memo()
         self._with_forwarded: Memo[tuple[RequestHeader, object], RequestHeader] = Memo()
         self.generation = 0  # grows whenever a name may come to mean another model
@@ -48,7 +45,8 @@ class Router:
             if len(buffer) != plan.sizes[position] != ANY_SIZE:
                 model.dispatcher.fail(request, wrong_size(request.header, plan, position, len(buffer)), Failure.OTHER)
                 return
-            position += 1  # noqa: SIM113
+            position += 1
+        assert position == len(plan.sizes), "a front end has left out an input's bytes"
         if request.began_ns:
             model.timings.receiving_ns += arrival_ns - request.began_ns
         request.terms = plan.terms
@@ -99,7 +97,7 @@ class Router:
         header = request.header
         request.withdraw = ignore
         if header.regions:
-            self.shared_memory.submit(request)
+            self.read_regions(request)
             return None
         try:
             model, is_for_now = self._model_for(header)
