@@ -1,19 +1,26 @@
 """When the server and a worker poll for each other: the rule on a fake clock, and that an idle server sleeps."""
 
+import asyncio
+import socket
+
 import psutil
 import pytest
 
 from despina.core.busy_poll import BusyPoll
+from despina.core.frames import BATCH, FrameCodec
+from despina.runtime.socket_channel import SocketChannel
+from despina.workers.wakefulness import Wakefulness
 from tests.support.models import python_model
 from tests.support.server import wait_for
 
 US = 1000
 USUAL = 250 * US
+HOUR = 3_600_000_000 * US
 
 
 class Waits:
     def __init__(self):
-        self.poll, self.now, self.polled_ns = BusyPoll(USUAL), 0, 0
+        self.poll, self.now, self.polled_ns = BusyPoll(USUAL), 1, 0
 
     def wait(self, length, requests=1, preempted=False):
         """Whether the answer came while it polled."""
@@ -21,21 +28,24 @@ class Waits:
         self.now += length
         if self.poll.begin(began, requests):
             hit = self.now < self.poll.until_ns
-            ended = self.now if hit or preempted else self.poll.until_ns
-            self.poll.end(ended)
-            self.polled_ns += ended - began
+            stopped = self.now if hit or preempted else self.poll.until_ns
+            if not hit:
+                self.poll.give_up(stopped)
+            self.polled_ns += stopped - began
+        self.poll.end(self.now)
         return hit
 
 
 def test_quick_answers_are_polled_for_through_an_occasional_hiccup():
     waits = Waits()
     for _ in range(20):
+        waits.wait(100 * US)
         assert all(waits.wait(100 * US) for _ in range(200))
         assert not waits.wait(5000 * US, preempted=True)
 
 
 @pytest.mark.parametrize(
-    ("lengths", "preempted"), [([300], False), ([5000], False), ([3000], True), ([10, 300], False)]
+    ("lengths", "preempted"), [([300], False), ([10, 5000], False), ([10, 3000], True), ([10, 300], False)]
 )
 def test_polling_in_vain_takes_under_a_percent_of_the_time(lengths, preempted):
     waits = Waits()
@@ -50,6 +60,14 @@ def test_it_begins_again_within_a_second_of_the_worst_miss():
     assert not waits.wait(US)
     waits.now += 1_000_000 * US
     assert waits.wait(US)
+
+
+def test_a_slow_model_or_light_traffic_is_polled_for_only_once():
+    waits = Waits()
+    for _ in range(100):
+        waits.wait(5000 * US)
+        waits.now += 60_000_000 * US
+    assert waits.polled_ns == USUAL
 
 
 def test_a_long_good_run_excuses_only_a_few_misses():
@@ -69,6 +87,41 @@ def test_a_batch_earns_at_most_twice_the_time():
 
 def test_zero_means_never():
     assert not BusyPoll(0).begin(1, requests=8)
+
+
+def test_a_worker_gives_its_core_away_until_the_frame_comes(monkeypatch):
+    ours, theirs = socket.socketpair()
+    yields = []
+
+    def sched_yield():
+        yields.append(None)
+        if len(yields) == 3:
+            theirs.sendall(FrameCodec(None).encode(BATCH, 0, [b"x"]))
+
+    monkeypatch.setattr("os.sched_yield", sched_yield)
+    with ours, theirs:
+        assert SocketChannel(ours, None, HOUR, print).receive(0, 1) == (BATCH, 0, (b"x",))
+    assert len(yields) == 3
+
+
+def test_the_loop_turns_until_the_frame_comes(monkeypatch):
+    yields = []
+    monkeypatch.setattr("os.sched_yield", lambda: yields.append(None))
+
+    async def count_after_turns():
+        for _ in range(5):
+            await asyncio.sleep(0)
+        return len(yields)
+
+    async def main():
+        wakefulness = Wakefulness(HOUR)
+        wakefulness.expect_frame()
+        wakefulness.expect_frame()
+        assert await count_after_turns() == 5
+        wakefulness.frame_came()
+        assert await count_after_turns() == 5
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("microseconds", [0, 5000])

@@ -5,41 +5,52 @@ and a worker poll for each other, briefly, and only while that mostly succeeds. 
 """
 
 _MOST_FURTHER_REQUESTS = 4  # each adds a quarter of the usual time
+_SLOWER_ASLEEP = 3  # a wait takes up to that many times as long when everyone sleeps
 _HITS_FOR_A_MISS = 4
 _MOST_SAVED_NS = 20_000_000  # enough to ride out a hiccup of the machine
-_REST_FOR_A_LOSS = 400  # so polling in vain takes a quarter of a percent of a core
+_REST_FOR_A_LOSS = 400  # so that polling in vain takes a quarter of a percent of the time
 _LONGEST_REST_NS = 1_000_000_000
 
 
 class BusyPoll:
-    """For one kind of wait. A hit saves some time and a miss loses all that it took. Past the savings, it rests."""
+    """For one kind of wait, which polls only if the last one was short.
 
-    __slots__ = ("_began_ns", "_rests_until_ns", "_saved_ns", "_usual_ns", "until_ns")
+    A hit saves some time, and a miss loses all that it took. Once the savings are gone, it rests.
+    """
+
+    __slots__ = ("_last_ns", "_rests_until_ns", "_saved_ns", "_usual_ns", "began_ns", "until_ns")
 
     def __init__(self, usual_ns: int) -> None:
         """`usual_ns` is how long it polls after a single request. With 0, it never does."""
         self._usual_ns = usual_ns
-        self._began_ns = self._saved_ns = self._rests_until_ns = 0
-        self.until_ns = 0  # while a wait is polling
+        self._last_ns = self._saved_ns = self._rests_until_ns = 0
+        self.began_ns = 0  # during a wait
+        self.until_ns = 0  # while it polls
 
     def begin(self, now_ns: int, requests: int = 1) -> bool:
         """Whether to poll. After a batch of several `requests`, the next one takes longer to come, and gains more."""
-        if now_ns < self._rests_until_ns or not self._usual_ns:
-            return False
-        self._began_ns = now_ns
-        self.until_ns = now_ns + self._usual_ns
+        self.began_ns = now_ns
+        longest_ns = self._usual_ns
         if requests > 1:
-            self.until_ns += self._usual_ns * min(requests - 1, _MOST_FURTHER_REQUESTS) // 4
+            longest_ns += longest_ns * min(requests - 1, _MOST_FURTHER_REQUESTS) // 4
+        if now_ns < self._rests_until_ns or self._last_ns >= _SLOWER_ASLEEP * longest_ns:
+            return False
+        self.until_ns = now_ns + longest_ns
         return True
 
-    def end(self, now_ns: int) -> None:
-        """The answer has come, or `until_ns` has passed: long ago, if a busy thread was given the core."""
-        until_ns, self.until_ns = self.until_ns, 0
-        if now_ns < until_ns:
-            if self._saved_ns < _MOST_SAVED_NS:
-                self._saved_ns += (until_ns - self._began_ns) // _HITS_FOR_A_MISS
-            return
-        self._saved_ns -= now_ns - self._began_ns
+    def give_up(self, now_ns: int) -> None:
+        """`until_ns` has passed: long ago, if a busy thread was given the core. The wait goes on, asleep."""
+        self.until_ns = 0
+        self._saved_ns -= now_ns - self.began_ns
         if self._saved_ns < 0:
             self._rests_until_ns = now_ns + min(-self._saved_ns * _REST_FOR_A_LOSS, _LONGEST_REST_NS)
             self._saved_ns = 0
+
+    def end(self, now_ns: int) -> None:
+        """The answer has come."""
+        if now_ns < self.until_ns:
+            if self._saved_ns < _MOST_SAVED_NS:
+                self._saved_ns += (self.until_ns - self.began_ns) // _HITS_FOR_A_MISS
+        elif self.until_ns:
+            self.give_up(now_ns)
+        self._last_ns, self.began_ns, self.until_ns = now_ns - self.began_ns, 0, 0

@@ -33,8 +33,8 @@ class Channel:
         self.origins: dict[int, tuple[int, range]] = {}  # of open calls: the instance and the requests they are for
         self.wakers: dict[int, Callable[[], object]] = {}  # each is called once, when its call has an answer
 
-    def receive(self, instance: int, answered: int = 1) -> Frame | None:
-        """The next frame for `instance`, whose last batch had `answered` requests. None once the channel has ended."""
+    def receive(self, instance: int, last_batch_size: int) -> Frame | None:
+        """The next frame for `instance`, or None once the channel has ended. The size tells how soon it may come."""
         raise NotImplementedError
 
     def wait_until(self, condition: Callable[[], object]) -> None:

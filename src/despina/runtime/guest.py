@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from despina.core.arena import Heap
 from despina.runtime.memory_channel import MemoryChannel
-from despina.runtime.worker import Worker
+from despina.runtime.worker import Runtime
 
 
-class Guest(Worker):
+class Guest(Runtime):
     def __init__(self, channel: MemoryChannel, heap: Heap, on_end: Callable[[int], None]) -> None:
         """`on_end` gets the status from each thread that ends the worker."""
         super().__init__(channel, heap)

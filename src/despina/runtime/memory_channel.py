@@ -43,7 +43,7 @@ class MemoryChannel(Channel):
         for wake in list(self.wakers.values()):
             wake()
 
-    def receive(self, instance: int, answered: int = 1) -> Frame | None:
+    def receive(self, instance: int, last_batch_size: int) -> Frame | None:
         return (self._mailboxes.get(instance) or self._new_mailbox(instance)).get()
 
     def wait_until(self, condition: Callable[[], object]) -> None:

@@ -14,12 +14,12 @@ from despina.runtime import scope
 from despina.runtime.pb_utils import context
 from despina.runtime.printing import capture_printed, flush_printed
 from despina.runtime.socket_channel import SocketChannel
-from despina.runtime.worker import Worker
+from despina.runtime.worker import Runtime
 
 _WARM_BYTES = 64 * MIB
 
 
-class _ProcessOwner(Worker):
+class _ProcessOwner(Runtime):
     def __init__(self, sock: socket.socket, heap: Heap, busy_poll_ns: int) -> None:
         channel = SocketChannel(sock, heap, busy_poll_ns, self._change_log)
         super().__init__(channel, heap)

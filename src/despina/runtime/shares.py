@@ -37,7 +37,7 @@ class EqualShares(Sequence[Answer]):
         return [(name, datatype, array[start : start + self._rows]) for name, datatype, array in self._outputs], None
 
     def repeat(self, first: list[Buffer]) -> list[Buffer]:
-        """The parts of all results, given those of the first: its header, and then its outputs."""
+        """The parts of all results, given those of the first: its header, and then its outputs; or only an error."""
         parts = first * self._requests
         for at, (share, (_, _, array)) in enumerate(zip(first[1:], self._outputs, strict=False), 1):
             parts[at :: len(first)] = struct.unpack(f"{len(share)}s" * self._requests, array.tobytes())

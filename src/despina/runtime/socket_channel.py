@@ -7,8 +7,8 @@ import os
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable, Sequence
+from time import monotonic_ns, sleep
 
 from despina.core.arena import Heap
 from despina.core.buffers import Buffer
@@ -47,13 +47,13 @@ class SocketChannel(Channel):
         self._mailboxes: dict[int, collections.deque[Frame]] = collections.defaultdict(collections.deque)
         self._postponed: collections.deque[Frame] = collections.deque()
 
-    def receive(self, instance: int, answered: int = 1) -> Frame | None:
+    def receive(self, instance: int, last_batch_size: int) -> Frame | None:
         with self._lock:
             mailbox = self._mailboxes[instance]
             while not mailbox:
                 if self.ended:
                     return None
-                self._take_turn(answered)
+                self._take_turn(last_batch_size)
             return mailbox.popleft()
 
     def wait_until(self, condition: Callable[[], object]) -> None:
@@ -104,7 +104,7 @@ class SocketChannel(Channel):
     def _collect_while_open(self) -> None:
         """A sender that was dropped in a reference cycle waits for the collector, which an idle worker never runs."""
         while True:
-            time.sleep(_COLLECT_SECONDS)
+            sleep(_COLLECT_SECONDS)
             if self.windows:
                 gc.collect()
                 continue
@@ -120,13 +120,13 @@ class SocketChannel(Channel):
             finally:
                 self._sending.release()
 
-    def _take_turn(self, answered: int = 1) -> None:
+    def _take_turn(self, last_batch_size: int = 0) -> None:
         if self._reading:
             self._waiting += 1
             self._changed.wait()
             self._waiting -= 1
         else:
-            self._read(0, answered)
+            self._read(0, last_batch_size)
 
     def abandon(self) -> None:
         """For a forked child of the worker, which must not keep the channel open after the worker's death."""
@@ -134,19 +134,23 @@ class SocketChannel(Channel):
             self._socket.close()
 
     def _poll_briefly(self) -> None:
-        while not self._readable.poll(0) and time.monotonic_ns() < self._busy_poll.until_ns:
+        while not self._readable.poll(0):
+            if (now_ns := monotonic_ns()) >= self._busy_poll.until_ns:
+                self._busy_poll.give_up(now_ns)
+                return
             os.sched_yield()  # the server may need this very core
-        self._busy_poll.end(time.monotonic_ns())
 
-    def _read(self, flags: int, answered: int = 0) -> None:
+    def _read(self, flags: int, last_batch_size: int = 0) -> None:
         """Reads once. The lock is held before and after, but not meanwhile."""
         self._reading = True
         self._lock.release()
         frames: list[Frame] = []
         try:
-            if not flags and self._busy_poll.begin(time.monotonic_ns(), answered):
+            if not flags and self._busy_poll.begin(monotonic_ns(), last_batch_size):
                 self._poll_briefly()
             data = self._buffer[: self._socket.recv_into(self._buffer, 0, flags)].tobytes()
+            if not flags:
+                self._busy_poll.end(monotonic_ns())
             self.ended = not data
             frames = self._codec.feed(data)
         except BlockingIOError:

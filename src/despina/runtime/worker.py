@@ -33,7 +33,7 @@ from despina.runtime.gpu import driver, pinning
 from despina.runtime.pb_utils.model_config import using_decoupled_model_transaction_policy
 
 
-class Worker:
+class Runtime:
     """What the instances of one worker share. A subclass says what it may do to its process."""
 
     def __init__(self, channel: Channel, heap: Heap) -> None:
@@ -107,7 +107,7 @@ class _Slot:
     _passive: bool
     _runner: BatchRunner
 
-    def __init__(self, worker: Worker, number: int) -> None:
+    def __init__(self, worker: Runtime, number: int) -> None:
         self._worker = worker
         self._number = number
         self._instance: Instance | None = None
@@ -115,14 +115,14 @@ class _Slot:
 
     def serve(self) -> None:
         channel, number, link = self._worker.channel, self._number, self._worker.link
-        answered = 0
-        while frame := channel.receive(number, answered):
+        last_batch_size = 0
+        while frame := channel.receive(number, last_batch_size):
             if frame[0] == BATCH:
                 if log.verbosity > 1:
                     log.logger.debug("instance '%s' runs %s", self._name, _describe_batch(frame[2]))
                 with self._lock:
                     results = self._runner.run(frame[2])
-                answered = self._runner.last_size
+                last_batch_size = self._runner.last_size
                 if self._runner.has_failed:
                     self._end_if_gpu_is_lost(results)
                 del frame  # so that its loans go back with the results

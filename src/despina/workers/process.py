@@ -39,7 +39,7 @@ class Launch:
     busy_poll_ns: int = 0  # the longest that it and the server poll for each other
 
 
-class WorkerProcess:
+class ChildProcess:
     """Starts a worker, and calls `on_exit` on the loop with how it ended, in words."""
 
     def __init__(

@@ -13,7 +13,7 @@ from despina.core.buffers import Buffer
 from despina.core.frames import ANSWER, BATCH, LOG_SETTINGS, RETURNS, FrameCodec
 from despina.core.limits import KIB
 from despina.core.log import LogSettings, logger
-from despina.workers.process import Launch, WorkerProcess
+from despina.workers.process import ChildProcess, Launch
 from despina.workers.wakefulness import Wakefulness
 from despina.workers.worker import Host, Worker
 
@@ -32,7 +32,7 @@ class ProcessWorker(Worker, asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         logger.debug("starting a worker for model '%s', with %d CPU(s)", label, launch.cpus)
         self._socket, theirs = socket.socketpair()
-        self._process: WorkerProcess | None = WorkerProcess(theirs, arena.fd, lease.base, launch, label, self._exited)
+        self._process: ChildProcess | None = ChildProcess(theirs, arena.fd, lease.base, launch, label, self._exited)
 
     async def connect(self) -> None:
         await self._loop.create_unix_connection(lambda: self, sock=self._socket)

@@ -18,18 +18,18 @@ class Wakefulness:
         self._is_scheduled = False
 
     def expect_frame(self) -> None:
-        if not self._poll.until_ns and self._poll.begin(monotonic_ns()) and not self._is_scheduled:
+        if not self._poll.began_ns and self._poll.begin(monotonic_ns()) and not self._is_scheduled:
             self._is_scheduled = True
             self._call_soon(self._turn)
 
     def frame_came(self) -> None:
-        if self._poll.until_ns:
+        if self._poll.began_ns:
             self._poll.end(monotonic_ns())
 
     def _turn(self) -> None:
         poll = self._poll
         if poll.until_ns and (now_ns := monotonic_ns()) >= poll.until_ns:
-            poll.end(now_ns)
+            poll.give_up(now_ns)
         if poll.until_ns:
             os.sched_yield()  # the worker may need this very core
             self._call_soon(self._turn)
