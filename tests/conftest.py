@@ -1,11 +1,15 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
 from tests.support.server import Server
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or ONNX Runtime reports to Microsoft
+# A shell starts a background job with SIGINT ignored, and the programs under test would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextlib.contextmanager

@@ -229,7 +229,8 @@ def test_a_server_that_ends_between_two_loads_is_not_blamed_on_the_flags(reposit
 def test_an_interrupt_keeps_the_results_so_far(server, tmp_path, number):
     flags = ["echo", "--url", server.http_address, "--concurrency=1:500", "--duration=0.2", "--warmup=0", "--json"]
     with (tmp_path / "progress").open("w") as progress:
-        command = [sys.executable, "-m", "despina", "perf", *flags]
+        as_background_job = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+        command = [*as_background_job, sys.executable, "-m", "despina", "perf", *flags]
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=progress)
     try:
         wait_for(lambda: "concurrency 2, window 1" in (tmp_path / "progress").read_text())

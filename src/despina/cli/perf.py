@@ -55,6 +55,7 @@ def main(arguments: Sequence[str]) -> int:
             export.check_writable(flags.csv)
     except InputError as error:
         return terminal.fail(str(error), 2, flags.json)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored in a background job, and SIGTERM relies on it
     signal.signal(signal.SIGTERM, _interrupt)
     allow_more_descriptors()  # over HTTP, each request in flight has a socket
     timing = Timing(
