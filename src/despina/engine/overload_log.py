@@ -1,6 +1,7 @@
 """Says so in the log when a model's requests spend their time waiting, and what to change."""
 
 import asyncio
+import math
 from time import monotonic
 from typing import Protocol
 
@@ -37,7 +38,7 @@ class OverloadLog:
         """A request has waited long, was refused, or was `held` back. A burst may pass, so this only starts a watch."""
         self._was_held |= held
         if (now := monotonic()) >= self._next_watch:
-            self._next_watch = now + _WATCH_SECONDS
+            self._next_watch = math.inf  # until the report, whose timer may be late
             asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._report, now, *self._counts())
 
     def _counts(self) -> tuple[int, int]:
@@ -47,7 +48,7 @@ class OverloadLog:
 
     def _report(self, began: float, arrived_before: int, refused_before: int) -> None:
         queue, seconds = self._queue, monotonic() - began
-        held, self._was_held = self._was_held, False
+        held, self._was_held, self._next_watch = self._was_held, False, 0.0
         arrived, refused = self._counts()
         capacity = queue.pace.capacity(queue.instance_count)
         if not capacity:
