@@ -59,7 +59,8 @@ def test_predicting_a_wait_does_not_visit_every_sequence(tmp_path):
 
     threading.setprofile(calls)
     try:
-        with despina.Server(model_repository=tmp_path, flags=["--max-queue-seconds=600"]) as server:
+        flags = ["--max-queue-seconds=600", "--exit-timeout-secs=0"]  # the sequences stay open
+        with despina.Server(model_repository=tmp_path, flags=flags) as server:
             model = server.model("echo")
             among_few = calls_to_start(range(1, 11))
             calls_to_start(range(11, 101))

@@ -12,13 +12,14 @@ import sysconfig
 _PAGE_BYTES = 64 * 1024  # the largest on Arm
 _FOLDERS = ("/proc/", "/sys/", "/dev/shm/")
 _CALLS = ("prctl", "memfd_create", "fallocate", "mallopt", "malloc_trim", "timerfd_create")
+# All but sched_yield, which is POSIX.
 _NAMES = ("memfd_", "MFD_", "sched_", "SCHED_", "pidfd_", "waitid", "posix_fa", "eventfd", "MADV_", "SO_RCVLOWAT")
 
 sysconfig.get_config_vars()  # it finds its data by the platform's name
 sys.platform = "other"
 
 for module in (os, mmap, socket):
-    for name in [name for name in vars(module) if name.startswith(_NAMES)]:
+    for name in [name for name in vars(module) if name.startswith(_NAMES) and name != "sched_yield"]:
         delattr(module, name)
 
 
