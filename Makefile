@@ -24,7 +24,7 @@ help:
 	@echo 'make test     run the tests'
 	@echo 'make test-gpu run those that need an NVIDIA GPU, and a CUDA build of each framework'
 	@echo 'make lint     check style, types and layers'
-	@echo 'make bench    compare with the real Triton (about 25 minutes; needs h2load)'
+	@echo 'make bench    compare with the real Triton (about 30 minutes; needs h2load)'
 	@echo 'make fuzz     fuzz the parsers with atheris'
 	@echo 'make soak     ten minutes of mixed traffic, with kills and reloads'
 	@echo 'make schema   rebuild the protobuf schema from its .proto files'
