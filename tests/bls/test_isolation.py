@@ -27,7 +27,8 @@ def server(serve_for_module, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     python_model(repository, "caller", SCRIPTED_CONFIG, SCRIPTED)
     python_model(repository, "counter", FLOATS + "model_transaction_policy { decoupled: true }", COUNTER)
-    state = 'sequence_batching { state { input_name: "S" output_name: "Y" data_type: TYPE_FP32 dims: [-1] } }'
+    state = """sequence_batching { max_sequence_idle_microseconds: 600000000
+      state { input_name: "S" output_name: "Y" data_type: TYPE_FP32 dims: [-1] } }"""
     total = "{'Y': given['X'] + (given['S'] if given['S'].shape == given['X'].shape else 0)}"
     python_model(repository, "total", FLOATS + state, computing(total))
     python_model(

@@ -2,6 +2,7 @@
 
 import queue
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tests.lifecycle.models import answer, ask, chain, tagged
 from tests.support.gated import serve_gated
 from tests.support.server import wait_for
 
-SLEEPS = "time.sleep(float(text)) or text"
+SLEEPS = "text if text.startswith('wait ') else time.sleep(float(text)) or text"
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 %s }"
 RESOURCE = 'instance_group { rate_limiter { resources { name: "R" count: 1 } } }'
 
@@ -53,7 +54,7 @@ def server(serve_for_module, tmp_path_factory):
         file.write("""
 def fan_out(text):
     from concurrent.futures import ThreadPoolExecutor
-    inputs = [pb_utils.Tensor("X", np.array([text], dtype=object))]
+    inputs = [pb_utils.Tensor("X", np.array([text.replace("hold ", "wait ")], dtype=object))]
     request = pb_utils.InferenceRequest(model_name="bounded", inputs=inputs)
     return ThreadPoolExecutor(8).map(lambda _: request.exec(), range(8))
 """)
@@ -111,18 +112,22 @@ def test_a_deadline_that_the_model_itself_is_too_slow_for_is_refused_until_it_is
     assert burst(server, "m", "0", 1, client_timeout=0.5) == [None]
 
 
-def test_an_ensemble_refuses_at_its_entrance_what_a_step_would(server):
-    for _ in range(3):
-        answer(server, "bounded", "0.2")
-    client, before = server.client("grpc"), server.statistics("quick")["inference_count"]
-    outcomes = queue.Queue()
-    for _ in range(8):
-        client.async_infer("bounded", text_input("0.2"), lambda result, error: outcomes.put(error))
-    assert "would wait" in str(outcomes.get(timeout=60))
-    assert "step 2" in ask(server, "bounded_step", "0").error
+def test_an_ensemble_refuses_at_its_entrance_what_a_step_would(server, tmp_path):
+    for _ in range(8):  # all that the model's pace remembers
+        answer(server, "bounded", "0.1")
+    before, gate = server.statistics("quick")["inference_count"], tmp_path / "go"
+    with ThreadPoolExecutor(1) as pool:
+        # A model's own calls are never shed, so this queue stays as it is until the gate opens.
+        calls = pool.submit(answer, server, "fan", f"hold {gate}")
+        try:
+            wait_for(lambda: server.waiting("bounded") == 7, "the step's queue to fill")
+            error = ask(server, "bounded_step", "0").error
+        finally:
+            gate.touch()
+    assert calls.result() == str([False] * 8)
+    assert "step 2" in error
+    assert "would wait" in error
     assert server.statistics("quick")["inference_count"] == before
-    for _ in range(7):
-        outcomes.get(timeout=60)
 
 
 def test_a_models_own_calls_are_not_refused(server):

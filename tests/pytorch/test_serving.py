@@ -116,7 +116,7 @@ def server(serve_for_module, tmp_path_factory, residual, nested, package):
     ids = tensor("input", "ids", "INT64", [1]) + tensor("output", "Y", "FP32", [1])
     add("lookup", ids + BATCHED, m.scripted(m.Lookup()))
     add("training", images, m.scripted(m.Residual()))
-    sequence = """max_batch_size: 2 sequence_batching {
+    sequence = """max_batch_size: 2 sequence_batching { max_sequence_idle_microseconds: 600000000
       control_input { name: "START__2" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
       state { input_name: "STATE__1" output_name: "NEXT__1" data_type: TYPE_FP32 dims: [1]
               initial_state { data_type: TYPE_FP32 dims: [1] zero_data: true name: "zero" } } }

@@ -50,7 +50,8 @@ def server(gated, serve_for_module):
     python_model(repository, "pair", _PAIR)
     python_model(repository, "words", _WORDS)
     python_model(repository, "bursts", _NUMBERS + "model_transaction_policy { decoupled: true }", _BURSTS)
-    python_model(repository, "history", _NUMBERS + "sequence_batching {}", _HISTORY)
+    sequences = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+    python_model(repository, "history", _NUMBERS + sequences, _HISTORY)
     gated.server = serve_for_module(repository, "--allow-client-shm=true")
     return gated.server
 

@@ -150,7 +150,7 @@ def test_a_caller_a_stream_and_a_sequence_are_measured_together(tmp_path):
     python_model(repository, "caller", TENSORS, CALLER)
     python_model(repository, "callee", TENSORS)
     python_model(repository, "stream", TENSORS + "model_transaction_policy { decoupled: true }", STREAMER)
-    python_model(repository, "sequence", TENSORS + "sequence_batching {}")
+    python_model(repository, "sequence", TENSORS + "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
     with lab_for(tmp_path, ["caller", "stream", "sequence"]) as bench:
         trial = bench.run({})
         assert not trial.failure

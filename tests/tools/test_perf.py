@@ -61,7 +61,8 @@ STEP = """{{ model_name: "witness" model_version: -1
 def repository(tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
     python_model(repository, "witness", "max_batch_size: 4" + ON_CPU + PORTS, WITNESS)
-    python_model(repository, "stateful", "max_batch_size: 8 sequence_batching {}" + ON_CPU + PORTS, WITNESS)
+    sequences = "max_batch_size: 8 sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+    python_model(repository, "stateful", sequences + ON_CPU + PORTS, WITNESS)
     python_model(repository, "speller", "model_transaction_policy { decoupled: true }" + ON_CPU + PORTS, SPELLER)
     steps = f"ensemble_scheduling {{ step [{STEP.format('X', 'half')}, {STEP.format('half', 'Y')}] }}"
     write_model(repository, "twice", f'platform: "ensemble" max_batch_size: 4 {PORTS} {steps}', {})
