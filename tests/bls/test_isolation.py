@@ -3,7 +3,7 @@
 import pytest
 
 from tests.bls.models import COUNTER, FLOATS, SCRIPTED, SCRIPTED_CONFIG, run
-from tests.support.models import python_model, write_model
+from tests.support.models import FOREVER, python_model, write_model
 
 MANY = [f"Y{index}" for index in range(32)]
 
@@ -27,10 +27,9 @@ def server(serve_for_module, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     python_model(repository, "caller", SCRIPTED_CONFIG, SCRIPTED)
     python_model(repository, "counter", FLOATS + "model_transaction_policy { decoupled: true }", COUNTER)
-    state = """sequence_batching { max_sequence_idle_microseconds: 600000000
-      state { input_name: "S" output_name: "Y" data_type: TYPE_FP32 dims: [-1] } }"""
+    state = 'state { input_name: "S" output_name: "Y" data_type: TYPE_FP32 dims: [-1] }'
     total = "{'Y': given['X'] + (given['S'] if given['S'].shape == given['X'].shape else 0)}"
-    python_model(repository, "total", FLOATS + state, computing(total))
+    python_model(repository, "total", FLOATS + f"sequence_batching {{ {FOREVER} {state} }}", computing(total))
     python_model(
         repository, "fan", ports("input", "X") + ports("output", MANY), computing(f"dict.fromkeys({MANY}, given['X'])")
     )

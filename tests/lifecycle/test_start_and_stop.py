@@ -7,6 +7,7 @@ from tritonclient.grpc import InferInput
 
 from tests.lifecycle.models import answer, ask, chain, states, tagged
 from tests.support.gated import serve_gated
+from tests.support.models import FOREVER
 from tests.support.server import wait_for
 
 
@@ -32,7 +33,7 @@ def test_sigterm_turns_unready_finishes_pipelines_and_sequences_and_only_then_un
     models = tmp_path / "models"
     tagged(models, "first", "a"), tagged(models, "second", "b")
     tagged(models, "caller", "c", expression="call('second', text)"), chain(models, "all", "first", "caller")
-    tagged(models, "stateful", "s", "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
+    tagged(models, "stateful", "s", f"sequence_batching {{ {FOREVER} }}")
     server = serve(models)
     answer(server, "stateful", sequence_id=1, sequence_start=True)
     with ThreadPoolExecutor(1) as pool:
@@ -53,7 +54,7 @@ def test_sigterm_turns_unready_finishes_pipelines_and_sequences_and_only_then_un
 
 
 def test_a_stream_may_finish_its_sequence_after_sigterm(serve, tmp_path):
-    tagged(tmp_path, "m", "a", "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
+    tagged(tmp_path, "m", "a", f"sequence_batching {{ {FOREVER} }}")
     server = serve(tmp_path)
     client, errors = server.client("grpc"), queue.Queue()
     client.start_stream(lambda result, error: errors.put(error))

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from tests.lifecycle.models import EXPLICIT, answer, ask, chain, load, pid, ready, states, tagged, traffic, unload
-from tests.support.models import onnx_model
+from tests.support.models import FOREVER, onnx_model
 from tests.support.server import wait_for
 
 GROUP = 'parameters { key: "worker_group" value { string_value: "g" } }'
-SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+SEQUENCES = f"sequence_batching {{ {FOREVER} }}"
 
 
 @pytest.mark.parametrize("target", ["m", "chain", "caller"])

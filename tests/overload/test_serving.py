@@ -11,10 +11,11 @@ from tritonclient.utils import InferenceServerException
 
 from tests.lifecycle.models import answer, ask, chain, tagged
 from tests.support.gated import serve_gated
+from tests.support.models import FOREVER
 from tests.support.server import wait_for
 
 SLEEPS = "text if text.startswith('wait ') else time.sleep(float(text)) or text"
-SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 %s }"
+SEQUENCES = f"sequence_batching {{ {FOREVER} %s }}"
 RESOURCE = 'instance_group { rate_limiter { resources { name: "R" count: 1 } } }'
 
 
@@ -54,7 +55,8 @@ def server(serve_for_module, tmp_path_factory):
         file.write("""
 def fan_out(text):
     from concurrent.futures import ThreadPoolExecutor
-    inputs = [pb_utils.Tensor("X", np.array([text.replace("hold ", "wait ")], dtype=object))]
+    text = text.replace("hold ", "wait ")  # given "wait", this model would itself wait, before it calls
+    inputs = [pb_utils.Tensor("X", np.array([text], dtype=object))]
     request = pb_utils.InferenceRequest(model_name="bounded", inputs=inputs)
     return ThreadPoolExecutor(8).map(lambda _: request.exec(), range(8))
 """)

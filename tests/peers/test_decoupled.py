@@ -8,9 +8,9 @@ import pytest
 
 from tests.ensembles.models import count, ensemble, function, ports, tensors
 from tests.peers import harness
-from tests.sequences.models import FOREVER, controls
+from tests.sequences.models import controls
 from tests.streaming.clients import Stream
-from tests.support.models import python_model
+from tests.support.models import FOREVER, python_model
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -9,7 +9,8 @@ import json
 import pytest
 
 from tests.peers import harness
-from tests.sequences.models import FOREVER, Probe, controls
+from tests.sequences.models import Probe, controls
+from tests.support.models import FOREVER
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -11,7 +11,7 @@ from tests.backends.calls import A_MINUTE, BF16, assert_same, batches, failure, 
 from tests.gpu.models import on, parameter, run
 from tests.gpu.models import scripted as python_caller
 from tests.pytorch import modules as m
-from tests.support.models import write_model
+from tests.support.models import FOREVER, write_model
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -116,11 +116,12 @@ def server(serve_for_module, tmp_path_factory, residual, nested, package):
     ids = tensor("input", "ids", "INT64", [1]) + tensor("output", "Y", "FP32", [1])
     add("lookup", ids + BATCHED, m.scripted(m.Lookup()))
     add("training", images, m.scripted(m.Residual()))
-    sequence = """max_batch_size: 2 sequence_batching { max_sequence_idle_microseconds: 600000000
+    controls = """
       control_input { name: "START__2" control { kind: CONTROL_SEQUENCE_START fp32_false_true: [0, 1] } }
       state { input_name: "STATE__1" output_name: "NEXT__1" data_type: TYPE_FP32 dims: [1]
-              initial_state { data_type: TYPE_FP32 dims: [1] zero_data: true name: "zero" } } }
+              initial_state { data_type: TYPE_FP32 dims: [1] zero_data: true name: "zero" } }
     """
+    sequence = f"max_batch_size: 2 sequence_batching {{ {FOREVER} {controls} }}"
     add("sequence", floats("X__0", "Y__0", [1]) + sequence, m.scripted(m.Accumulator()))
     program = m.export(m.Accumulator(), *[torch.ones(2, 1) for _ in range(3)])
     add("sequence_pt2", floats("X__0", "Y__0", [1]) + sequence, m.saved(program))

@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tests.support.models import onnx_model, python_model
+from tests.support.models import FOREVER, onnx_model, python_model
 from tests.support.server import wait_for
 
-FOREVER = "max_sequence_idle_microseconds: 600000000"
 X = 'input { name: "X" data_type: TYPE_INT32 dims: [-1] }\n'
 
 

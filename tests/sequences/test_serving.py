@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from tests.sequences.models import FOREVER, Probe, controls, seen
+from tests.sequences.models import Probe, controls, seen
+from tests.support.models import FOREVER
 from tests.support.server import wait_for
 
 A_MINUTE = "max_queue_delay_microseconds: 60000000"

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from tests.sequences.models import FOREVER, X, controls, later, step, write_onnx_history, write_onnx_sum
-from tests.support.models import python_model
+from tests.sequences.models import X, controls, later, step, write_onnx_history, write_onnx_sum
+from tests.support.models import FOREVER, python_model
 from tests.support.server import wait_for
 
 Y = 'output { name: "Y" data_type: TYPE_INT32 dims: [-1] }\n'

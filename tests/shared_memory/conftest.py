@@ -2,7 +2,7 @@ import pytest
 
 from tests.shared_memory import regions
 from tests.support.gated import Gated
-from tests.support.models import python_model
+from tests.support.models import FOREVER, python_model
 
 _NUMBERS = """
     input [{ name: "X" data_type: TYPE_INT32 dims: -1 }]
@@ -50,8 +50,7 @@ def server(gated, serve_for_module):
     python_model(repository, "pair", _PAIR)
     python_model(repository, "words", _WORDS)
     python_model(repository, "bursts", _NUMBERS + "model_transaction_policy { decoupled: true }", _BURSTS)
-    sequences = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
-    python_model(repository, "history", _NUMBERS + sequences, _HISTORY)
+    python_model(repository, "history", _NUMBERS + f"sequence_batching {{ {FOREVER} }}", _HISTORY)
     gated.server = serve_for_module(repository, "--allow-client-shm=true")
     return gated.server
 

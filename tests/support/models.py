@@ -4,6 +4,9 @@ import textwrap
 
 import onnx
 
+# For sequence_batching. The default of a second is too short on a busy machine.
+FOREVER = "max_sequence_idle_microseconds: 600000000"
+
 PREAMBLE = "import json, os, time\nimport numpy as np\nimport triton_python_backend_utils as pb_utils\n\n"
 
 # Answers each input NAME as the output NAME_OUT.

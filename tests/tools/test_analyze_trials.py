@@ -17,7 +17,7 @@ from despina.tools.analyze.staging import Stage
 from despina.tools.analyze.store import Store
 from despina.tools.analyze.traffic import Workload
 from despina.workers import nvml
-from tests.support.models import python_model
+from tests.support.models import FOREVER, python_model
 
 TENSORS = """max_batch_size: 8
 input { name: "X" data_type: TYPE_FP32 dims: [1] }
@@ -150,7 +150,7 @@ def test_a_caller_a_stream_and_a_sequence_are_measured_together(tmp_path):
     python_model(repository, "caller", TENSORS, CALLER)
     python_model(repository, "callee", TENSORS)
     python_model(repository, "stream", TENSORS + "model_transaction_policy { decoupled: true }", STREAMER)
-    python_model(repository, "sequence", TENSORS + "sequence_batching { max_sequence_idle_microseconds: 600000000 }")
+    python_model(repository, "sequence", TENSORS + f"sequence_batching {{ {FOREVER} }}")
     with lab_for(tmp_path, ["caller", "stream", "sequence"]) as bench:
         trial = bench.run({})
         assert not trial.failure

@@ -9,7 +9,7 @@ import pytest
 
 from despina.tools.perf import Concurrency, Inputs, Job, Rate, Sequences, Target, Timing, measure, measure_together
 from tests.peers import harness
-from tests.support.models import python_model, write_model
+from tests.support.models import FOREVER, python_model, write_model
 from tests.support.tools import despina
 
 BRIEF = Timing(duration=0.1, warmup=0)
@@ -61,8 +61,9 @@ STEP = """{{ model_name: "witness" model_version: -1
 def repository(tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
     python_model(repository, "witness", "max_batch_size: 4" + ON_CPU + PORTS, WITNESS)
-    sequences = "max_batch_size: 8 sequence_batching { max_sequence_idle_microseconds: 600000000 }"
-    python_model(repository, "stateful", sequences + ON_CPU + PORTS, WITNESS)
+    python_model(
+        repository, "stateful", f"max_batch_size: 8 sequence_batching {{ {FOREVER} }}" + ON_CPU + PORTS, WITNESS
+    )
     python_model(repository, "speller", "model_transaction_policy { decoupled: true }" + ON_CPU + PORTS, SPELLER)
     steps = f"ensemble_scheduling {{ step [{STEP.format('X', 'half')}, {STEP.format('half', 'Y')}] }}"
     write_model(repository, "twice", f'platform: "ensemble" max_batch_size: 4 {PORTS} {steps}', {})
