@@ -5,6 +5,7 @@ DESPINA_COMPILE=0 asks for it. An editable install is never compiled.
 """
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -81,6 +82,7 @@ def _c_compiler() -> list[str]:
 def _build(paths: list[str]) -> None:
     """Builds one library with all the code, and beside each module a small one that loads it from there.
 
+    It also builds the library that provides compiled backends with their API.
     setuptools would compile the files of the large one on a single core.
     """
     from mypyc.build import mypycify
@@ -104,6 +106,9 @@ def _build(paths: list[str]) -> None:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
         list(pool.map(compile_file, reversed(sources)))
         list(pool.map(link, extensions))
+    if sys.platform == "linux":
+        backend_api = runpy.run_path(os.path.abspath("despina/runtime/backends/compiled/build.py"))
+        backend_api["build"]([*_c_compiler(), *shlex.split(os.environ.get("CFLAGS", ""))], backend_api["INSTALLED"])
 
 
 if __name__ == "__main__":

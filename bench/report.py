@@ -18,6 +18,7 @@ from bench.rounds import BenchResults
 from bench.rows import (
     BenchRow,
     CeilingRow,
+    CompiledRow,
     EmbeddedRow,
     FrameworkRow,
     InstancesRow,
@@ -60,6 +61,7 @@ _FRAMEWORK_NOTES: dict[type[BenchRow], str] = {
     RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
     PerfRow: "The reference is NVIDIA's perf_analyzer. The two take turns, with the same flags, on one Despina server "
     "whose model sleeps for the stated time on each of four instances. The latency is the median.",
+    CompiledRow: "`scale` is the C++ backend of the examples, with `tiny`'s config. The reference is `tiny`.",
     PollingRow: "The reference is Despina with `--busy-poll-microseconds=0`.",
     CeilingRow: "Despina has `--io-workers=2`, and One Loop has none. A loop's ceiling is one "
     "second over the CPU that a request takes in the server's own process: its rate if it had a core to itself.",

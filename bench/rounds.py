@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 
-from bench.features import embedded, perf_agreement, ray_proxy
+from bench.features import compiled_backend, embedded, perf_agreement, ray_proxy
 from bench.figures import Figure, Sample
 from bench.frameworks import comparison, llm, t5
 from bench.frameworks.t5_timing import served_generator, time_pairs
@@ -21,6 +21,7 @@ from bench.rows import (
     READY,
     BenchRow,
     CeilingRow,
+    CompiledRow,
     EmbeddedRow,
     FrameworkRow,
     InstancesRow,
@@ -92,6 +93,11 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
         tools = perf_agreement.compare(by_name[SUBJECT], [row.case for row in perf_rows], rounds, seconds)
         for perf_row in perf_rows:
             results.samples[perf_row] = dict(zip((SUBJECT, REFERENCE), tools[perf_row.case], strict=True))
+        results.versions[SUBJECT] = version(SUBJECT)
+    for compiled_row in (row for row in rows if isinstance(row, CompiledRow)):
+        print(f"{compiled_row.name}: the compiled backend and Python in turn", file=sys.stderr)
+        compiled, in_python = compiled_backend.compare(by_name[SUBJECT], compiled_row.load, rounds, seconds)
+        results.samples[compiled_row] = {SUBJECT: compiled, REFERENCE: in_python}
         results.versions[SUBJECT] = version(SUBJECT)
     for polling_row in (row for row in rows if isinstance(row, PollingRow)):
         _run_polling(by_name[SUBJECT], polling_row, rounds, seconds, results)

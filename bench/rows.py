@@ -149,6 +149,14 @@ class PollingRow(BenchRow):
 
 
 @dataclass(frozen=True)
+class CompiledRow(BenchRow):
+    """A row that compares a compiled backend with `tiny`, which does the same in Python."""
+
+    load: VariedLoad
+    baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
 class PeerRow(BenchRow):
     """A row that compares Despina with Mosec, LitServe or MLServer."""
 
@@ -336,6 +344,8 @@ ROWS: tuple[AnyRow, ...] = (
     *(_perf_row(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework_row, FRAMEWORK_MODELS),
     *map(_instances_row, FRAMEWORK_MODELS),
+    CompiledRow("compiled-http", "`scale`, HTTP JSON, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(HTTP_JSON, 32)),
+    CompiledRow("compiled-grpc", "`scale`, gRPC, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(GRPC, 32)),
     PollingRow("polling-client", _ONE_CLIENT.label, Figure.THROUGHPUT, None, _ONE_CLIENT),
     PollingRow("polling-bls", _HOPS.label, Figure.THROUGHPUT, None, _HOPS),
     _ceiling_row("http", "`tiny`, HTTP JSON", LoopCeiling(TINY, HTTP_JSON)),

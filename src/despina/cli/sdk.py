@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from despina.flags.parsing import folder
-from despina.sdk.build import BuildError, build_jar, build_library, find_jna
+from despina.sdk.build import BuildError, build_jar, build_library, find_jna, write_headers
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="despina sdk",
         description="Builds libdespina, which embeds this installation of Despina behind Triton's C API, and writes "
-        "its headers and a pkg-config file. Where there are a JDK and JNA, it builds the Java binding too.",
+        "its headers, the header for compiled backends and a pkg-config file. Where there are a JDK and JNA, it "
+        "builds the Java binding too.",
         epilog="CC, CFLAGS, LDFLAGS and JAVA_HOME are honoured. Run it again after upgrading Despina or Python.",
     )
     parser.add_argument("folder", type=folder, metavar="DIR", help="where to put include/ and lib/")
@@ -24,6 +25,9 @@ def main(arguments: Sequence[str]) -> int:
     flags = parser.parse_args(arguments)
     root = flags.folder.absolute()
     try:
+        print("Wrote:", *write_headers(root), sep="\n  ")
+        include = shlex.quote(f"-I{root / 'include'}")
+        print(f"A compiled backend:\n  c++ -shared -fPIC {include} NAME.cc -o libtriton_NAME.so")
         files = build_library(root)
         print("Built:", *files, sep="\n  ")
         print(f"C and C++:\n  export PKG_CONFIG_PATH={shlex.quote(str(files[-1].parent))}")

@@ -168,7 +168,7 @@ def _make_parser() -> _RaisingParser:
     add("model-load-timeout-secs", integer(0), 3600, "how long each step of a load or a restart may take; 0 for ever")
     add("strict-model-config", boolean, False, "the old spelling of --disable-auto-complete-config")
     add("backend-config", _parse_backend_setting, [], "a setting for one backend, or for all", "[BACKEND,]KEY=VALUE")
-    add("backend-directory", Path, None, "where Python-based backends lie, each as NAME/model.py", "DIR")
+    add("backend-directory", Path, None, "where backends lie, each as NAME/libtriton_NAME.so or NAME/model.py", "DIR")
     parser.add_argument("--disable-auto-complete-config", action="store_true", help="take each config as it is written")
 
     add = flag_group(parser, "server")

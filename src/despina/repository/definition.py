@@ -18,7 +18,7 @@ from despina.core.errors import quote
 from despina.core.system.gpus import Gpu
 from despina.core.system.paths import join_inside
 from despina.core.system.text import NotText, decode
-from despina.repository.backends.known import LLM, KnownBackend
+from despina.repository.backends.known import LLM, KnownBackend, is_compiled
 from despina.repository.backends.resolve import backend_of, find_model_file, resolve_backend
 from despina.repository.config.checks import support
 from despina.repository.config.checks.batching import check_batching, set_default_preferred_size
@@ -30,7 +30,7 @@ from despina.repository.config.checks.sequences import check_sequence_batching
 from despina.repository.config.checks.tensors import check_tensors, drop_repeated_tensors
 from despina.repository.config.checks.warmup import check_warmup
 from despina.repository.config.complete.from_graph import complete_from_graph, lacks_inputs_or_outputs
-from despina.repository.config.complete.from_hook import HOOK, apply_hook_config
+from despina.repository.config.complete.from_hook import BACKEND, HOOK, apply_hook_config
 from despina.repository.config.complete.graph import read_graph
 from despina.repository.config.faults import ConfigError, ConfigSource, Fault, Report
 from despina.repository.config.fields import walk_fields
@@ -132,11 +132,11 @@ class ModelDraft:
             if most_rows and config.max_batch_size > most_rows:
                 problem = f"max_batch_size is {config.max_batch_size}, but {backend.file_noun} allows only {most_rows}"
                 report.fault(("max_batch_size",), f"{problem}; lower it")
-        elif not backend_of(self.config).is_python and lacks_inputs_or_outputs(config):
+        elif not backend_of(self.config).completes_config and lacks_inputs_or_outputs(config):
             report.fault((), f"the {self.backend} backend cannot tell this model's inputs and outputs; declare them")
         elif findings.get("config") is not None and (self._options.auto_complete or config.backend == LLM):
-            report.completed_by = HOOK
-            apply_hook_config(config, findings["config"], report)
+            report.completed_by = BACKEND if is_compiled(config.runtime) else HOOK
+            apply_hook_config(config, findings["config"], report, report.completed_by)
             _check_enums(config, report)
             report.raise_faults()
         if not (config.input or config.output):
@@ -202,6 +202,8 @@ def draft_model(directory: ModelDirectory, options: ConfigOptions, config: Confi
         _check_completable_fields(config, directory.path, report, final=True)
     else:
         _resolve_non_ensemble(config, directory, versions, options, report)
+    if is_compiled(config.runtime):
+        environment = None  # the parameter is the backend's to read, as Triton's Python backend does
     report.raise_faults()
     warnings = tuple(report.warnings)
     return ModelDraft(directory.path, versions, environment, gpu_is_optional, config, options, report.source, warnings)
@@ -229,7 +231,9 @@ def _resolve_non_ensemble(
 
 
 def _may_be_auto_completed(config: ConfigMessage, backend: KnownBackend, options: ConfigOptions) -> bool:
-    return config.backend == LLM or (options.auto_complete and (backend.is_python or lacks_inputs_or_outputs(config)))
+    return config.backend == LLM or (
+        options.auto_complete and (backend.completes_config or lacks_inputs_or_outputs(config))
+    )
 
 
 def _parse_config_file(model: Path, options: ConfigOptions) -> tuple[ConfigMessage, Report]:

@@ -25,8 +25,14 @@ class BuildError(Exception):
     """A failed build. The message names the cause and the fix."""
 
 
+def write_headers(folder: Path) -> list[Path]:
+    """Copies the headers into `folder`, and returns the one for embedding and the one for compiled backends."""
+    shutil.copytree(_SOURCES / "c" / "include", folder / "include", copy_function=shutil.copyfile, dirs_exist_ok=True)
+    return [folder / "include" / "despina.h", folder / "include" / "triton" / "core" / "tritonbackend.h"]
+
+
 def build_library(folder: Path) -> list[Path]:
-    """Compiles libdespina into the absolute `folder`, and returns the library, the header and the pkg-config file.
+    """Compiles libdespina into the absolute `folder`, and returns the library and the pkg-config file.
 
     It honours CC, CFLAGS and LDFLAGS.
     """
@@ -52,9 +58,8 @@ def build_library(folder: Path) -> list[Path]:
             *shlex.split(os.environ.get("LDFLAGS", "")),
         )
         os.replace(Path(scratch, _LIBRARY), library)
-    shutil.copytree(_SOURCES / "c" / "include", folder / "include", copy_function=shutil.copyfile, dirs_exist_ok=True)
     description.write_text(_pkg_config_text(folder), "utf-8", "surrogateescape")
-    return [library, folder / "include" / "despina.h", description]
+    return [library, description]
 
 
 def find_jna() -> Path | None:

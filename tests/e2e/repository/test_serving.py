@@ -36,7 +36,7 @@ POLICIES = {
 LACKING = {
     "tensorflow": ('platform: "tensorflow_savedmodel"', "model.savedmodel"),
     "dali": ('backend: "dali"', "model.dali"),
-    "libtriton_mine.so": ('backend: "mine"', "libtriton_mine.so"),
+    "libtriton_mine.so": ('backend: "mine"', "mine.so"),
 }
 
 

@@ -111,8 +111,8 @@ def test_backend_and_model_file(model, config, files, backend, file):
         ('platform: "tensorflow_savedmodel"', "1/x", ["'tensorflow'", "export the model to ONNX"]),
         ("", "1/model.pt", ["pytorch backend", "declare them"]),
         ('backend: "dali"', "1/model.dali", ["'dali'", "model.py"]),
-        ('backend: "square"', "1/libtriton_square.so", ["compiled backend 'libtriton_square.so'"]),
-        ('runtime: "libtriton_mine.so"', "1/model.py", ["compiled backend 'libtriton_mine.so'"]),
+        ('backend: "square"', "1/libtriton_other.so", ["square/libtriton_square.so"]),
+        ('runtime: "libtriton_mine.so"', "1/model.py", ["has no runtime 'libtriton_mine.so'"]),
     ],
 )
 def test_no_backend_or_no_file(model, config, file, phrases):

@@ -6,7 +6,6 @@ The paths for a GPU's memory have not run on one.
 import collections
 import functools
 import json
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -19,11 +18,18 @@ from despina.api.engine_thread import EngineThread
 from despina.api.submission import Outcome, SchedulingFields, Submission, buffer_of, header_for, parameters_for
 from despina.core import datatypes
 from despina.core.buffers import Buffer
+from despina.core.c_api import (
+    Chunk,
+    Input,
+    check_size,
+    describe_error,
+    describe_parameters,
+    describe_specs,
+    version_text,
+)
 from despina.core.errors import Code, ServingError, invalid, quote
-from despina.core.log import logger
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader, ResponseHeader
-from despina.core.tensors import Shape
 from despina.engine.engine import Engine
 from despina.repository.stores.location import parse_location
 from despina.runtime.gpu import driver
@@ -32,8 +38,6 @@ from despina.runtime.gpu.arrays import GpuArray, array_at
 # What the library and this module expect of each other. sdk/c/internal.h has the same number.
 BRIDGE_VERSION = 1
 
-Chunk = tuple[int, int, int]  # of an input: its address, its size, and its GPU or -1
-Input = tuple[str, int, Shape]  # its name, its datatype's code, its shape
 # A request's model, version, inputs, outputs and scheduling.
 RequestDescription = tuple[str, int, tuple[Input, ...], tuple[str, ...], SchedulingFields]
 Respond = Callable[[int, bool, int, object, object], None]
@@ -49,23 +53,15 @@ _headers: Memo[tuple[Any, ...], RequestHeader] = Memo()
 _descriptions: Memo[ResponseHeader, tuple[Any, ...]] = Memo()
 
 
+describe = describe_error  # the library calls it for each exception
+
+
 def connect(version: int, respond: Respond, release: Callable[[int], None]) -> None:
     """Takes the library's two callbacks, after checking that it was built from this release."""
     global _respond, _release
     if version != BRIDGE_VERSION:
         raise ServingError(Code.UNSUPPORTED, "libdespina was built from another release; run `despina sdk` again")
     _respond, _release = respond, release
-
-
-def describe(error: BaseException) -> tuple[int, bytes]:
-    """Returns the code and the message of the C error object for an exception."""
-    if isinstance(error, UnicodeDecodeError):
-        error = invalid(f"names, ids and parameters must be UTF-8, got {quote(error.object)}")
-    if not isinstance(error, ServingError):
-        logger.error("cannot handle a call", exc_info=error)
-        error = ServingError(Code.INTERNAL, f"{type(error).__name__}: {error}")
-    code = error.code if error.code <= Code.CANCELLED else Code.UNAVAILABLE
-    return int(code), error.message.encode(errors="backslashreplace")
 
 
 def copy_to_gpu(source: Buffer, address: int, gpu: int) -> None:
@@ -97,30 +93,30 @@ class Server:
         return self.is_live() and self._call_engine(Engine.is_ready)
 
     def is_model_ready(self, name: str, version: int) -> bool:
-        return self.is_live() and self._engine_thread.is_model_ready(name, _version_text(version))
+        return self.is_live() and self._engine_thread.is_model_ready(name, version_text(version))
 
     def batches(self, name: str, version: int) -> bool:
         """Returns whether the model takes batches. C also calls it to check that the model serves."""
-        return self._engine_thread.find_model(name, _version_text(version)).signature.max_batch_size > 0
+        return self._engine_thread.find_model(name, version_text(version)).signature.max_batch_size > 0
 
     def is_decoupled(self, name: str, version: int) -> bool:
-        return self._engine_thread.find_model(name, _version_text(version)).decoupled
+        return self._engine_thread.find_model(name, version_text(version)).decoupled
 
     def label(self, name: str, version: int, output: str, index: int) -> bytes:
-        labels = self._engine_thread.find_model(name, _version_text(version)).labels.get(output, ())
+        labels = self._engine_thread.find_model(name, version_text(version)).labels.get(output, ())
         return labels[index].encode() if index < len(labels) else b""
 
     def metadata(self) -> bytes:
         return _dump_json(self._call_engine(Engine.metadata))
 
     def model_metadata(self, name: str, version: int) -> bytes:
-        return _dump_json(self._call_engine(Engine.model_metadata, name, _version_text(version)))
+        return _dump_json(self._call_engine(Engine.model_metadata, name, version_text(version)))
 
     def model_config(self, name: str, version: int) -> bytes:
-        return _dump_json(self._engine_thread.find_model(name, _version_text(version)).definition.config.json)
+        return _dump_json(self._engine_thread.find_model(name, version_text(version)).definition.config.json)
 
     def statistics(self, name: str, version: int) -> bytes:
-        return _dump_json(self._call_engine(Engine.statistics, name, _version_text(version)))
+        return _dump_json(self._call_engine(Engine.statistics, name, version_text(version)))
 
     def index(self, only_ready: bool) -> bytes:
         return _dump_json(self._call_engine(Engine.index, only_ready))
@@ -172,7 +168,7 @@ class Server:
 
     def _join_chunks(self, described: Input, chunks: Sequence[Chunk], loan: "_InputLoan") -> Buffer:
         """Returns an input's chunks as one buffer: the program's own memory if it can be borrowed, or else a copy."""
-        _check_size(described, size := sum(length for _, length, _ in chunks))  # before any is read
+        check_size(described, size := sum(length for _, length, _ in chunks))  # before any is read
         arrays = [
             array_at(address, (length,), _BYTE, loan)
             if gpu < 0
@@ -259,27 +255,14 @@ class _CSubmission(Submission):
 def _build_checked_header(described: RequestDescription, buffers: Sequence[Buffer], is_lent: bool) -> RequestHeader:
     name, version, inputs, outputs, _ = described
     for each, buffer in zip(inputs, buffers, strict=True):
-        _check_size(each, len(buffer))
+        check_size(each, len(buffer))
     named = tuple((each, datatypes.BY_CODE[code].name, shape) for each, code, shape in inputs)
-    return header_for((name, _version_text(version)), named, outputs, shares_inputs=is_lent)
-
-
-def _check_size(described: Input, size: int) -> None:
-    name, code, shape = described
-    expected = math.prod(shape) * datatypes.BY_CODE[code].size
-    if datatypes.BY_CODE[code].size and min(shape, default=0) >= 0 and size != expected:
-        raise invalid(f"input byte size mismatch for {quote(name)} {list(shape)}: expected {expected}, got {size}")
+    return header_for((name, version_text(version)), named, outputs, shares_inputs=is_lent)
 
 
 def _describe_response(header: ResponseHeader) -> tuple[Any, ...]:
     """Returns a response's version, outputs and parameters as the tuples that response.c reads."""
-    outputs = tuple(
-        (name.encode(), datatype.code, np.array(shape, np.int64).tobytes()) for name, datatype, shape in header.outputs
-    )
-    parameters = tuple(
-        (name.encode(), each.encode() if isinstance(each, str) else each) for name, each in header.parameters.items()
-    )
-    description = int(header.model_version), outputs, parameters
+    description = int(header.model_version), describe_specs(header.outputs), describe_parameters(header.parameters)
     return _descriptions.remember(header, description, len(repr(description)))
 
 
@@ -294,10 +277,6 @@ def _expand_cache_json(flag: str) -> list[str]:
         example = '{"size": 1048576}'
         raise invalid(f"the config of the cache {quote(cache)} must be a JSON object, such as {example}") from None
     return [f"--cache-config={cache},{key}={value}" for key, value in settings]
-
-
-def _version_text(version: int) -> str:
-    return "" if version == -1 else str(version)
 
 
 def _dump_json(value: object) -> bytes:

@@ -1,6 +1,7 @@
 """What models ask of the server: calls to other models, and questions."""
 
 import asyncio
+import functools
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic_ns
@@ -24,6 +25,7 @@ from despina.core.memo import Memo
 from despina.core.metric_registry import MetricRegistry
 from despina.core.requests import RequestHeader, ResponseHeader
 from despina.engine.background import spawn
+from despina.engine.bls import backend_topics
 from despina.engine.bls.call import ModelCall
 from despina.engine.cache.callees import MAX_NAME_LENGTH, CallGraph
 from despina.engine.inference.context import RequestContext
@@ -63,6 +65,8 @@ class ModelServices:
         self.topics: dict[str, Topic] = {
             "is_model_ready": self._is_model_ready,
             "calls": self._count_calls,
+            "look_up_model": functools.partial(backend_topics.look_up_model, registry),
+            "complete_config": backend_topics.complete_config,
             "load_model": control.load_for_model,
             "unload_model": control.unload_for_model,
             "metric_add_family": lambda worker, payload: metrics.add_family(worker, *payload),

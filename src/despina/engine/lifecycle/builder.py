@@ -21,6 +21,7 @@ from despina.engine.models.hosted import FINALIZE_UNUSED_SECONDS, HostedModel
 from despina.engine.models.model import LoadedModel, ModelInit
 from despina.engine.options import EngineOptions
 from despina.engine.stats.statistics import Statistics
+from despina.repository.backends.known import is_compiled
 from despina.repository.backends.resolve import backend_of
 from despina.repository.config.checks.parameters import EnvironmentSource
 from despina.repository.definition import ModelDraft
@@ -87,6 +88,7 @@ class ModelBuilder:
         configs = [draft.config for draft in drafts]
         placements = place_instances(configs, self._cpus, config.gpus, self._options.gpu_isolation)
         needs_process = interpreter is not None or any(placement.unnumbered_gpu for placement in placements)
+        needs_process |= is_compiled(configs[0].runtime)  # its library defines one model's API for the whole process
         in_server = self._options.isolation == "thread" and not needs_process
         for placement in placements:
             pinned_to = None if in_server else placement.pinned_to

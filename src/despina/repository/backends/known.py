@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.runtime.backends import ENTRY_POINTS, PLUG_IN
+from despina.runtime.backends import COMPILED, ENTRY_POINTS, PLUG_IN
 
 PYTHON = "python"
 ONNX = "onnxruntime"
@@ -38,7 +38,7 @@ _BUILT_IN = "despina.runtime.backends"
 class KnownBackend:
     """A backend's entry point, default file names and devices."""
 
-    implementation: str  # "python", python:MODULE, MODULE:CLASS, or PLUG_IN
+    implementation: str  # "python", python:MODULE, MODULE:CLASS, PLUG_IN or COMPILED
     files: tuple[str, ...] = ()  # the first that is there is the model's; with none, the version's folder is
     platforms: tuple[str, ...] = ()  # for each of `files`
     file_noun: str = "the model's file"
@@ -52,6 +52,11 @@ class KnownBackend:
     def is_python(self) -> bool:
         """Whether its models are written against `pb_utils`."""
         return self.implementation.partition(":")[0] == PYTHON
+
+    @property
+    def completes_config(self) -> bool:
+        """Whether the model's or the backend's own code completes the config, rather than a description of a file."""
+        return self.is_python or self.implementation == COMPILED
 
 
 def _gpu_build_check(package: str, pattern: str, fix: str) -> Callable[[], str]:
@@ -109,6 +114,12 @@ BUILT_IN = {
 
 # The worker looks it up, since only the model's own environment may have it.
 ANY_PLUG_IN = KnownBackend(PLUG_IN)
+ANY_COMPILED = KnownBackend(COMPILED)
+
+
+def is_compiled(runtime: str) -> bool:
+    """Returns whether a resolved config's `runtime` is a compiled backend's library."""
+    return bool(runtime) and not runtime.endswith(".py")
 
 
 def is_python_based(backend: str, runtime: str) -> bool:

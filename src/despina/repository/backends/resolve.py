@@ -5,7 +5,7 @@ from pathlib import Path
 
 from despina.core.config import ModelConfig
 from despina.core.errors import listing, quote, suggestion
-from despina.repository.backends import known
+from despina.repository.backends import compiled, known
 from despina.repository.backends.known import BUILT_IN, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT, KnownBackend
 from despina.repository.config.checks import support
 from despina.repository.config.checks.parameters import environment_path
@@ -28,6 +28,8 @@ _CHOICE = f"backend, one of {listing(BUILT_IN)}"
 
 def backend_of(config: ModelConfig) -> KnownBackend:
     """Returns the backend that runs a model whose config has been resolved. A Python-based one counts as Python."""
+    if known.is_compiled(config.runtime):
+        return known.ANY_COMPILED
     name = PYTHON if known.is_python_based(config.backend, config.runtime) else config.backend
     return BUILT_IN.get(name, known.ANY_PLUG_IN)
 
@@ -38,6 +40,14 @@ def resolve_backend(
     """Chooses the backend, or reports a fault. Fills in backend, platform, runtime and default_model_filename."""
     name, path = _deduce_backend(config, model)
     backend = known.known_backend(name) if name else None
+    if name and compiled.resolve_library(name, config, model.path, backend_directory, report):
+        config.backend = name
+        if backend and backend.files:  # Triton fills these in for the backends that it knows, which rely on that
+            config.default_model_filename = config.default_model_filename or _default_filename(
+                config, backend, model.path, report
+            )
+            _resolve_platform(config, backend, report)
+        return known.ANY_COMPILED
     in_python = config.runtime.endswith(".py")
     may_be_python_based = name and name not in BUILT_IN and (in_python or not backend)
     if may_be_python_based and _find_python_based_backend(name, config, model.path, backend_directory):
@@ -54,7 +64,7 @@ def resolve_backend(
             places = f"a version's folder, the model's folder, or the folder {quote(name)} in --backend-directory"
             report.fault(("runtime",), f"the runtime {quote(config.runtime)} is not there; put it in {places}")
         elif name:
-            _report_unavailable_backend(name, path, model.path, backend_directory, report)
+            _report_unavailable_backend(name, path, report)
         elif path or versions_in(model.path):  # otherwise the missing version is the fault to report
             report.fault(path, _explain_undeduced_backend(config, model))
         return None
@@ -62,15 +72,9 @@ def resolve_backend(
     if in_python and (name, config.runtime) != (PYTORCH, RUNTIME):
         report.fault(("runtime",), f"the {name} backend has no runtime {quote(config.runtime)}; remove runtime")
         config.runtime = ""
-    elif not in_python and config.runtime not in ("", f"libtriton_{name}.so"):
-        support.refuse_backend("compiled backend", config.runtime, ("runtime",), report)
     if not config.default_model_filename:
         config.default_model_filename = _default_filename(config, backend, model.path, report)
-    if backend.platforms and config.platform not in ("", *backend.platforms):
-        problem = f"platform {quote(config.platform)} does not go with backend {quote(name)}"
-        report.fault(("platform",), f'{problem}; remove it, or write "{backend.platforms[0]}"')
-    elif backend.platforms and not (config.platform or in_python):
-        config.platform = backend.platforms[-1 if config.default_model_filename.endswith(".pt2") else 0]
+    _resolve_platform(config, backend, report)
     return backend
 
 
@@ -83,6 +87,8 @@ def find_model_file(
     compute_capability: str = "",
 ) -> Path | None:
     """Returns the file or folder that a version's backend opens, or reports a fault if it is missing."""
+    if known.is_compiled(config.runtime):
+        return compiled.find_library(config, model, version, backend_directory, report)
     if known.is_python_based(config.backend, config.runtime):
         if file := _find_python_based_backend(config.backend, config, model, backend_directory, [version]):
             return file
@@ -108,6 +114,15 @@ def find_model_file(
     return None
 
 
+def _resolve_platform(config: ConfigMessage, backend: KnownBackend, report: Report) -> None:
+    """Checks the platform against the backend, or fills it in."""
+    if backend.platforms and config.platform not in ("", *backend.platforms):
+        problem = f"platform {quote(config.platform)} does not go with backend {quote(config.backend)}"
+        report.fault(("platform",), f'{problem}; remove it, or write "{backend.platforms[0]}"')
+    elif backend.platforms and not (config.platform or config.runtime.endswith(".py")):
+        config.platform = backend.platforms[-1 if config.default_model_filename.endswith(".pt2") else 0]
+
+
 def _default_filename(config: ConfigMessage, backend: KnownBackend, model: Path, report: Report) -> str:
     """Returns default_model_filename for a config without one: by model_type, by platform, or by what is on disk."""
     if config.backend == known.FIL:
@@ -127,15 +142,10 @@ def _find_python_based_backend(
     name: str, config: ConfigMessage, model: Path, backend_directory: Path | None, versions: list[int] | None = None
 ) -> Path | None:
     """Returns a Python-based backend's file. As in Triton, --backend-directory wins over the model's own folders."""
-    folders = _installed_folders(name, backend_directory)
+    folders = compiled.installed_folders(name, backend_directory)
     folders += [*(model / str(version) for version in versions or versions_in(model)), model] if config.runtime else []
     files = (file for folder in folders for file in list_folder(folder) if file.name == (config.runtime or RUNTIME))
     return next(filter(Path.is_file, files), None)
-
-
-def _installed_folders(backend: str, backend_directory: Path | None) -> list[Path]:
-    """Returns the backend's folder in --backend-directory, if any. It is looked up, since its name may be any text."""
-    return [folder for folder in list_folder(backend_directory) if folder.name == backend] if backend_directory else []
 
 
 def _deduce_backend(config: ConfigMessage, model: ModelDirectory) -> tuple[str, FieldPath]:
@@ -155,23 +165,18 @@ def _deduce_backend(config: ConfigMessage, model: ModelDirectory) -> tuple[str, 
     return (suffix if suffix in BUILT_IN or f"backend {suffix}" in support.REFUSED else ""), ()
 
 
-def _report_unavailable_backend(
-    backend: str, path: FieldPath, model: Path, backend_directory: Path | None, report: Report
-) -> None:
-    """Reports a backend that is named but cannot be used: unsupported, compiled, misspelt or not installed."""
-    folders = [model, *(model / str(version) for version in versions_in(model))]
-    folders += _installed_folders(backend, backend_directory)
-    library = f"libtriton_{backend}.so"
+def _report_unavailable_backend(backend: str, path: FieldPath, report: Report) -> None:
+    """Reports a backend that is named but cannot be used: not built in, misspelt or not installed."""
     names = [*BUILT_IN, *known.installed_backends()]
     meant = [name for name in names if name.startswith(backend.lower()) or backend.lower().startswith(name)]
-    if f"backend {backend}" in support.REFUSED:
-        support.refuse_backend("backend", backend, path, report)
-    elif any(file.name == library for folder in folders for file in list_folder(folder)):
-        support.refuse_backend("compiled backend", library, path, report)
+    library = f"{backend}/{compiled.library_name(backend)}"
+    if fix := support.REFUSED.get(f"backend {backend}"):
+        alternative = f"name with --backend-directory the folder that has {library}"
+        report.fault(path, f"the backend {quote(backend)} is not built in; {fix}, or {alternative}")
     elif close := suggestion(meant[0] if meant else backend, names):
         report.fault(path, f"there is no backend {quote(backend)}; correct the name{close}")
     else:
-        alternative = f"name with --backend-directory the folder that has {backend}/{RUNTIME}"
+        alternative = f"name with --backend-directory the folder that has {library} or {backend}/{RUNTIME}"
         report.fault(path, f"there is no backend {quote(backend)}; install the package that has it, or {alternative}")
 
 

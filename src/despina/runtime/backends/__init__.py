@@ -1,7 +1,7 @@
 """The built-in backends, a subpackage each. One is imported only by a worker that needs it.
 
-Start at `open_backend`. `python` runs a model.py, and `llm` is such a model. The others implement the public
-`despina.backend` interface, which `native` adapts to the worker.
+Start at `open_backend`. `python` runs a model.py, and `llm` is such a model. `compiled` runs a libtriton_NAME.so. The
+others implement the public `despina.backend` interface, which `native` adapts to the worker.
 """
 
 import importlib
@@ -18,6 +18,7 @@ from despina.runtime.backend import ModelSource, RuntimeBackend
 
 ENTRY_POINTS = "despina.backends"
 PLUG_IN = "plug-in"  # as an implementation: the entry point that has the backend's name
+COMPILED = "compiled"  # likewise: the libtriton_NAME.so that is the source's file
 
 
 def open_backend(source: ModelSource) -> RuntimeBackend:
@@ -27,6 +28,10 @@ def open_backend(source: ModelSource) -> RuntimeBackend:
         from despina.runtime.backends.python.backend import PythonBackend
 
         return PythonBackend(source)
+    if source.implementation == COMPILED:
+        from despina.runtime.backends.compiled.backend import CompiledBackend
+
+        return CompiledBackend(source)
     from despina.runtime.backends.native import NativeBackend
 
     if source.implementation == PLUG_IN:

@@ -2,8 +2,6 @@
 
 #include "internal.h"
 
-#define LARGE_BYTES (32 * 1024) /* as in core/buffers.py: a smaller input is copied */
-
 typedef PyObject* (*Convert)(const void* item);
 
 static PyObject* tuple_of(const void* items, size_t count, size_t size, Convert convert) {

@@ -1,4 +1,9 @@
-/* What the library's files share. The library holds the API's objects; despina/api/c/binding.py does the work. */
+/* What the files of two libraries share. Each holds the API's objects, and a Python module does the work:
+ *
+ * - libdespina, for a program that embeds a server, has this folder's files, and api/c/binding.py.
+ * - The library for compiled backends has those of backend/ in place of interpreter.c and options.c, and
+ *   runtime/backends/compiled/server.py.
+ */
 
 #ifndef DESPINA_INTERNAL_H
 #define DESPINA_INTERNAL_H
@@ -11,6 +16,9 @@
 #include "despina.h"
 
 #define BRIDGE_VERSION 1 /* as in binding.py */
+
+#define LARGE_BYTES (32 * 1024) /* as in core/buffers.py: a smaller tensor is copied */
+#define MOST_DIMENSIONS 1024    /* the server's own limit is lower; this one only bounds the copy */
 
 typedef TRITONSERVER_Error Error;
 typedef TRITONSERVER_InferenceRequest Request;
@@ -25,10 +33,18 @@ typedef TRITONSERVER_ServerOptions Options;
 #define REQUIRE(pointer) \
   if (!(pointer)) return invalid("%s: %s is NULL", __func__, #pointer)
 
+#define GIVE(result, value) \
+  if (result) *(result) = (value)
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define NAME_IN(names, index) ((size_t)(index) < COUNT(names) ? (names)[index] : "<invalid>")
+
 #define invalid(...) failure(TRITONSERVER_ERROR_INVALID_ARG, __VA_ARGS__)
 
 /* Returns a new error, with a message in the manner of printf. */
 Error* failure(TRITONSERVER_Error_Code code, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+Error* out_of_bounds(uint32_t index, size_t count, const char* what);
 
 /* These make only small allocations, and end the process if even those fail, as `new` does in C++. */
 void* zeroed(size_t count, size_t size);
@@ -63,16 +79,20 @@ struct TRITONSERVER_Metrics {
   TRITONSERVER_Message page;
 };
 
+Parameter* read_parameter(const char* name, PyObject* value); /* text is given as bytes; needs the GIL */
+const void* value_of(const Parameter* parameter);             /* as the API hands it out */
+
 /* Returns the parameters as a new dict, or NULL with an exception set. Needs the GIL. */
 PyObject* parameters_as_dict(const Parameter* const* parameters, size_t count);
 
-/* ---- interpreter.c ---- */
+/* ---- bridge.c ---- */
 
-/* Starts the interpreter and imports binding.py, unless that is done. The interpreter lasts as long as the process. */
-Error* start_python(void);
+extern PyObject* bridge;             /* the Python module; guarded by the GIL */
 PyGILState_STATE enter_python(void); /* takes the GIL */
-PyObject* bridge(void);              /* returns the module binding.py; needs the GIL */
 Error* take_exception(void);         /* clears Python's exception, and returns it as an error; needs the GIL */
+
+/* Releases the GIL and a call's result. If that is NULL, returns the exception as an error. */
+Error* leave_python(PyGILState_STATE gil, PyObject* result);
 
 /* ---- options.c ---- */
 
@@ -91,7 +111,8 @@ struct TRITONSERVER_Server {
   atomic_size_t holders; /* the program, and each request and response: they may outlast TRITONSERVER_ServerDelete */
 };
 
-Server* hold_server(Server* server); /* adds a reference, which drop_server removes */
+Server* new_server(PyObject* python); /* takes over the reference */
+Server* hold_server(Server* server);  /* adds a reference, which drop_server removes */
 void drop_server(Server* server);
 
 /* Fails unless the model serves. One that has just gone may pass, and then its requests fail. */
@@ -103,8 +124,11 @@ typedef struct {
   TRITONSERVER_Message text;
 } Answer;
 
-/* Calls a method of binding.Server. `format` is Py_BuildValue's, for a tuple. `answer` may be NULL. */
+/* Calls a method of the server's Python object. `format` is Py_BuildValue's, for a tuple. `answer` may be NULL. */
 Error* ask(Server* server, Answer* answer, const char* method, const char* format, ...);
+
+/* Returns `error`. Without one, hands out the answer's text as a message. */
+Error* give_message(Error* error, const Answer* answer, TRITONSERVER_Message** message);
 
 /* ---- request.c ---- */
 
@@ -177,7 +201,7 @@ void free_recipient(Recipient* recipient);
 /* Calls the program's release callback. Call it without the GIL, once the request's `call` has been cleared. */
 void release_request(Request* request);
 
-/* The two callbacks of binding.py: they pass a response to the program, and release a request. */
+/* The Python module's two callbacks: they pass a response to the program, and release a request. */
 PyObject* hand_over_response(PyObject* self, PyObject* arguments);
 PyObject* hand_back_request(PyObject* self, PyObject* pointer);
 

@@ -1,4 +1,7 @@
-/* The embedded interpreter. DESPINA_PYTHON is the one that Despina is installed in: `despina sdk` defines it. */
+/* Starts and stops an embedded server, and its interpreter.
+ *
+ * DESPINA_PYTHON is the one that Despina is installed in: `despina sdk` defines it.
+ */
 
 #include "internal.h"
 
@@ -7,59 +10,11 @@
 #include <unistd.h>
 
 static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
-static pthread_once_t key_made = PTHREAD_ONCE_INIT;
-static pthread_key_t kept_state;
-static PyObject* module;
 
 static PyMethodDef callbacks[] = {
     {"respond", hand_over_response, METH_VARARGS, NULL},
     {"release", hand_back_request, METH_O, NULL},
 };
-
-static void delete_kept_state(void* state) {
-  if (!Py_IsInitialized()) return;
-  PyEval_RestoreThread(state);
-  PyThreadState_Clear(state);
-  PyThreadState_DeleteCurrent();
-}
-
-static void make_key(void) { pthread_key_create(&kept_state, delete_kept_state); }
-
-PyGILState_STATE enter_python(void) {
-  /* Python would make and delete a thread's state for each call, which costs more than the call. */
-  if (!PyGILState_GetThisThreadState()) {
-    PyGILState_Ensure();
-    pthread_setspecific(kept_state, PyEval_SaveThread());
-  }
-  return PyGILState_Ensure();
-}
-
-PyObject* bridge(void) { return module; }
-
-Error* take_exception(void) {
-  PyObject *type, *exception, *traceback;
-  PyErr_Fetch(&type, &exception, &traceback);
-  PyErr_NormalizeException(&type, &exception, &traceback);
-  if (traceback) PyException_SetTraceback(exception, traceback);
-  PyObject* described = module ? PyObject_CallMethod(module, "describe", "O", exception) : NULL;
-  int code;
-  const char* message;
-  Error* error;
-  if (described && PyArg_ParseTuple(described, "iy", &code, &message)) {
-    error = TRITONSERVER_ErrorNew((TRITONSERVER_Error_Code)code, message);
-  } else {
-    PyErr_Clear();
-    PyObject* text = PyObject_ASCII(exception);
-    error = TRITONSERVER_ErrorNew(TRITONSERVER_ERROR_INTERNAL, text ? PyUnicode_AsUTF8(text) : "an exception");
-    Py_XDECREF(text);
-    PyErr_Clear();
-  }
-  Py_XDECREF(described);
-  Py_XDECREF(type);
-  Py_XDECREF(exception);
-  Py_XDECREF(traceback);
-  return error;
-}
 
 /* Makes Python's symbols global, as extension modules expect. They are not if this library was loaded by dlopen. */
 static void expose_python(void) {
@@ -109,12 +64,12 @@ static Error* start_interpreter(void) {
 static Error* import_bridge(void) {
   PyGILState_STATE gil = enter_python();
   Error* error = NULL;
-  if ((module = PyImport_ImportModule("despina.api.c.binding"))) {
-    PyObject* result = PyObject_CallMethod(module, "connect", "iNN", BRIDGE_VERSION,
+  if ((bridge = PyImport_ImportModule("despina.api.c.binding"))) {
+    PyObject* result = PyObject_CallMethod(bridge, "connect", "iNN", BRIDGE_VERSION,
                                            PyCFunction_New(&callbacks[0], NULL), PyCFunction_New(&callbacks[1], NULL));
     if (!result) {
       error = take_exception();
-      Py_CLEAR(module);
+      Py_CLEAR(bridge);
     }
     Py_XDECREF(result);
   } else {
@@ -127,13 +82,48 @@ static Error* import_bridge(void) {
   return error;
 }
 
-Error* start_python(void) {
+/* Starts the interpreter and imports binding.py, unless that is done. The interpreter lasts as long as the process. */
+static Error* start_python(void) {
   static Error* fatal; /* an interpreter that has failed to start cannot be tried again */
-  pthread_once(&key_made, make_key);
   pthread_mutex_lock(&starting);
   if (!fatal && !Py_IsInitialized()) fatal = start_interpreter();
   Error* error = fatal ? TRITONSERVER_ErrorNew(TRITONSERVER_ErrorCode(fatal), TRITONSERVER_ErrorMessage(fatal)) : NULL;
-  if (!error && !module) error = import_bridge();
+  if (!error && !bridge) error = import_bridge();
   pthread_mutex_unlock(&starting);
+  return error;
+}
+
+Error* TRITONSERVER_ServerNew(Server** server, Options* options) {
+  REQUIRE(server);
+  REQUIRE(options);
+  *server = NULL;
+  Error* error = start_python();
+  if (error) return error;
+  PyGILState_STATE gil = enter_python();
+  PyObject* flags = PyList_New(0);
+  for (size_t i = 0; flags && i < options->flag_count; i++) {
+    PyObject* flag = PyBytes_FromString(options->flags[i]);
+    if (!flag || PyList_Append(flags, flag) < 0) Py_CLEAR(flags);
+    Py_XDECREF(flag);
+  }
+  PyObject* python = PyObject_CallMethod(bridge, "Server", "(N)", flags);
+  if (python) {
+    *server = new_server(python);
+  } else {
+    error = take_exception();
+  }
+  PyGILState_Release(gil);
+  return error;
+}
+
+Error* TRITONSERVER_ServerStop(Server* server) {
+  REQUIRE(server);
+  return ask(server, NULL, "stop", "()");
+}
+
+Error* TRITONSERVER_ServerDelete(Server* server) {
+  if (!server) return NULL;
+  Error* error = ask(server, NULL, "close", "()");
+  drop_server(server);
   return error;
 }

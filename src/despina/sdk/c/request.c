@@ -4,8 +4,6 @@
 
 #include "internal.h"
 
-#define MOST_DIMENSIONS 1024 /* the server's own limit is lower; this one only bounds the copy */
-
 #define REQUIRE_IDLE(request)  \
   REQUIRE(request);            \
   if ((request)->is_in_flight) \

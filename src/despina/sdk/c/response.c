@@ -81,19 +81,7 @@ Error* TRITONSERVER_InferenceResponseDelete(Response* response) {
   return error;
 }
 
-/* ---- Making a response. The arguments come from `_CSubmission._respond_with` in binding.py. ---- */
-
-static Parameter* read_parameter(const char* name, PyObject* value) {
-  if (PyBytes_Check(value))
-    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_STRING, PyBytes_AS_STRING(value));
-  if (PyBool_Check(value))
-    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_BOOL, &(bool){value == Py_True});
-  if (PyFloat_Check(value)) {
-    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_DOUBLE, &(double){PyFloat_AS_DOUBLE(value)});
-  }
-  return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_INT,
-                                   &(int64_t){(int64_t)PyLong_AsUnsignedLongLongMask(value)});
-}
+/* ---- Making a response. core/c_api.py describes it. ---- */
 
 /* Reads the version, parameters and outputs from Python's description. Returns false if an exception is set. */
 static bool read_response(Response* response, PyObject* description, PyObject* buffers) {
@@ -128,12 +116,9 @@ static bool read_response(Response* response, PyObject* description, PyObject* b
 
 static Error* copy_to_gpu(const Output* output) {
   PyGILState_STATE gil = enter_python();
-  PyObject* result = PyObject_CallMethod(bridge(), "copy_to_gpu", "ONL", output->source.obj,
+  PyObject* result = PyObject_CallMethod(bridge, "copy_to_gpu", "ONL", output->source.obj,
                                          PyLong_FromVoidPtr(output->base), (long long)output->memory_type_id);
-  Error* error = result ? NULL : take_exception();
-  Py_XDECREF(result);
-  PyGILState_Release(gil);
-  return error;
+  return leave_python(gil, result);
 }
 
 /* Copies each output into memory from the program's allocator. Call it without the GIL. */
@@ -200,9 +185,6 @@ PyObject* hand_over_response(PyObject* self, PyObject* arguments) {
 
 /* ---- Reading a response. A result that is not wanted may be NULL. ---- */
 
-#define GIVE(result, value) \
-  if (result) *(result) = (value)
-
 Error* TRITONSERVER_InferenceResponseError(Response* response) {
   REQUIRE(response);
   Error* error = response->error;
@@ -234,10 +216,6 @@ Error* TRITONSERVER_InferenceResponseOutputCount(Response* response, uint32_t* c
   return NULL;
 }
 
-static Error* out_of_bounds(uint32_t index, size_t count, const char* what) {
-  return invalid("out of bounds index %u: the response has %zu %s", index, count, what);
-}
-
 Error* TRITONSERVER_InferenceResponseParameter(Response* response, const uint32_t index, const char** name,
                                                TRITONSERVER_ParameterType* type, const void** value) {
   REQUIRE(response);
@@ -245,8 +223,7 @@ Error* TRITONSERVER_InferenceResponseParameter(Response* response, const uint32_
   const Parameter* parameter = response->parameters[index];
   GIVE(name, parameter->name);
   GIVE(type, parameter->type);
-  GIVE(value,
-       parameter->type == TRITONSERVER_PARAMETER_STRING ? (const void*)parameter->value.text : &parameter->value);
+  GIVE(value, value_of(parameter));
   return NULL;
 }
 

@@ -1,6 +1,13 @@
-/* Starts and stops a server, and serves all of its calls other than inference. */
+/* Serves a server's calls other than inference, by asking its Python object. */
 
 #include "internal.h"
+
+Server* new_server(PyObject* python) {
+  Server* server = zeroed(1, sizeof *server);
+  pthread_mutex_init(&server->lock, NULL);
+  server->python = python;
+  return hold_server(server);
+}
 
 Server* hold_server(Server* server) {
   atomic_fetch_add(&server->holders, 1);
@@ -60,43 +67,6 @@ Error* check_model(Server* server, const char* name, int64_t version) {
   return error;
 }
 
-Error* TRITONSERVER_ServerNew(Server** server, Options* options) {
-  REQUIRE(server);
-  REQUIRE(options);
-  *server = NULL;
-  Error* error = start_python();
-  if (error) return error;
-  PyGILState_STATE gil = enter_python();
-  PyObject* flags = PyList_New(0);
-  for (size_t i = 0; flags && i < options->flag_count; i++) {
-    PyObject* flag = PyBytes_FromString(options->flags[i]);
-    if (!flag || PyList_Append(flags, flag) < 0) Py_CLEAR(flags);
-    Py_XDECREF(flag);
-  }
-  PyObject* python = PyObject_CallMethod(bridge(), "Server", "(N)", flags);
-  if (python) {
-    *server = zeroed(1, sizeof **server);
-    pthread_mutex_init(&(*server)->lock, NULL);
-    hold_server(*server)->python = python;
-  } else {
-    error = take_exception();
-  }
-  PyGILState_Release(gil);
-  return error;
-}
-
-Error* TRITONSERVER_ServerStop(Server* server) {
-  REQUIRE(server);
-  return ask(server, NULL, "stop", "()");
-}
-
-Error* TRITONSERVER_ServerDelete(Server* server) {
-  if (!server) return NULL;
-  Error* error = ask(server, NULL, "close", "()");
-  drop_server(server);
-  return error;
-}
-
 static Error* ask_of_model(Server* server, Answer* answer, const char* method, const char* model_name,
                            int64_t version) {
   REQUIRE(server);
@@ -109,7 +79,7 @@ static Error* give_truth(Error* error, const Answer* answer, bool* truth) {
   return error;
 }
 
-static Error* give_message(Error* error, const Answer* answer, TRITONSERVER_Message** message) {
+Error* give_message(Error* error, const Answer* answer, TRITONSERVER_Message** message) {
   *message = error ? NULL : memcpy(zeroed(1, sizeof **message), &answer->text, sizeof **message);
   return error;
 }

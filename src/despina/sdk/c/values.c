@@ -7,9 +7,6 @@ struct TRITONSERVER_Error {
   char* message;
 };
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-#define NAME_IN(names, index) ((size_t)(index) < COUNT(names) ? (names)[index] : "<invalid>")
-
 static const char* const datatype_names[] = {"<invalid>", "BOOL", "UINT8", "UINT16", "UINT32",
                                              "UINT64",    "INT8", "INT16", "INT32",  "INT64",
                                              "FP16",      "FP32", "FP64",  "BYTES",  "BF16"};
@@ -55,6 +52,10 @@ Error* failure(TRITONSERVER_Error_Code code, const char* format, ...) {
   error->message = formatted(format, arguments);
   va_end(arguments);
   return error;
+}
+
+Error* out_of_bounds(uint32_t index, size_t count, const char* what) {
+  return invalid("out of bounds index %u: there are %zu %s", index, count, what);
 }
 
 Error* TRITONSERVER_ApiVersion(uint32_t* major, uint32_t* minor) {
@@ -129,6 +130,22 @@ void TRITONSERVER_ParameterDelete(Parameter* parameter) {
   if (parameter->type == TRITONSERVER_PARAMETER_STRING) free(parameter->value.text);
   free(parameter->name);
   free(parameter);
+}
+
+Parameter* read_parameter(const char* name, PyObject* value) {
+  if (PyBytes_Check(value))
+    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_STRING, PyBytes_AS_STRING(value));
+  if (PyBool_Check(value))
+    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_BOOL, &(bool){value == Py_True});
+  if (PyFloat_Check(value)) {
+    return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_DOUBLE, &(double){PyFloat_AS_DOUBLE(value)});
+  }
+  return TRITONSERVER_ParameterNew(name, TRITONSERVER_PARAMETER_INT,
+                                   &(int64_t){(int64_t)PyLong_AsUnsignedLongLongMask(value)});
+}
+
+const void* value_of(const Parameter* parameter) {
+  return parameter->type == TRITONSERVER_PARAMETER_STRING ? (const void*)parameter->value.text : &parameter->value;
 }
 
 static PyObject* parameter_value(const Parameter* parameter) {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from despina.core.errors import ServingError, counted, quote
 from despina.core.parameters import EXECUTION_ENV_PATH
-from despina.repository.backends.known import LLM, TENSORRT
+from despina.repository.backends.known import LLM, TENSORRT, is_compiled
 from despina.repository.backends.resolve import RUNTIME, backend_of
 from despina.repository.config.faults import ConfigError, Fault
 from despina.repository.config.fields import FieldPath, MapKey
@@ -54,6 +54,8 @@ class FileChecker:
                 self._finish_unopened(checked, version)
             elif checked.runs_own_code:
                 await self._check_python(checked, version, file)
+            elif is_compiled(checked.draft.config.runtime):
+                await self._check_compiled(checked, version, file)
             elif checked.draft.backend == TENSORRT and not self._settings.server.config.gpus:
                 checked.findings.note(Fault(file, None, f"the plan is not opened, since that takes a GPU; {_ON_GPU}"))
                 self._finish_unopened(checked, version, _ON_GPU)
@@ -117,6 +119,18 @@ class FileChecker:
         else:
             checked.finish_version(version, {})
 
+    async def _check_compiled(self, checked: CheckedModel, version: int, library: Path) -> None:
+        """Opens a model with its compiled backend under --import-python, since that runs the repository's code too."""
+        assert checked.draft
+        if self._settings.import_python:
+            await self._open_in_worker(checked, version, library)
+            return
+        checked.findings.note(Fault(library, None, f"the compiled backend is not run; to run it, {_IMPORT}"))
+        if checked.draft.config.input and checked.draft.config.output:
+            checked.finish_version(version, {})
+        else:
+            self._finish_unopened(checked, version, _IMPORT)
+
     def _finish_unopened(self, checked: CheckedModel, version: int, remedy: str = FIX_ERRORS) -> None:
         """Checks the config as written or, if the unopened file could add to it, marks its tensors unknown."""
         assert checked.draft
@@ -137,8 +151,8 @@ class FileChecker:
             async with self._opener.open(draft, version, options) as opened:
                 try:
                     checked.finish_version(version, await opened.describe())
-                    # A Python model's initialize may download, train or call others.
-                    if not (checked.findings.has_errors or backend_of(draft.config).is_python):
+                    # A Python model's or a compiled backend's initialize may download, train or call others.
+                    if not (checked.findings.has_errors or backend_of(draft.config).completes_config):
                         await opened.start()
                 finally:
                     warnings = opened.warnings()

@@ -1,9 +1,8 @@
 """What a config can ask for that this server refuses, or accepts to no effect, as in docs/reference/config.md."""
 
-from despina.core.errors import quote
-from despina.repository.backends.known import BUILT_IN, ONNX, PYTHON, is_python_based
+from despina.repository.backends.known import BUILT_IN, ONNX, PYTHON, is_compiled, is_python_based
 from despina.repository.config.faults import Report
-from despina.repository.config.fields import FieldPath, dotted_name, walk_fields
+from despina.repository.config.fields import dotted_name, walk_fields
 from despina.schema import ConfigMessage
 
 _WRAP = 'wrap it in a model.py with backend: "python"'
@@ -14,7 +13,6 @@ REFUSED = {
     "backend dali": 'write the same steps in a model.py with backend: "python"',
     "backend tensorflow": _EXPORT,
     "backend tensorrtllm": 'name the Hugging Face model in a model.yaml, with backend: "llm"',
-    "compiled backend": f"{_EXPORT}, or write a backend in Python that calls the library",
 }
 
 _NOT_PINNED = "tensors are copied to and from a GPU without pinned memory"
@@ -47,12 +45,6 @@ NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
 )
 
 
-def refuse_backend(kind: str, name: str, path: FieldPath, report: Report) -> None:
-    """Reports an unsupported backend, and what to use in its place. `kind` is "backend" or "compiled backend"."""
-    fix = REFUSED.get(f"{kind} {name}") or REFUSED[kind]
-    report.fault(path, f"the {kind} {quote(name)} is not supported in this version; {fix}")
-
-
 def check_response_cache(config: ConfigMessage, report: Report) -> None:
     path = ("response_cache", "enable")
     if config.response_cache.enable and config.HasField("sequence_batching"):
@@ -70,6 +62,8 @@ def warn_of_ignored_fields(config: ConfigMessage, report: Report) -> None:
         reasons |= NO_EFFECT_EXCEPT_ON_ONNX
     if in_python:
         reasons |= NO_EFFECT_ON_PYTHON
+    if is_compiled(config.runtime):  # it sees the whole config too
+        reasons = {field: why for field, why in NO_EFFECT.items() if not field.startswith("optimization")}
     if not config.dynamic_batching.priority_levels:
         reasons |= NO_EFFECT_WITHOUT_PRIORITIES
     for path, _, _ in walk_fields(config):
