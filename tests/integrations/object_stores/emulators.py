@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 import boto3
-from azure.storage.blob import BlobServiceClient
+from azure.storage.blob import BlobServiceClient, ContentSettings
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import storage
 
@@ -46,7 +46,7 @@ def _running(command, port, folder, **variables):
 
 
 class Emulator:
-    """`put(key, content)` and `delete(key)` change the bucket; `url` and `variables` lead a server to it."""
+    """`put(key, content, encoding)` and `delete(key)` change the bucket; `url` and `variables` lead a server to it."""
 
     def __init__(self, url, variables, put, delete, port):
         self.url, self.variables, self.put, self.delete, self.port = url, variables, put, delete, port
@@ -67,7 +67,9 @@ def s3(folder):
         yield Emulator(
             f"s3://127.0.0.1:{port}/{BUCKET}",
             AWS,
-            lambda key, content: client.put_object(Bucket=BUCKET, Key=key, Body=content),
+            lambda key, content, encoding="": client.put_object(
+                Bucket=BUCKET, Key=key, Body=content, **{"ContentEncoding": encoding} if encoding else {}
+            ),
             lambda key: client.delete_object(Bucket=BUCKET, Key=key),
             port,
         )
@@ -81,10 +83,16 @@ def gcs(folder):
         address = f"http://127.0.0.1:{port}"
         client = storage.Client("project", AnonymousCredentials(), client_options={"api_endpoint": address})
         bucket = client.create_bucket(BUCKET)
+
+        def put(key, content, encoding=None):
+            blob = bucket.blob(key)
+            blob.content_encoding = encoding
+            blob.upload_from_string(content)
+
         yield Emulator(
             f"gs://{BUCKET}",
             {"STORAGE_EMULATOR_HOST": address},
-            lambda key, content: bucket.blob(key).upload_from_string(content),
+            put,
             lambda key: bucket.blob(key).delete(),
             port,
         )
@@ -101,7 +109,9 @@ def azure(folder):
         yield Emulator(
             f"as://account/{BUCKET}",
             {"AZURE_STORAGE_CONNECTION_STRING": connection},
-            lambda key, content: container.upload_blob(key, content, overwrite=True),
+            lambda key, content, encoding=None: container.upload_blob(
+                key, content, overwrite=True, content_settings=ContentSettings(content_encoding=encoding)
+            ),
             container.delete_blob,
             port,
         )

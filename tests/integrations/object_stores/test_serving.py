@@ -153,7 +153,7 @@ def test_a_wrong_place_is_reported_in_the_stores_own_words(repository):
     words = {"s3": "NoSuchBucket", "gs": "404 GET", "as": "The specified container does not exist"}[repository.url[:2]]
     for url, expected in (
         (repository.url.replace(BUCKET, "absent"), words),
-        (repository.url + "x", "does not exist, or has no folder in it"),
+        (repository.url + "x", "does not exist; check the path"),
         (repository.url + "/m", "is the folder of one model"),
     ):
         server = repository.serve(url=url, wait=False)

@@ -45,13 +45,16 @@ class AzureContainer:
     def list(self, prefix: str) -> Iterator[StoredObject]:
         for blob in self._container.list_blobs(name_starts_with=prefix or None, include=["metadata"]):
             is_folder = (blob.metadata or {}).get("hdi_isfolder") == "true"  # in a hierarchical account
-            yield StoredObject(blob.name + "/" * is_folder, blob.size, blob.etag)
+            encoding = blob.content_settings.content_encoding or ""
+            yield StoredObject(blob.name + "/" * is_folder, blob.size, blob.etag, encoding)
 
     def read(self, stored: StoredObject, start: int, length: int) -> bytes:
-        download = self._container.download_blob(
-            stored.key, start, length, etag=stored.revision, match_condition=MatchConditions.IfNotModified
-        )
-        return bytes(download.readall())
+        revision: dict[str, Any] = {"etag": stored.revision, "match_condition": MatchConditions.IfNotModified}
+        # Left alone, the SDK unpacks each range by itself.
+        return bytes(self._container.download_blob(stored.key, start, length, decompress=False, **revision).readall())
+
+    def content_encoding(self, stored: StoredObject) -> str:
+        return stored.encoding
 
 
 def _account_of(container: ContainerClient, connection: str) -> str:

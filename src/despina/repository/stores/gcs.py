@@ -25,13 +25,16 @@ class GcsBucket:
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
         for blob in self._bucket.list_blobs(prefix=prefix, **_TIMEOUTS):
-            yield StoredObject(blob.name, blob.size, str(blob.generation), blob.content_encoding == "gzip")
+            yield StoredObject(blob.name, blob.size, str(blob.generation), blob.content_encoding or "")
 
     def read(self, stored: StoredObject, start: int, length: int) -> bytes:
         blob = self._bucket.blob(stored.key, generation=int(stored.revision))
         end = start + length - 1
         # The store has checksums only for whole objects.
         return bytes(blob.download_as_bytes(start=start, end=end, raw_download=True, checksum=None, **_TIMEOUTS))
+
+    def content_encoding(self, stored: StoredObject) -> str:
+        return stored.encoding
 
 
 def _make_client(location: StoreLocation, key_file: str | None) -> Client:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from despina.core.errors import invalid, quote
@@ -26,6 +26,7 @@ class StoreLocation:
     bucket: str  # or container
     prefix: str  # empty, or with a slash at its end
     host: str = ""  # S3's custom endpoint, or Azure's account
+    literal_prefix: str = field(default="", compare=False)  # with the doubled slashes that it was written with
 
     def __str__(self) -> str:
         return self.url
@@ -39,7 +40,7 @@ def parse_location(repository: str | os.PathLike[str]) -> Path | StoreLocation:
         if re.match(r"(s3|gs|as):/", text):
             raise invalid(f"{quote(text)} lacks a slash; write SCHEME://, and give a URL as a string, not as a Path")
         return Path(text)
-    scheme, rest, host = match[1], match[2].rstrip("/") + "/", ""
+    scheme, rest, host = match[1], match[2].strip("/") + "/", ""
     if scheme not in _FORMS:
         forms = ", ".join(f"{each}://" for each in _FORMS)
         raise invalid(f"a model repository cannot be at {scheme}://; it is a folder, or starts with one of {forms}")
@@ -48,8 +49,14 @@ def parse_location(repository: str | os.PathLike[str]) -> Path | StoreLocation:
     elif scheme == "as":
         account, _, rest = rest.partition("/")
         host = account.removesuffix(".blob.core.windows.net")
-    bucket, _, prefix = rest.partition("/")
+    bucket, _, prefix = rest.lstrip("/").partition("/")
     # The text is not quoted: it may hold a password or a signature.
     if not _NAME.fullmatch(bucket) or (scheme == "as" and not _NAME.fullmatch(host)) or "?" in prefix:
         raise invalid(f"a repository in this store is given as {_FORMS[scheme]}, with credentials in the environment")
-    return StoreLocation(text.rstrip("/"), scheme, bucket, prefix, host)
+    url = single_slashes(text).rstrip("/")
+    return StoreLocation(url, scheme, bucket, re.sub("/+", "/", prefix).lstrip("/"), host, prefix)
+
+
+def single_slashes(url: str) -> str:
+    """Returns a URL without doubled slashes, other than those after a scheme."""
+    return re.sub("(?<!:)/+", "/", url)

@@ -17,7 +17,7 @@ from despina.core.system.text import decode
 from despina.repository.layout import CONFIG_FILE, ModelDirectory, is_ignored_name, is_version_name
 from despina.repository.stores.location import StoreLocation
 from despina.repository.stores.store import ObjectStore, StoredObject, credentials_from_file, open_store
-from despina.repository.stores.transfers import StoreTransfers
+from despina.repository.stores.transfers import GZIP_MAGIC, StoreTransfers
 from despina.repository.stores.uploads import UploadTracker
 
 _MOUNTS = {"s3": "TRITON_AWS_MOUNT_DIRECTORY", "gs": "TRITON_GCS_MOUNT_DIRECTORY", "as": "TRITON_AZURE_MOUNT_DIRECTORY"}
@@ -34,6 +34,7 @@ class Mirror:
 
     def __init__(self, location: StoreLocation, follows: bool, settle_seconds: float) -> None:
         self._location = location
+        self._prefix = location.prefix
         self._follows = follows
         self._transfers = StoreTransfers()
         self._uploads = UploadTracker(settle_seconds)
@@ -44,6 +45,7 @@ class Mirror:
         self._downloaded: dict[str, Files] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._logged_errors: dict[str, str] = {}
+        self._has_warned_of_slashes = False
         variable = _MOUNTS[location.scheme]
         try:
             remove_leftovers(parent := os.environ.get(variable) or None)
@@ -63,6 +65,7 @@ class Mirror:
         """Lists the store again. With `follows`, also downloads the models whose changes have settled."""
         models = self._list_models("")
         if self._names is None:
+            models = models or self._list_again()
             self._check_layout(models)
         elif self._follows:
             self._note_uploads(models)
@@ -123,12 +126,40 @@ class Mirror:
         self._logged_errors.pop(name, None)
         return True
 
-    def _check_layout(self, models: dict[str, Files]) -> None:
-        """Refuses a location that holds no models, or that is the folder of a single model."""
+    def _list_again(self) -> dict[str, Files]:
+        """Returns the models under the URL's literal prefix, if it has doubled slashes that the keys have too.
+
+        Raises ServingError if there are none, unless the location is an empty folder.
+        """
         location = self._location
-        if not models:  # a store cannot tell an empty folder from a misspelt one
-            problem = f"the model repository {location} does not exist, or has no folder in it"
-            raise ServingError(Code.NOT_FOUND, f"{problem}; check the path")
+        if location.literal_prefix != location.prefix:
+            self._prefix = location.literal_prefix
+            with contextlib.suppress(ServingError):  # some stores refuse such a prefix
+                if models := self._list_models(""):
+                    return models
+            self._prefix = location.prefix
+        with self._translate_errors(f"cannot list {location}"):
+            exists = not location.prefix or self._transfers.call(self._has_folder)
+        if not exists:
+            problem = f"the model repository {location} does not exist"
+            raise ServingError(Code.NOT_FOUND, f"{problem}; check the path, or create a folder there")
+        logger.warning("the model repository %s has no models", location)
+        return {}
+
+    def _has_folder(self) -> bool:
+        """Returns whether any object is under the prefix, or marks it as a folder."""
+        store, name = self._get_store(), self._prefix.removesuffix("/")
+        if any(store.list(self._prefix)):
+            return True
+        # Azure's directories and Hadoop's markers sort outside the folder. Credentials may not reach that far.
+        with contextlib.suppress(Exception):
+            markers = (self._prefix, name, f"{name}_$folder$")
+            return any(stored.key in markers and not stored.size for stored in store.list(name))
+        return False
+
+    def _check_layout(self, models: dict[str, Files]) -> None:
+        """Refuses a location that is the folder of a single model."""
+        location = self._location
         paths = [path for files in models.values() for path in files]
         has_model = CONFIG_FILE in paths or any(is_version_name(path.split("/")[0]) for path in paths)
         if any(map(is_version_name, models)) and not has_model:
@@ -136,7 +167,7 @@ class Mirror:
 
     def _list_models(self, within: str) -> dict[str, Files]:
         """Returns the files of each model under the prefix `within`, without keys that are no safe paths."""
-        prefix, models = self._location.prefix, dict[str, Files]()
+        prefix, models = self._prefix, dict[str, Files]()
         with self._translate_errors(f"cannot list {self._location}/{within}".rstrip("/")):
             listed = self._transfers.call(lambda: list(self._get_store().list(prefix + within)))
         for stored in listed:
@@ -145,6 +176,9 @@ class Mirror:
             is_path = "\0" not in stored.key and not {"", ".", ".."} & set(path.removesuffix("/").split("/"))
             if name and slash and not is_ignored_name(name) and (is_path or not path):
                 models.setdefault(name, {}).update({path: stored} if path else {})
+            elif "//" in "/" + stored.key.removeprefix(prefix) and not self._has_warned_of_slashes:
+                self._has_warned_of_slashes = True
+                logger.warning("keys with a doubled slash, such as %s, are ignored", quote(stored.key))
         return models
 
     def _get_store(self) -> ObjectStore:
@@ -158,7 +192,7 @@ class Mirror:
         configs = [each for path, each in files.items() if path == CONFIG_FILE or path.startswith("configs/")]
         with self._translate_errors(f"cannot read {self._location}"):
             texts = self._transfers.call(lambda: [self._get_store().read(c, 0, c.size) for c in configs if c.size])
-        return any(word in decode(text, "replace") for text in texts) or any(c.is_gzipped for c in configs)
+        return any(text.startswith(GZIP_MAGIC) or word in decode(text, "replace") for text in texts)
 
     def _update(self, name: str, files: Files) -> None:
         """Downloads a model's changed files to a staging folder, and moves them in if the listing is still the same."""

@@ -50,3 +50,7 @@ class S3Bucket:
         part = f"bytes={start}-{start + length - 1}"
         reply = self._client.get_object(Bucket=self._bucket, Key=stored.key, IfMatch=stored.revision, Range=part)
         return bytes(reply["Body"].read())
+
+    def content_encoding(self, stored: StoredObject) -> str:
+        reply = self._client.head_object(Bucket=self._bucket, Key=stored.key, IfMatch=stored.revision)
+        return str(reply.get("ContentEncoding", ""))

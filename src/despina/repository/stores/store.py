@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from despina.core.errors import Code, ServingError, invalid, listing
-from despina.repository.stores.location import StoreLocation
+from despina.repository.stores.location import StoreLocation, single_slashes
 
 # Short, so that an outage is reported within a minute. The SDKs' own defaults wait for up to ten.
 CONNECT_SECONDS = 5
@@ -32,7 +32,7 @@ class StoredObject:
     key: str
     size: int
     revision: str  # changes whenever the content does
-    is_gzipped: bool = False  # it is stored so, and is meant to be read unpacked
+    encoding: str = ""  # its Content-Encoding, if the listing has that
 
 
 class ObjectStore(Protocol):
@@ -42,7 +42,10 @@ class ObjectStore(Protocol):
         """Yields the objects whose keys start with `prefix`. A key that ends in a slash stands for a folder."""
 
     def read(self, stored: StoredObject, start: int, length: int) -> bytes:
-        """Returns a byte range of the listed revision of an object. Raises an error if that revision is gone."""
+        """Returns a range of the stored bytes of an object's listed revision. Raises an error if that is gone."""
+
+    def content_encoding(self, stored: StoredObject) -> str:
+        """Returns an object's Content-Encoding, or "". It may cost a request."""
 
 
 def open_store(location: StoreLocation) -> ObjectStore:
@@ -72,7 +75,7 @@ def credentials_from_file(location: StoreLocation) -> Any:
     if not (isinstance(by_prefix, dict) and all(isinstance(each, kind) for each in by_prefix.values())):
         value = '"KEY FILE"' if kind is str else "{...}"
         raise invalid(f'{subject} must have the form {{"{location.scheme}": {{"URL PREFIX": {value}}}}}')
-    prefixes = [prefix for prefix in by_prefix if f"{location.url}/".startswith(prefix)]
+    prefixes = [prefix for prefix in by_prefix if f"{location.url}/".startswith(single_slashes(prefix))]
     entry = by_prefix[max(prefixes, key=len)] if prefixes else None
     if isinstance(entry, dict) and (fault := _credentials_problem(entry, _FIELDS[location.scheme])):
         raise invalid(f"{subject} has an entry for {location} with {fault}")

@@ -18,6 +18,8 @@ from despina.repository.stores.store import ObjectStore, StoredObject
 
 T = TypeVar("T")
 
+GZIP_MAGIC = b"\x1f\x8b"
+
 _PART_BYTES = 8 * MIB
 _PARTS_AT_ONCE = 8
 _REPORT_SECONDS = 2.0
@@ -62,9 +64,7 @@ class StoreTransfers:
         logger.info("downloading %s: %d files, %.1f MiB", subject, len(files), total / MIB)
         parts = [(file, stored, at) for file, stored in files.items() for at in range(0, stored.size, _PART_BYTES)]
         self._run_jobs([functools.partial(fetch, *part) for part in parts], report)
-        for file, stored in files.items():
-            if stored.is_gzipped:
-                _gunzip_in_place(file)
+        self._run_jobs([functools.partial(_decode_in_place, store, *each) for each in files.items()], lambda: None)
         logger.info("downloaded %s in %.1f s", subject, time.monotonic() - began)
 
     def _run_jobs(self, jobs: Sequence[Callable[[], None]], on_wait: Callable[[], None]) -> None:
@@ -107,8 +107,17 @@ def _read_part(store: ObjectStore, stored: StoredObject, start: int) -> bytes:
     return read()
 
 
-def _gunzip_in_place(file: Path) -> None:
+def _decode_in_place(store: ObjectStore, file: Path, stored: StoredObject) -> None:
+    """Unpacks a downloaded file whose Content-Encoding is gzip, unless that only describes a file such as a .tar.gz."""
+    with file.open("rb") as packed:
+        if packed.read(2) != GZIP_MAGIC or "gzip" not in store.content_encoding(stored).lower():
+            return
     unpacked = file.with_suffix(".unpacked")
-    with gzip.open(file) as source, unpacked.open("wb") as target:
-        shutil.copyfileobj(source, target)
+    with gzip.open(file) as source:
+        # Some tools set the header from the name, and others compress such a file once more.
+        if stored.key.lower().endswith((".gz", ".tgz")) and source.read(2) != GZIP_MAGIC:
+            return
+        source.rewind()
+        with unpacked.open("wb") as target:
+            shutil.copyfileobj(source, target)
     os.replace(unpacked, file)
