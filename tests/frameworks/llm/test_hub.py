@@ -4,11 +4,17 @@ import hashlib
 import http.server
 import json
 import os
+import shutil
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
 
+from despina.backend import BackendError
+from despina.runtime.backends.llm.hub import locate_model
+from despina.runtime.backends.llm.options import LlmOptions
 from tests.frameworks.llm.tiny_models import generated_text, llm_model, save_tiny
 
 COMMIT, OTHER = "a" * 40, "b" * 40
@@ -86,3 +92,31 @@ def test_a_mirror_needs_only_to_serve_the_branch(server, weights, name):
 )
 def test_a_failed_download_names_its_cause(server, message):
     assert message in server.log
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_offline_the_cache_needs_only_what_from_pretrained_reads(weights, tmp_path, monkeypatch, revision):
+    files = shutil.copytree(weights, tmp_path / "files")
+    (files / "LICENSE.txt").write_text("terms")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder, endpoint = files, f"http://127.0.0.1:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        where = {"cache_dir": tmp_path / "cache", "endpoint": endpoint, "token": False}
+        cached = Path(huggingface_hub.snapshot_download("org/whole", ignore_patterns="LICENSE.txt", **where))
+        hub.shutdown()
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    options = LlmOptions(model="org/whole", revision=revision, download_dir=str(tmp_path / "cache"))
+
+    def locate(with_weights=True):
+        return locate_model("org/whole", options, tmp_path, with_weights)
+
+    assert locate() == locate(with_weights=False) == cached
+
+    (cached / "model.safetensors").rename(cached / "model-1.safetensors")
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    (cached / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(BackendError, match="cannot download 'org/whole'"):
+        locate()
+    (cached / "model-2.safetensors").touch()
+    assert locate() == cached

@@ -1,11 +1,12 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
 import functools
+import json
 import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
@@ -25,8 +26,10 @@ def locate_model(name: str, options: LlmOptions, folder: Path, with_weights: boo
     """Returns the folder of a model or tokenizer: a local one, or the cache's after a download from the Hub."""
     if found := local_folder(name, folder):
         return found
+    revision = options.revision if name == options.model else None
+    revision = revision if with_weights else options.tokenizer_revision or revision
     try:
-        return _download(name, options, with_weights)
+        return _download_or_use_cache(name, revision, options, with_weights)
     except errors.GatedRepoError:
         fix = "accept its terms on the Hugging Face Hub, and set HF_TOKEN"
         raise BackendError(f"{quote(name)} is gated; {fix}") from None
@@ -38,10 +41,33 @@ def locate_model(name: str, options: LlmOptions, folder: Path, with_weights: boo
         raise BackendError(f"cannot download {quote(name)}: {' '.join(str(error).split())}; {fix}") from None
 
 
-def _download(name: str, options: LlmOptions, with_weights: bool) -> Path:
+def _download_or_use_cache(name: str, revision: str | None, options: LlmOptions, with_weights: bool) -> Path:
+    """Downloads a model. If the Hub does not give it, takes what is in the cache, as `from_pretrained` does."""
+    try:
+        return _download(name, revision, options, with_weights)
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
+        # Our patterns also match files that `from_pretrained` never fetches, such as LICENSE.txt.
+        marks = ["config.json"] if with_weights else ["tokenizer_config.json", "tokenizer.json", "config.json"]
+        found = (try_to_load_from_cache(name, file, options.download_dir, revision) for file in marks)
+        folder = next((Path(file).parent for file in found if isinstance(file, str)), None)
+        if not folder or (with_weights and not _has_all_weights(folder)):
+            raise
+    logger.warning("cannot get %s from the Hub, so the files in %s are used", quote(name), folder)
+    return folder
+
+
+def _has_all_weights(folder: Path) -> bool:
+    """Returns whether a folder has the weights in some format: one file, or every shard that its index names."""
+    for weights in (folder / pattern.replace("*", "") for pattern in _WEIGHTS):
+        index = Path(f"{weights}.index.json")
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else [weights.name]
+        if weights.is_file() or all((folder / shard).is_file() for shard in set(shards)):
+            return True
+    return False
+
+
+def _download(name: str, revision: str | None, options: LlmOptions, with_weights: bool) -> Path:
     """Downloads the config and tokenizer files and, if `with_weights`, the weights in the first format that exists."""
-    revision = options.revision if name == options.model else None
-    revision = revision if with_weights else options.tokenizer_revision or revision
     small = [*_SMALL_FILES, *["*.py"] * options.trust_remote_code]
     for fetch in (_download_snapshot, _download_file_by_file):
         for weights in _WEIGHTS if with_weights else (None,):
