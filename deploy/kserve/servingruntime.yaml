@@ -27,8 +27,17 @@ spec:
         periodSeconds: 5
         timeoutSeconds: 5
         failureThreshold: 2
+      # A command, since Knative moves an HTTP liveness probe to the serving port, which may be gRPC's.
       livenessProbe:
-        httpGet: {path: /v2/health/live, port: 8080}
+        exec:
+          command:
+            - python
+            - -ISc
+            - |
+              import http.client, sys
+              connection = http.client.HTTPConnection("127.0.0.1:8080", timeout=4)
+              connection.request("GET", "/v2/health/live")
+              sys.exit(connection.getresponse().status != 200)
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 6

@@ -5,6 +5,7 @@ import http.client
 import os
 import re
 import ssl
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,6 +70,11 @@ class Pod(Server):
         return getattr(self, f"{listener}_address")
 
     def passes(self, probe):
+        if "exec" in self.container[f"{probe}Probe"]:
+            program, *arguments = self.container[f"{probe}Probe"]["exec"]["command"]
+            assert program == "python"
+            arguments = [re.sub(r"127\.0\.0\.1:(\d+)", lambda port: self.address(int(port[1])), a) for a in arguments]
+            return subprocess.run([sys.executable, *arguments], capture_output=True, check=False).returncode == 0
         action = self.container[f"{probe}Probe"]["httpGet"]
         address = self.address(action["port"])
         if action.get("scheme") == "HTTPS":

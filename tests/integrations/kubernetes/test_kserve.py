@@ -1,5 +1,8 @@
 """The ServingRuntime and its example, with a real server that is started from the two."""
 
+import copy
+import signal
+
 import yaml
 
 import despina
@@ -37,3 +40,21 @@ def test_runtime_serves_where_kserve_looks(start_pod, tmp_path):
     assert pod.client("grpc").is_model_ready("gated")
     port, path = (spec["annotations"][f"prometheus.kserve.io/{name}"] for name in ("port", "path"))
     assert b'nv_inference_request_success{model="gated"' in request(pod.address(int(port)), "GET", path).body
+
+
+def test_a_grpc_service_under_knative_is_live_until_it_hangs(start_pod, tmp_path):
+    (tmp_path / "download").mkdir()
+    container = copy.deepcopy(CONTAINER) | {"ports": [{"name": "h2c", "containerPort": 9000}]}
+    # Knative points these kinds of liveness probe at the serving port. A readiness probe keeps its own.
+    for kind in {"httpGet", "tcpSocket"} & container["livenessProbe"].keys():
+        container["livenessProbe"][kind]["port"] = 9000
+
+    pod = start_pod(RUNTIME["spec"] | {"containers": [container]}, {"/mnt/models": tmp_path / "download"})
+
+    wait_for(lambda: pod.passes("readiness"))
+    assert pod.passes("liveness")
+    pod.process.send_signal(signal.SIGSTOP)  # the kernel still accepts connections
+    try:
+        assert not pod.passes("liveness")
+    finally:
+        pod.process.send_signal(signal.SIGCONT)
