@@ -3,14 +3,15 @@
 import os
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from despina.core.errors import ServingError, listing, quote
 from despina.flags import serve
 from despina.flags.parsing import boolean, errors_prefixed
 from despina.flags.platforms import read_variable
-from despina.repository.archives import choose_entry_model, models_in_archive, with_callees
-from despina.repository.layout import CONFIG_FILE, is_model_folder
+from despina.repository.archives import ArchiveModels, is_one_model
+from despina.repository.layout import CONFIG_FILE
 
 _FIXED = ("--allow-sagemaker=true", "--model-control-mode=explicit")
 _CLOSED = ("--allow-http=false", "--allow-grpc=false", "--allow-metrics=false")
@@ -51,24 +52,30 @@ def read_environment(arguments: Sequence[str]) -> serve.ServeOptions:
         serve.parse_flags(additional := shlex.split(os.environ.get(_ADDITIONAL_ARGS, "")))
     flags += [*additional, *arguments]
     try:
-        return serve.parse_options(flags if is_multiple else [*flags, *_single_model_flags(flags)])
+        return serve.parse_options(flags) if is_multiple else _single_model_options(flags)
     except ServingError as error:
         raise ValueError(error.message) from None
 
 
-def _single_model_flags(flags: list[str]) -> list[str]:
-    """Returns the flags that load a single-model endpoint's model, by default from /opt/ml/model, with its parts."""
+def _single_model_options(flags: list[str]) -> serve.ServeOptions:
+    """Returns the options that load a single-model endpoint's model, by default from /opt/ml/model, with its parts."""
     given = serve.parse_flags(flags)
     archive: Path = given.sagemaker_root / "model"
     named = given.sagemaker_default_model or read_variable("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", str) or ""
     if given.llm or given.model_repository:
-        return [f"--load-model={named}"] if named and not (given.load_model or named in dict(given.llm)) else []
-    if is_model_folder(archive) or (archive / CONFIG_FILE).exists():
+        is_loaded = not named or given.load_model or named in dict(given.llm)
+        return serve.parse_options(flags if is_loaded else [*flags, f"--load-model={named}"])
+    if is_one_model(archive) or (archive / CONFIG_FILE).exists():
         raise ValueError(f"{archive} is itself a model; the archive needs a folder NAME/ at its top that holds it")
-    models = models_in_archive(archive)
-    if named and named not in models:
+    models = ArchiveModels(archive)
+    if named and named not in models.folders:
         problem = f"SAGEMAKER_TRITON_DEFAULT_MODEL_NAME is {quote(named)}"
-        raise ValueError(f"{problem}, but {archive} holds only {listing(models)}")
-    name = choose_entry_model(models, named)
-    loads = [] if "*" in given.load_model else [f"--load-model={each}" for each in with_callees(name, models)]
-    return [f"--model-repository={archive}", f"--sagemaker-default-model={name}", *loads]
+        raise ValueError(f"{problem}, but {archive} holds only {listing(models.folders)}")
+    name = models.choose_entry(named)
+    callees = [] if "*" in given.load_model else models.with_callees(name)
+    loads = [f"--load-model={each}" for each in callees]
+    options = serve.parse_options(
+        [*flags, f"--model-repository={archive}", f"--sagemaker-default-model={name}", *loads]
+    )
+    optional = frozenset(callees).difference(models.required_by(name), given.load_model)
+    return replace(options, engine=replace(options.engine, optional_models=optional))

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from despina.core.budgets.pending_requests import RequestBudget
@@ -19,6 +18,7 @@ from despina.engine.inference.pending_bytes import make_budget
 from despina.engine.inference.redaction import find_model, redact_lookup
 from despina.engine.inference.request import Request
 from despina.engine.inference.router import Router
+from despina.engine.lifecycle.archives import Archive
 from despina.engine.lifecycle.builder import ModelBuilder
 from despina.engine.lifecycle.control import ModelControl
 from despina.engine.lifecycle.loader import Loader
@@ -274,13 +274,16 @@ class Engine:
         self._require_control(context)
         await self._control.remove_repository(place)
 
-    async def load_archive(self, context: RequestContext, key: str, folder: Path, label: str, preferred: str) -> None:
-        """Loads the models of an archive that was unpacked into `folder`, under the name `key`."""
+    async def load_archive(self, context: RequestContext, archive: Archive, label: str, preferred: str) -> None:
+        """Loads the models of an archive that has been unpacked."""
         self._require_control(context)
-        await self.archives.load(key, folder, label, preferred)
+        await self.archives.load(archive, label, preferred)
 
     async def unload_archive(self, context: RequestContext, key: str) -> None:
-        self._require_control(context)
+        """Unloads an archive. Outside explicit mode none is loaded, so any key is unknown."""
+        context.require(Api.MODEL_REPOSITORY)
+        if self.draining:
+            raise shutting_down()
         await self.archives.unload(key)
 
     def _on_registry_changed(self) -> None:

@@ -71,6 +71,7 @@ class EngineOptions:
     max_pending_bytes: int = 0  # 0 for a share of the memory
     exit_timeout_seconds: int = 30
     startup_models: frozenset[str] | None = None  # None for all
+    optional_models: frozenset[str] = frozenset()  # those of them that the server does without if they fail
     strict_readiness: bool = True
     parallel_loads: int = 4
     load_retries: int = 0

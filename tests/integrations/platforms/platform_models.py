@@ -1,6 +1,7 @@
 """Models and requests for the platforms' tests."""
 
 import json
+import shutil
 
 import numpy as np
 
@@ -61,6 +62,16 @@ def ensemble_archive(folder, factor):
     (folder / "pipeline" / "1").mkdir(parents=True)
     config = f'name: "pipeline" platform: "ensemble" {VECTOR} ensemble_scheduling {{ step [{{ {step} }}] }}'
     (folder / "pipeline" / "config.pbtxt").write_text(config)
+
+
+def crowded_archive(folder, factor):
+    """An ensemble whose step quotes its name and a broken model's, beside a model that nothing refers to."""
+    ensemble_archive(folder, factor)
+    shutil.move(folder / "encoder", folder / "inner")
+    python_model(folder, "encoder", VECTOR, f"NAMES = 'pipeline', 'broken'\n{caller('inner')}")
+    python_model(folder, "broken", VECTOR, "1 / 0")
+    multiplier(folder, "spare", 0)
+    (folder / "code").mkdir()
 
 
 def talker(repository, name="talker"):

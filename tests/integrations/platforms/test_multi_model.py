@@ -3,6 +3,8 @@
 import contextlib
 import http.client
 import json
+import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -71,6 +73,55 @@ def test_load_list_get_invoke_unload(container):
     platform_models.multiplier(other.parent, "model", 4, 'name: "anything"')
     assert container.load("h1", other).status == 200
     assert container.invoke("h1").data("Y") == [4, 8]
+    assert container.call("GET", "/models/h1").json()["modelUrl"] == str(other.parent)  # as Triton has it
+
+
+def test_an_ensemble_loads_whatever_lies_beside_it(container):
+    platform_models.crowded_archive(container.folder("h"), 3)
+    assert container.load("h").status == 200
+    assert container.invoke("h").data("Y") == [3, 6]
+    assert container.server.get("/v2/health/ready").status == 200
+    assert len(container.server.workers()) == 2  # the step, and the model that it calls
+    assert container.call("DELETE", "/models/h").status == 200
+
+    moody(container.folder("h"), "broken", initialize="raise MemoryError")
+    assert container.load("h").status == 507  # the step may need it, and room can be made
+    moody(container.folder("h"), "encoder", initialize="1 / 0")
+    assert container.load("h").status == 400
+
+
+def test_a_server_without_descriptors_asks_for_room(container):
+    platform_models.multiplier(container.folder("h"), "m", 2)
+    pid = container.server.process.pid
+    limits, statuses = resource.prlimit(pid, resource.RLIMIT_NOFILE), []
+    with contextlib.closing(http.client.HTTPConnection(container.server.platform, timeout=60)) as connection:
+
+        def call(*arguments):
+            connection.request(*arguments)
+            with connection.getresponse() as response:
+                return response.status, response.read()
+
+        load = "POST", "/models", json.dumps({"model_name": "h", "url": str(container.folder("h"))})
+        assert call("GET", "/ping")[0] == 200
+        for limit in range(len(os.listdir(f"/proc/{pid}/fd")) - 2, 200):
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (limit, limits[1]))
+            statuses.append(call(*load))
+            if statuses[-1][0] != 507:
+                break
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert (statuses[0][0], statuses[-1][0]) == (507, 200), statuses
+    assert container.invoke("h").data("Y") == [2, 4]
+
+
+def test_a_client_gets_the_report_on_its_own_archive(container, tmp_path):
+    platform_models.ensemble_archive(archive_folder(tmp_path, "a"), 2)
+    platform_models.multiplier(archive_folder(tmp_path, "b"), "m", 2)
+    with runtime_client(container.server.platform, tmp_path) as client:
+        client.invoke_endpoint(EndpointName="e", TargetModel="b", Body=json.dumps(REQUEST))
+        reply = client.invoke_endpoint(EndpointName="e", TargetModel="a", CustomAttributes="despina-explain", Body="{}")
+        assert [row["name"] for row in json.load(reply["Body"])["models"]] == ["a", "encoder"]
+    asks = {"X-Amzn-SageMaker-Custom-Attributes": "despina-explain"}
+    assert container.call("POST", "/models/absent/invoke", {}, asks).status == 404
 
 
 def test_archives_keep_their_parts_to_themselves(container, tmp_path):
@@ -99,9 +150,9 @@ def test_archives_keep_their_parts_to_themselves(container, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("code", "status"), [(KILL, 507), ("raise RuntimeError('CUDA out of memory')", 507), ("'no room' / 2", 400)]
+    ("code", "status"), [(KILL, 507), ("open('/dev/full', 'wb', 0).write(b'x')", 507), ("'no room' / 2", 400)]
 )
-def test_the_status_tells_a_lack_of_memory_from_other_failures(container, code, status):
+def test_the_status_tells_a_lack_of_resources_from_other_failures(container, code, status):
     platform_models.bls_archive(container.folder("h"), 2)
     moody(container.folder("h"), "encoder", initialize=code)
     assert container.load("h").status == status

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -53,6 +55,26 @@ def test_a_bls_model_brings_its_parts_and_no_other(endpoint, tmp_path):
     python_model(tmp_path / "model", "broken", platform_models.VECTOR, "1 / 0")
     server, _ = endpoint(SAGEMAKER_TRITON_DEFAULT_MODEL_NAME="pipeline")
     assert request(server.platform, "POST", "/invocations", REQUEST).data("Y") == [5, 10]
+
+
+def test_an_ensemble_serves_whatever_lies_beside_it(endpoint, tmp_path):
+    platform_models.crowded_archive(tmp_path / "model", 3)
+    server, _ = endpoint()
+    assert request(server.platform, "POST", "/invocations", REQUEST).data("Y") == [3, 6]
+    assert request(server.platform, "GET", "/ping").status == 200
+    assert len(server.workers()) == 2  # the step, and the model that it calls
+
+
+def test_explain_by_an_invocation_and_by_the_command(endpoint, tmp_path):
+    platform_models.ensemble_archive(tmp_path / "model", 3)
+    server, client = endpoint()
+    reply = client.invoke_endpoint(EndpointName="e", CustomAttributes="other", Body=json.dumps(REQUEST))
+    assert json.load(reply["Body"])["outputs"][0]["data"] == [3, 6]
+    reply = client.invoke_endpoint(EndpointName="e", CustomAttributes="despina-explain", Body="{}")
+    assert [row["name"] for row in json.load(reply["Body"])["models"]] == ["pipeline", "encoder"]
+    command = [sys.executable, "-m", "despina", "explain", "encoder", f"--url={server.platform}"]
+    assert "encoder version 1" in subprocess.check_output(command, text=True)
+    assert [request(server.platform, "GET", path).status for path in ("/v2/explain", "/ui")] == [200, 200]
 
 
 def test_generate(endpoint, tmp_path):
@@ -126,7 +148,8 @@ def test_a_wrong_setup_stops_the_start(launch, tmp_path, names, variables, words
 
 def test_the_flag_alone_adds_the_port_under_the_same_access_rules(launch, tmp_path):
     platform_models.multiplier(tmp_path, "triple", 3)
-    flags = ("--allow-sagemaker=true", "--sagemaker-port=0", "--http-restricted-api=inference,model-repository:team=ml")
+    restricted = "inference,model-repository,statistics"
+    flags = ("--allow-sagemaker=true", "--sagemaker-port=0", f"--http-restricted-api={restricted}:team=ml")
     server = launch("serve", f"--model-repository={tmp_path}", "--api-key=k", *flags)
     key = {"X-API-Key": "k"}
     assert request(server.platform, "GET", "/ping").status == 200
@@ -134,3 +157,11 @@ def test_the_flag_alone_adds_the_port_under_the_same_access_rules(launch, tmp_pa
         assert request(server.platform, method, path, REQUEST).status == 401
         assert request(server.platform, method, path, REQUEST, key).status == 403
     assert request(server.platform, "POST", "/invocations", REQUEST, key | {"team": "ml"}).data("Y") == [3, 6]
+    asks = {"X-Amzn-SageMaker-Custom-Attributes": "despina-explain"}
+    for call in (("GET", "/v2/explain"), ("POST", "/invocations")):
+        statuses = [
+            request(server.platform, *call, None, asks | each).status for each in ({}, key, key | {"team": "ml"})
+        ]
+        assert statuses == [401, 403, 200]
+    # Outside explicit mode no archive is loaded.
+    assert request(server.platform, "DELETE", "/models/a", None, key | {"team": "ml"}).status == 404

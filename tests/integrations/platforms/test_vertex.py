@@ -49,6 +49,8 @@ def test_the_redirect_header(vertex, tmp_path):
     assert len(redirect(server, "v2/models/stats").json()["model_stats"]) == 2
     assert [row["name"] for row in redirect(server, "v2/repository/index").json()] == ["double", "triple"]
     assert b"nv_inference_count{" in redirect(server, "metrics").body
+    assert len(redirect(server, "v2/explain").json()["models"]) == 2
+    assert len(redirect(server, "v2/models/triple/explain").json()["models"]) == 1
     statuses = {
         200: "v2 v2/health/live v2/health/ready v2/models/double/ready v2/systemsharedmemory/status",
         403: "v2/repository/models/double/unload v2/repository/models/a/load v2/systemsharedmemory/region/a/register",
@@ -66,7 +68,7 @@ def test_access_rules_hold(vertex, tmp_path):
     server = vertex("--vertex-ai-default-model=triple", "--http-restricted-api=inference,statistics,metadata:team=ml")
     assert request(server.platform, "POST", PREDICT, REQUEST).status == 403
     assert request(server.platform, "POST", PREDICT, REQUEST, {"team": "ml"}).data("Y") == [3, 6]
-    for target in ("v2/models/double/infer", "v2/models/double", "v2/models/stats", "metrics"):
+    for target in ("v2/models/double/infer", "v2/models/double", "v2/models/stats", "v2/explain", "metrics"):
         assert [redirect(server, target, REQUEST, team=team).status for team in ("other", "ml")] == [403, 200]
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from despina.core.errors import Code, ServingError, quote
 from despina.core.log import logger
+from despina.core.system.shortage import reports_shortage
 from despina.engine.background import poll_until
 from despina.engine.lifecycle.loader import Loader
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
-from despina.repository.archives import NAMESPACE_PREFIX, choose_entry_model, models_in_archive
+from despina.repository.archives import NAMESPACE_PREFIX, ArchiveModels
 from despina.repository.layout import ModelDirectory
 
 _UNLOAD_SECONDS = 350  # SageMaker itself gives up after 360
@@ -23,6 +24,7 @@ class Archive:
 
     key: str
     folder: Path
+    url: str  # what the platform is told of its place
     model: str = ""  # the name under which its entry model serves
     directories: list[ModelDirectory] = field(default_factory=list)
     is_serving: bool = False  # false while it loads or unloads
@@ -49,20 +51,19 @@ class Archives:
             raise ServingError(Code.NOT_FOUND, f"no model {quote(key)} is loaded")
         return archive
 
-    async def load(self, key: str, folder: Path, label: str, preferred: str) -> None:
-        """Loads all models in `folder` or none. Its entry model, `preferred` if there, serves as `label` if free."""
+    async def load(self, archive: Archive, label: str, preferred: str) -> None:
+        """Loads an archive's entry model, `preferred` if there, with its parts. It serves as `label` if that's free."""
+        key, folder = archive.key, archive.folder
         await self._wait_until_settled(key)
         if key in self._archives:
             raise ServingError(Code.ALREADY_EXISTS, f"the model {quote(key)} is already loaded")
-        self._archives[key] = archive = Archive(key, folder)
+        self._archives[key] = archive
         try:
-            models = await asyncio.to_thread(models_in_archive, folder)
-            entry_name = await asyncio.to_thread(choose_entry_model, models, preferred)
-            self._assign_names(archive, models, entry_name, label)
+            models = await asyncio.to_thread(ArchiveModels, folder)
+            entry_name = models.choose_entry(preferred, may_guess=True)
+            self._assign_names(archive, models.folders, entry_name, label)
             await self._scan()
-            outcomes = await asyncio.gather(*map(self._loader.load, self._records_of(archive)))
-            if errors := [error for error in outcomes if error]:
-                raise ServingError(errors[0].code, "\n".join(error.message for error in errors))
+            await self._load_models(archive, models, entry_name, loads_all=entry_name == preferred)
         except Exception:
             await self._unload_and_forget(archive)
             raise
@@ -73,6 +74,21 @@ class Archives:
         """Unloads an archive, and returns when its workers have ended, so that the caller can count on their memory."""
         await self._wait_until_settled(key)
         await self._unload_and_forget(self.find(key))
+
+    async def _load_models(self, archive: Archive, models: ArchiveModels, entry_name: str, loads_all: bool) -> None:
+        """Loads the entry model and those that it may call. Raises ServingError if one that it needs has failed."""
+        records = dict(zip(models.folders, self._records_of(archive), strict=True))
+        required, callees = models.required_by(entry_name), models.with_callees(entry_name)
+        names = list(records) if loads_all else callees
+        outcomes = await asyncio.gather(*(self._loader.load(records[name]) for name in names))
+        failed = {name: error for name, error in zip(names, outcomes, strict=True) if error}
+        # A callee that only lacks room would load once the platform has made some.
+        short = [name for name in callees if name in failed and reports_shortage(failed[name].message)]
+        if errors := [error for name, error in failed.items() if name in required or name in short]:
+            raise ServingError(errors[0].code, "\n".join(error.message for error in errors))
+        for name in failed:
+            logger.warning("%s is served without its model %s, which failed to load", archive.folder, quote(name))
+            await self._loader.unload(records[name])  # or the server would not be ready
 
     async def _wait_until_settled(self, key: str) -> None:
         """Waits until the archive is neither loading nor unloading.

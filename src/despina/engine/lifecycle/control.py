@@ -48,6 +48,9 @@ class ModelControl:
             record.is_explicit = True
             self._loader.load(record)
         await self.jobs.wait_until_idle()
+        for record in self._registry:
+            if record.name in options.optional_models and record.failures:
+                await self._loader.unload(record)
         if options.control_mode == "poll" and options.poll_seconds:
             self._polling = asyncio.create_task(self._poller.run(options.poll_seconds))
 

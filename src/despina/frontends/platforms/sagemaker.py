@@ -1,4 +1,4 @@
-"""SageMaker's port: /ping, /invocations, and the /models of a multi-model endpoint."""
+"""SageMaker's port: /ping, /invocations, the /models of a multi-model endpoint, and the report of `explain`."""
 
 import asyncio
 import functools
@@ -12,6 +12,7 @@ import msgspec
 
 from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.system.shortage import reports_shortage
 from despina.engine.engine import Engine
 from despina.engine.inference.context import Api, RequestContext
 from despina.engine.lifecycle.archives import Archive
@@ -26,20 +27,16 @@ from despina.frontends.http.responses import (
     json_response,
     status_of,
 )
+from despina.frontends.http.routes import KServeRoutes
 from despina.frontends.platforms.invocation import InvocationRoutes, PlatformRoutes, as_kserve, dialect_for
+from despina.repository.layout import CONFIG_FILE
 from despina.transport.http1.parsing import RequestHead
 from despina.transport.http1.service import Route
 
 _BINARY = "application/vnd.sagemaker-triton.binary+json"
 _MODELS = re.compile(r"/models(?:/([^/]+))?(/invoke)?/?")
-# How frameworks, allocators and our own report of a killed worker say that memory ran out.
-_OUT_OF_MEMORY = re.compile(
-    r"out.?of.?memory|MemoryError|(?-i:\bOOM\b)|bad_alloc|ALLOC_FAILED|CUDNN_STATUS_NOT_INITIALIZED"
-    r"|(failed to|cannot|can't|unable to) allocate|(Dst|Src) tensor is not initialized|memory runs out",
-    re.IGNORECASE,
-)
-# Names, values and paths, which a client may have chosen. Not an exception's repr, as of OSError(12, '...').
-_QUOTED = re.compile(r"""(?<![\w(\\])(?<!\(12, )b?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|/\S+""")
+_EXPLAIN_PATHS = re.compile(r"/v2(/models/[^/]+)?/explain|/ui/?")
+_EXPLAIN_ATTRIBUTE = "despina-explain"  # as the CustomAttributes of an invocation, the only call that clients can make
 
 
 class _ArchiveLoadRequest(msgspec.Struct):
@@ -61,18 +58,18 @@ class SageMakerRoutes(PlatformRoutes):
         limit, kind = endpoints.max_input_bytes, options.inference_type
         self._single_model = InvocationRoutes(engine, limit, dialect_for(_BINARY), kind)
         self._multi_model = InvocationRoutes(engine, limit, dialect_for(_BINARY, _status_of_invoke), kind)
+        self._kserve = KServeRoutes(engine, self._authenticator, limit)
 
     def _find(self, head: RequestHead, context: RequestContext) -> Route:
         engine, method = self._engine, "GET" if head.method == "HEAD" else head.method
         if head.path == "/ping" and method in ("GET", "POST"):
             return PlainRoute(functools.partial(self._ping, context))
         if (method, head.path) == ("POST", "/invocations"):
-            return self._single_model.route(as_kserve(head, _BINARY), context, self._default_model)
+            return self._invoke(self._single_model, head, context, self._default_model)
         if match := _MODELS.fullmatch(head.path):
             key, invokes = unquote((match[1] or "").encode("latin-1")), bool(match[2])
             if key and invokes and method == "POST":
-                head = as_kserve(head, _BINARY)
-                return self._multi_model.route(head, context, lambda _: engine.archives.find(key).model)
+                return self._invoke(self._multi_model, head, context, lambda _: engine.archives.find(key).model)
             handlers: dict[tuple[str, bool], Callable[[Buffer], Awaitable[Response]]] = {
                 ("POST", False): functools.partial(self._load, context, _target_model(head)),
                 ("GET", False): self._list,
@@ -82,8 +79,26 @@ class SageMakerRoutes(PlatformRoutes):
             if not invokes and (handler := handlers.get((method, bool(key)))):
                 context.require(Api.MODEL_REPOSITORY)
                 return PlainRoute(handler)
-        routes = "GET /ping, POST /invocations, and a multi-model endpoint's /models"
+        if _EXPLAIN_PATHS.fullmatch(head.path):
+            return self._kserve.find(head)
+        routes = "GET /ping, POST /invocations, GET /v2/explain, and a multi-model endpoint's /models"
         raise invalid(f"there is no route {head.method} {quote(head.path)}; this port has {routes}")
+
+    def _invoke(
+        self,
+        routes: InvocationRoutes,
+        head: RequestHead,
+        context: RequestContext,
+        find_model: Callable[[RequestContext], str],
+    ) -> Route:
+        """Returns the route of an invocation: inference, or the report on the model if the client asks for that."""
+        if head.headers.get("x-amzn-sagemaker-custom-attributes") != _EXPLAIN_ATTRIBUTE:
+            return routes.route(as_kserve(head, _BINARY), context, find_model)
+        context.require(Api.STATISTICS)  # before anything is said of the models
+        return PlainRoute(functools.partial(self._explain, context, find_model(context)))
+
+    async def _explain(self, context: RequestContext, model: str, body: Buffer) -> Response:
+        return json_response(await self._engine.explain(context, model))
 
     async def _ping(self, context: RequestContext, body: Buffer) -> Response:
         asks_live = self._options.ping_mode == "live"
@@ -101,25 +116,34 @@ class SageMakerRoutes(PlatformRoutes):
             asked = await text.decode_body(body, _LOAD_REQUEST)
             if not (asked.model_name and asked.model_name.isprintable() and len(asked.model_name) <= 1024):
                 raise invalid(f"model_name must be 1 to 1024 printable characters, got {quote(asked.model_name)}")
-            folder = await asyncio.to_thread(self._resolve_folder, asked.url)
         except ServingError as error:
             return error_response(error)
         try:
-            await self._engine.load_archive(context, asked.model_name, folder, target, self._options.default_model)
+            archive = await asyncio.to_thread(self._locate, asked)
+            await self._engine.load_archive(context, archive, target, self._options.default_model)
         except ServingError as error:
             return error_response(error, 409 if error.code is Code.ALREADY_EXISTS else _status_of_failure(error))
+        except (OSError, RuntimeError, MemoryError) as error:  # the server's own process may be the one that is short
+            if not reports_shortage(repr(error)):
+                raise
+            return error_response(invalid(f"failed to load {quote(asked.model_name)}: {error!r}"), 507)
         return EMPTY_OK
 
     async def _unload(self, context: RequestContext, key: str, body: Buffer) -> Response:
         await self._engine.unload_archive(context, key)
         return EMPTY_OK
 
-    def _resolve_folder(self, url: str) -> Path:
-        """Returns the folder at `url`. Loading runs code, so it must be where the platform unpacks archives."""
-        root = self._options.root / "models"
+    def _locate(self, asked: _ArchiveLoadRequest) -> Archive:
+        """Returns the archive that is asked for. Loading runs code, so it must be where the platform unpacks them."""
+        root, url = self._options.root / "models", asked.url
         if not (url.isprintable() and Path(os.path.realpath(root)) in Path(os.path.realpath(url)).parents):
             raise invalid(f"url must be a folder under {root}, got {quote(url)}; --sagemaker-root sets the place")
-        return Path(os.path.abspath(url))
+        folder, top = Path(os.path.abspath(url)), Path(os.path.abspath(root))
+        if not os.path.exists(folder / CONFIG_FILE):
+            return Archive(asked.model_name, folder, f"{folder}/" if url.endswith("/") else str(folder))
+        # Triton reports a repository, which for a model at the archive's top is /opt/ml/models/NAME.
+        repository = next((each for each in folder.parents if each.parent == top), folder.parent)
+        return Archive(asked.model_name, folder, str(repository))
 
 
 def _target_model(head: RequestHead) -> str:
@@ -129,12 +153,12 @@ def _target_model(head: RequestHead) -> str:
 
 
 def _description(archive: Archive) -> dict[str, str]:
-    return {"modelName": archive.key, "modelUrl": str(archive.folder)}
+    return {"modelName": archive.key, "modelUrl": archive.url}
 
 
 def _status_of_failure(error: ServingError) -> int:
-    """Returns 507 if the error says that memory ran out, else 400. At 507 the platform unloads others and retries."""
-    return 507 if _OUT_OF_MEMORY.search(_QUOTED.sub("", error.message)) else 400
+    """Returns 507 if the error says that a resource ran out, else 400. At 507 the platform unloads other models."""
+    return 507 if reports_shortage(error.message) else 400
 
 
 def _status_of_invoke(error: ServingError) -> int:

@@ -23,7 +23,10 @@ _REGIONS = r"/v2/(system|cuda)sharedmemory(/region/[^/]+)?"
 # The platform sends only POST, so each comes with the method that its route takes.
 _REACHABLE = {
     "POST": re.compile(rf"{MODEL_PATH}/(infer|generate|generate_stream)|/v2/repository/index"),
-    "GET": re.compile(rf"/v2|/v2/health/(live|ready)|{MODEL_PATH}(/ready|/config|/stats)?|{_REGIONS}/status"),
+    "GET": re.compile(
+        rf"/v2|/v2/health/(live|ready)|{MODEL_PATH}(/ready|/config|/stats)?|{_REGIONS}/status"
+        r"|/v2(/models/[^/]+)?/explain"
+    ),
 }
 _FORBIDDEN = re.compile(rf"/v2/repository/models/[^/]+/(un)?load|{_REGIONS}/(un)?register")
 
@@ -64,7 +67,7 @@ class VertexRoutes(PlatformRoutes):
         if _FORBIDDEN.fullmatch(path):
             problem = f"{_REDIRECT} cannot load or unload models, nor register or unregister shared memory"
             raise ServingError(Code.FORBIDDEN, problem)
-        reachable = "inference, metadata, configs, health, statistics, the index and metrics"
+        reachable = "inference, metadata, configs, health, statistics, explain, the index and metrics"
         raise invalid(f"{_REDIRECT} cannot reach {quote(path[1:])}; it reaches {reachable}, as in v2/models/NAME/infer")
 
     async def _health(self, context: RequestContext, body: Buffer) -> Response:
