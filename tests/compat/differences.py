@@ -89,6 +89,14 @@ _TABLE = [
         "version -1/grpc",
     ),
     (
+        Difference(
+            "The protocol's text makes binary_data_output the default for every output",
+            Answers(data=[1, 2]),
+            Answers(parameters={"binary_data_size": 8}),
+        ),
+        "listed outputs with binary_data_output/http",
+    ),
+    (
         Difference("A returned error is a failure", (1, 0), (0, 1)),
         "successes and failures after a returned error",
     ),

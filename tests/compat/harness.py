@@ -80,7 +80,7 @@ class Client:
     """What a case is given. It speaks the bare protocols, so that it can send what tritonclient would not."""
 
     def __init__(self, http_address, grpc_address, metrics_address):
-        self._http_address, self._metrics_address = http_address, metrics_address
+        self.http_address, self._metrics_address = http_address, metrics_address
         self.grpc_address = grpc_address
         self._channel = grpc.insecure_channel(grpc_address, [("grpc.max_receive_message_length", -1)])
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
@@ -90,7 +90,7 @@ class Client:
 
     def http(self, method, path, body=None, headers=None):
         """The status, if that is all there is to compare. Otherwise the JSON, with any framing under "framing"."""
-        reply = request(self._http_address, method, path, body, headers)
+        reply = request(self.http_address, method, path, body, headers)
         if not reply.body or reply.status != 200:
             assert not reply.body or reply.error
             return reply.status

@@ -17,7 +17,7 @@ import uvloop
 
 from despina.api import metrics
 from despina.core import log
-from despina.core.errors import Code, ServingError, invalid, quote, shutting_down
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, quote, shutting_down
 from despina.engine.background import ThreadPool
 from despina.engine.engine import Engine
 from despina.engine.inference.context import TRUSTED_CONTEXT, RequestContext
@@ -151,9 +151,10 @@ class EngineThread:
             return False
 
     def load_model(self, name: str, parameters: Mapping[str, object]) -> None:
-        if not isinstance(parameters, Mapping):
-            raise invalid(f"the parameters of a load must be a dict, got {type(parameters).__name__}")
-        self.run(self.engine.load, _MAY_UPLOAD, name, *read_load_parameters(parameters, _check_file_bytes))
+        with as_load_failure(name):
+            if not isinstance(parameters, Mapping):
+                raise invalid(f"the parameters of a load must be a dict, got {type(parameters).__name__}")
+            self.run(self.engine.load, _MAY_UPLOAD, name, *read_load_parameters(parameters, _check_file_bytes))
 
     def render_metrics(self) -> str:
         if self.options.endpoints.metrics is None:

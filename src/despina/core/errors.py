@@ -1,5 +1,6 @@
 """The one error type that reaches clients. Each front end translates its code once."""
 
+import contextlib
 import enum
 import math
 from collections.abc import Iterable, Iterator
@@ -49,6 +50,17 @@ def invalid(message: str) -> ServingError:
 def overloaded(problem: str, seconds: float) -> ServingError:
     """Returns an error that tells the client to retry in `seconds`, the time that the present queue should take."""
     return ServingError(Code.UNAVAILABLE, f"{problem}; try again later", max(1, math.ceil(seconds)))
+
+
+@contextlib.contextmanager
+def as_load_failure(name: str) -> Iterator[None]:
+    """Begins the message of any ServingError within with "failed to load", which Triton's clients match on."""
+    try:
+        yield
+    except ServingError as error:
+        if error.message.startswith("failed to load"):
+            raise
+        raise ServingError(error.code, f"failed to load {quote(name)}: {error.message}", error.retry_after) from None
 
 
 def quote(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from despina.core.budgets.pending_requests import RequestBudget
-from despina.core.errors import Code, ServingError, invalid, listing, shutting_down
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, listing, shutting_down
 from despina.core.ipc.arena import Heap, OwnedArena
 from despina.core.limits import MIB
 from despina.core.metric_registry import Family, MetricRegistry
@@ -247,11 +247,13 @@ class Engine:
 
     async def load(self, context: RequestContext, name: str, config: str = "", files: Mapping[str, bytes] = {}) -> None:
         """Loads or reloads a model. `config` (JSON) and `files` (by "file:VERSION/NAME") override the repository."""
-        self._require_control(context)
-        if files and not (self.options.allow_model_upload or context.may_upload):
-            problem = "uploading a model's files runs its code on the server, and is turned off"
-            raise ServingError(Code.FORBIDDEN, f"{problem}; start the server with --allow-model-upload=true")
-        await self._control.load(name, config, files)
+        context.require(Api.MODEL_REPOSITORY)  # a caller who may not load gets the plain denial
+        with as_load_failure(name):
+            self._require_control(context)
+            if files and not (self.options.allow_model_upload or context.may_upload):
+                problem = "uploading a model's files runs its code on the server, and is turned off"
+                raise ServingError(Code.FORBIDDEN, f"{problem}; start the server with --allow-model-upload=true")
+            await self._control.load(name, config, files)
 
     async def unload(self, context: RequestContext, name: str, dependents: bool = False) -> None:
         self._require_control(context)
@@ -277,7 +279,8 @@ class Engine:
     async def load_archive(self, context: RequestContext, archive: Archive, label: str, preferred: str) -> None:
         """Loads the models of an archive that has been unpacked."""
         self._require_control(context)
-        await self.archives.load(archive, label, preferred)
+        with as_load_failure(archive.key):
+            await self.archives.load(archive, label, preferred)
 
     async def unload_archive(self, context: RequestContext, key: str) -> None:
         """Unloads an archive. Outside explicit mode none is loaded, so any key is unknown."""

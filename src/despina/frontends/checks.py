@@ -25,9 +25,9 @@ def read_load_parameters(
     return config, files
 
 
-def read_flag(parameters: Mapping[str, object], name: str) -> bool:
-    """Returns a boolean parameter, which is false if absent. Raises ServingError."""
-    value = parameters.get(name, False)
+def read_flag(parameters: Mapping[str, object], name: str, default: bool = False) -> bool:
+    """Returns a boolean parameter, or `default` if it is absent. Raises ServingError."""
+    value = parameters.get(name, default)
     if not isinstance(value, bool):
         raise invalid(f"parameter {quote(name)} must be true or false, got {quote(value)}")
     return value

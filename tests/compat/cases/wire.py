@@ -37,6 +37,14 @@ HTTP = {
     "form content type": ("echo", TEXT, {"Content-Type": "application/x-www-form-urlencoded"}),
     "one output binary": both_outputs({"binary_data": True}),
     "listed outputs with binary_data_output": both_outputs({}, binary_data_output=True),
+    "an output that declines binary_data_output": (
+        "echo",
+        {
+            **PLAIN,
+            "outputs": [{"name": "X_OUT", "parameters": {"binary_data": False}}],
+            "parameters": {"binary_data_output": True},
+        },
+    ),
     "one input binary": ("pair", *framed({"inputs": [ROW._asdict(), sized(Y, 16)]}, Y.packed())),
     "header length of the whole body": ("echo", *framed(PLAIN, b"")),
     "raw body": ("echo", X.packed(), RAW_BODY),

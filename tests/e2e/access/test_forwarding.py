@@ -16,6 +16,7 @@ from tests.support.server import request
 
 PATTERN = "X-User.*"
 OWN = {"x-user-id": "eve", "X-USER-ROLE": "admin", "max_users": 3}
+REDIRECT = {"X-Vertex-Ai-Triton-Redirect": "v2/models/m/infer"}
 TEXTS = ports("text_input", "text_output")
 TELLS = """
 class TritonPythonModel:
@@ -27,6 +28,7 @@ CALLS = (
     'pb_utils.InferenceRequest(model_name="m", inputs=request.inputs(), parameters={"x-user-id": "model"})'
     ".exec().output_tensors()[0].as_numpy()[0]"
 )
+RELAYS = CALLS.replace('{"x-user-id": "model"}', "json.loads(request.parameters())")
 INFER = {"inputs": [{"name": "X", "datatype": "BYTES", "shape": [1], "data": ["x"]}], "parameters": OWN}
 
 
@@ -36,6 +38,7 @@ def models(tmp_path_factory):
     tagged(repository, "m", "", "response_cache { enable: true }", expression="request.parameters()")
     tagged(repository, "caller", "", expression=CALLS)
     python_model(repository, "text", TEXTS, TELLS)
+    tagged(repository, "relay", "", expression=RELAYS)
     chain(repository, "chain", "m")
     return repository
 
@@ -80,8 +83,10 @@ ROUTES = {
     "generate": lambda server, headers: server.post("/v2/models/m/generate", {"X": "x", **OWN}, headers).json()["Y"],
     "generate_stream": by_events,
     "ensemble": lambda server, headers: by_client(server, headers, "http", "chain"),
+    "BLS": lambda server, headers: by_client(server, headers, "http", "relay"),
     "SageMaker": lambda server, headers: request(server.sagemaker, "POST", "/invocations", INFER, headers).data("Y")[0],
     "Vertex AI": lambda server, headers: request(server.vertex, "POST", "/predict", INFER, headers).data("Y")[0],
+    "Vertex AI redirect": lambda server, headers: ROUTES["Vertex AI"](server, headers | REDIRECT),
 }
 
 
@@ -92,11 +97,22 @@ def test_only_the_header_sets_the_parameter(server, route):
     assert server.log.count("was dropped, since a header forward pattern matches it") == 1
 
 
+@pytest.mark.parametrize("route", [route for route in ROUTES if "gRPC" not in route])
+def test_a_header_has_the_clients_spelling_and_the_lower_case_one(server, route):
+    for name in ("X-User-Id", "X-USER-ID"):  # the cache must not answer the second with the first
+        assert json.loads(ROUTES[route](server, {name: "ann"})) == {"max_users": 3, "x-user-id": "ann", name: "ann"}
+
+
+def test_each_spelling_of_a_repeated_header_has_its_own_values(server):
+    told = json.loads(ROUTES["JSON"](server, {"X-User": "é".encode(), "x-user": "b", "X-USER": "c"}))
+    assert told == {"max_users": 3, "X-User": "é", "X-USER": "c", "x-user": "é, b, c"}
+
+
 def test_an_openai_request_cannot_bring_one(server):
     body = {"model": "text", "prompt": "x"}
-    for headers in ({}, {"x-user-id": "ann"}):
+    for headers in ({}, {"X-User-Id": "ann"}):
         told = json.loads(server.post("/v1/completions", body, headers).json()["choices"][0]["text"])
-        assert told.get("x-user-id") == headers.get("x-user-id")
+        assert told.get("x-user-id") == told.get("X-User-Id") == headers.get("X-User-Id")
     assert server.post("/v1/completions", body | {"x-user-id": "eve"}).status == 400
 
 

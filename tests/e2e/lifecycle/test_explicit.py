@@ -46,6 +46,11 @@ def test_a_model_is_loaded_and_unloaded_and_its_worker_ends(serve, tmp_path, pro
     client.unload_model("never heard of")
     with pytest.raises(InferenceServerException, match=r"failed to load 'n', failed to poll from model repository"):
         client.load_model("n")
+    for fault in ({"config": "{"}, {"config": '{"nope": 1}'}, {"config": "{}", "files": {"file:1/a": b""}}):
+        with pytest.raises(InferenceServerException, match=r"\] failed to load 'm': (?!failed)"):
+            client.load_model("m", **fault)
+    for body in (b"{", {"parameters": {"config": {}}}, {"parameters": {"other": 1}}, {"parameters": {"file:a": "?"}}):
+        assert server.post("/v2/repository/models/m/load", body).error.startswith("failed to load 'm': ")
 
 
 @pytest.mark.parametrize("mode", ["none", "poll"])
@@ -54,6 +59,7 @@ def test_the_api_is_refused_in_other_modes(serve, tmp_path, mode):
     for reply in (load(server, "m"), unload(server, "m")):
         assert reply.status == 503
         assert "--model-control-mode=explicit" in reply.error
+    assert load(server, "m").error.startswith("failed to load 'm': explicit model load / unload is not allowed")
 
 
 def test_loading_again_changes_only_what_has_changed(serve, tmp_path):

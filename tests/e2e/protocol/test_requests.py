@@ -150,10 +150,18 @@ def test_a_json_response_has_exactly_the_protocols_members(server):
         ({"outputs": [], "parameters": {"binary_data_output": True}}, {"SEEN", "P", "Q"}),
         ({"outputs": [{"name": "P"}, {"name": "Q", "parameters": {"binary_data": True}}]}, {"Q"}),
         ({"outputs": [{"name": "Q"}, {"name": "P", "parameters": {"binary_data": True}}]}, {"P"}),
-        ({"outputs": [{"name": "P"}, {"name": "Q"}], "parameters": {"binary_data_output": True}}, set()),
+        ({"outputs": [{"name": "P"}, {"name": "Q"}], "parameters": {"binary_data_output": True}}, {"P", "Q"}),
+        ({"outputs": [{"name": "P"}, {"name": "Q"}], "parameters": {"binary_data_output": False}}, set()),
+        (
+            {
+                "outputs": [{"name": "P", "parameters": {"binary_data": False}}, {"name": "Q", "parameters": {}}],
+                "parameters": {"binary_data_output": True},
+            },
+            {"Q"},
+        ),
     ],
 )
-def test_a_listed_output_is_binary_only_by_its_own_parameter(server, members, binary):
+def test_an_output_is_binary_by_its_own_parameter_or_else_by_the_requests(server, members, binary):
     reply = server.infer("left", ("A", "INT32", [1, 1], [0]), **members)
     outputs = wire.http_outputs(reply)
     assert (outputs["P"][2], outputs["Q"][2]) == (b"\1\0\0\0", b"\2\0\0\0")

@@ -123,6 +123,21 @@ def write_onnx_sum(repository, name, strategy):
     np.int32([100]).tofile(folder / "initial_state" / "hundred")
 
 
+def write_onnx_scalar_sum(repository, name, rows):
+    """As `write_onnx_sum`, with a state that has `dims: []`: one number a row, or a scalar if `rows` is 0."""
+    config = f"""backend: "onnxruntime" max_batch_size: {rows} instance_group {{ count: 1 kind: KIND_CPU }}
+    input {{ name: "X" data_type: TYPE_INT32 dims: [1] }} output {{ name: "SUM" data_type: TYPE_INT32 dims: [1] }}
+    sequence_batching {{ {FOREVER} oldest {{ max_candidate_sequences: 4 }}
+        state {{ input_name: "OLD" output_name: "NEW" data_type: TYPE_INT32 dims: []
+                 initial_state {{ name: "first" data_type: TYPE_INT32 dims: [] data_file: "hundred" }} }} }}"""
+    tensor, state = ("int32[N, 1]", "int32[N]") if rows else ("int32[1]", "int32")
+    graph = f"""g ({tensor} X, {state} OLD) => ({tensor} SUM, {state} NEW) <int64[1] last = {{-1}}>
+        {{ x = Squeeze(X, last) NEW = Add(x, OLD) SUM = Unsqueeze(NEW, last) }}"""
+    folder = onnx_model(repository, name, config, graph)
+    (folder / "initial_state").mkdir()
+    np.int32([100]).tofile(folder / "initial_state" / "hundred")
+
+
 def write_onnx_history(repository, name):
     """ALL is a state that grows, and an output too."""
     config = f"""backend: "onnxruntime" max_batch_size: 4 instance_group {{ count: 1 kind: KIND_CPU }} {X}

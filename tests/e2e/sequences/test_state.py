@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from tests.e2e.sequences.sequence_models import X, controls, later, step, write_onnx_history, write_onnx_sum
+from tests.e2e.sequences.sequence_models import (
+    X,
+    controls,
+    later,
+    step,
+    write_onnx_history,
+    write_onnx_scalar_sum,
+    write_onnx_sum,
+)
 from tests.support.repositories import FOREVER, python_model
 from tests.support.server import wait_for
 
@@ -25,6 +33,15 @@ class TritonPythonModel:
         if x[0] < 0:
             raise ValueError("negative")
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", state[-1:]), pb_utils.Tensor("NEW", state)])]
+"""
+
+# Y is the state's number of dimensions, and the sum.
+SCALAR = """
+class TritonPythonModel:
+    def execute(self, requests):
+        x, old = (pb_utils.get_input_tensor_by_name(requests[0], name).as_numpy() for name in ("X", "OLD"))
+        outputs = {"Y": np.int32([old.ndim, old + x[0]]), "NEW": np.array(old + x[0])}
+        return [pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in outputs.items()])]
 """
 
 # Answers from a thread, after `execute` has returned: first X, and then the sum, which is its state.
@@ -86,6 +103,9 @@ def repository(tmp_path_factory):
     write_onnx_sum(root, "direct", "direct {}")
     write_onnx_sum(root, "oldest", "oldest { max_candidate_sequences: 6 }")
     write_onnx_history(root, "history")
+    write_onnx_scalar_sum(root, "number_a_row", rows=4)
+    write_onnx_scalar_sum(root, "scalar", rows=0)
+    python_model(root, "python_scalar", f"{X}{Y} sequence_batching {{ {FOREVER} {STATE.format('')} }}", SCALAR)
     python_model(root, "in_place", f"{X}{Y} sequence_batching {{ {FOREVER} {STATE.format(2**18)} }}", IN_PLACE)
     batched = f"max_batch_size: 4 {X}{Y}{DECOUPLED}"
     python_model(root, "late_sum", f"{batched} sequence_batching {{ {FOREVER} {STATE.format(1)} }}", LATE_SUM)
@@ -120,7 +140,7 @@ class Stream:
         return found
 
 
-@pytest.mark.parametrize("model", ["direct", "oldest"])
+@pytest.mark.parametrize("model", ["direct", "oldest", "number_a_row"])
 def test_each_of_more_sequences_than_slots_has_its_own_state(server, model):
     def run(id):
         return [step(server, model, id, id, start=n == 0, end=n == 9).data("SUM")[0] for n in range(10)]
@@ -137,6 +157,15 @@ def test_the_state_is_hidden_from_clients_and_a_second_start_resets_it(server):
     assert "unexpected inference output 'NEW'" in step(server, "direct", 1, 5, outputs=[{"name": "NEW"}]).error
     outputs = step(server, "direct", 1, 2, start=True, end=True).json()["outputs"]
     assert [(output["name"], output["data"]) for output in outputs] == [("SUM", [102])]
+
+
+@pytest.mark.parametrize(
+    ("model", "output", "answers"), [("scalar", "SUM", [[103], [107]]), ("python_scalar", "Y", [[0, 3], [0, 7]])]
+)
+def test_without_batching_a_state_without_dims_is_a_scalar(server, model, output, answers):
+    replies = [step(server, model, 1, x, start=x == 3, end=x == 4, batched=False) for x in (3, 4)]
+
+    assert [reply.data(output) for reply in replies] == answers
 
 
 def test_a_model_can_run_a_sequence_on_another(server):

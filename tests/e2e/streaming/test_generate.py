@@ -53,6 +53,11 @@ def test_other_keys_are_parameters(server):
         assert json.loads(reply.json()["SEEN"]) == {"FLAG": [1, 1], "top_k": top_k, "stop": ".", "p": 0.5, "on": False}
 
 
+def test_a_colon_in_a_key_or_a_value_is_no_repeated_key(server):
+    reply = generate(server, {"FLAG": True, "a:b": "c:d", "parameters": {":": ":"}})
+    assert json.loads(reply.json()["SEEN"]) == {"FLAG": [1, 1], "a:b": "c:d", ":": ":"}
+
+
 @pytest.mark.parametrize(
     ("body", "phrase"),
     [
@@ -66,6 +71,11 @@ def test_other_keys_are_parameters(server):
         ({"SCALE": None}, "must hold numbers"),
         ({"WORD": ["a"]}, "did you mean 'WORDS'?"),
         ({"FLAG": True, "parameters": {"FLAG": True}}, "given twice"),
+        (b'{"WORDS": "a", "WORDS": "b"}', "the key 'WORDS' is given twice"),
+        (b'{"WORDS": "a:", "W\\u004fRDS": "b::", "k:": 1}', "the key 'WORDS' is given twice"),
+        (b'{"SCALE": NaN, "SCALE": 1}', "the key 'SCALE' is given twice"),
+        (b'{"FLAG": true, "parameters": {"p": 1, "p": 1}}', "the key 'p' is given twice"),
+        (b'{"FLAG": true, "parameters": {}, "parameters": {}}', "the key 'parameters' is given twice"),
         ({"parameters": [1]}, "'parameters' must be an object"),
         ({"FLAG": True, "id": 5}, "'id' must be a string"),
         ({"FLAG": True, "p": float("nan")}, "must be a finite number"),

@@ -86,9 +86,24 @@ class Authenticator:
                 is_ours = name.startswith(":") or name in self._secret_headers or is_reserved_parameter(name)
                 is_wanted = self._is_forwarded.remember(name, not is_ours and bool(pattern.search(name)), len(name))
             if is_wanted:
-                text = value if value.isascii() else value.encode("latin-1", "replace").decode(errors="replace")
-                forwarded[name] = text
+                forwarded[name] = _as_utf8(value)
         return forwarded
+
+
+def add_spellings(forwarded: dict[str, str], fields: list[tuple[str, str]]) -> None:
+    """Adds each forwarded header under the name that the client wrote, beside its lower-case name.
+
+    A spelling gets only its own lines' values. With those of all lines, many spellings would take quadratic space.
+    """
+    for name, value in fields:
+        key = name.lower()
+        if key != name and key in forwarded:
+            text = _as_utf8(value)
+            forwarded[name] = f"{forwarded[name]}, {text}" if name in forwarded else text
+
+
+def _as_utf8(value: str) -> str:
+    return value if value.isascii() else value.encode("latin-1", "replace").decode(errors="replace")
 
 
 def _has_key(headers: dict[str, str], key: _Secret) -> bool:

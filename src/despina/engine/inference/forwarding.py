@@ -31,8 +31,13 @@ class ForwardedNames:
         """Returns a client's parameters without those that are named like a forwarded header, and with its headers."""
         if not (own.for_model or forwarded):
             return own
-        merged = {name: value for name, value in own.for_model.items() if not self._is_name_reserved(name)}
-        merged.update(forwarded or ())
+        forwarded = forwarded or {}
+        merged = {
+            name: value
+            for name, value in own.for_model.items()
+            if not (self._is_name_reserved(name) or name.casefold() in forwarded)
+        }
+        merged.update(forwarded)
         if not self._has_warned and (dropped := own.for_model.keys() - merged.keys()):
             self._has_warned = True
             logger.warning(
@@ -45,7 +50,7 @@ class ForwardedNames:
     def _is_name_reserved(self, name: str) -> bool:
         is_reserved = self._is_reserved.get(name)
         if is_reserved is None:
-            is_reserved = self._is_reserved.remember(name, self._matches_any_pattern(name.lower()), len(name))
+            is_reserved = self._is_reserved.remember(name, self._matches_any_pattern(name.casefold()), len(name))
         return is_reserved
 
     def _matches_any_pattern(self, name: str) -> bool:

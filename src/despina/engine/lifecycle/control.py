@@ -5,7 +5,7 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
-from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, quote
 from despina.core.system.scratch import ScratchFolder, remove_leftovers
 from despina.engine.lifecycle.archives import Archives
 from despina.engine.lifecycle.loader import Loader, LoadOptions
@@ -146,7 +146,12 @@ class ModelControl:
     async def load_for_model(self, worker: Worker, payload: list[Any]) -> None:
         """Serves pb_utils.load_model. Outside explicit mode, it only waits for a load that is under way."""
         number, name, config, encoded = payload
-        namespace, waiter = self._namespace_and_waiter(worker, number)
+        with as_load_failure(name):
+            await self._load_for_model(name, config, encoded, *self._namespace_and_waiter(worker, number))
+
+    async def _load_for_model(
+        self, name: str, config: str, encoded: dict[str, str], namespace: str, waiter: ModelRecord | None
+    ) -> None:
         if self._options.control_mode == "explicit" or config or encoded:
             files = await asyncio.to_thread(lambda: {key: base64.b64decode(text) for key, text in encoded.items()})
             await self.load(name, config, files, namespace, waiter)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, quote
 from despina.engine.engine import Engine
 from despina.engine.inference.context import Api, RequestContext
 from despina.frontends.checks import read_flag, read_load_parameters
@@ -42,8 +42,10 @@ async def _index(engine: Engine, context: RequestContext, request: Any) -> Field
 
 
 async def _load(engine: Engine, context: RequestContext, request: Any) -> None:
-    _check_repository(context, request)
-    await engine.load(context, request.model_name, *read_load_parameters(request.parameters, _decode_file))
+    context.require(Api.MODEL_REPOSITORY)  # a caller who may not load gets the plain denial
+    with as_load_failure(request.model_name):
+        _check_repository(context, request)
+        await engine.load(context, request.model_name, *read_load_parameters(request.parameters, _decode_file))
 
 
 async def _unload(engine: Engine, context: RequestContext, request: Any) -> None:

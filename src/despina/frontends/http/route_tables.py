@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.core.buffers import Buffer
-from despina.core.errors import invalid, quote
+from despina.core.errors import as_load_failure, invalid, quote
 from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.engine.background import convert_in_thread
 from despina.engine.engine import Engine
@@ -79,8 +79,9 @@ async def _index(engine: Engine, context: RequestContext, body: Buffer) -> objec
 
 
 async def _load(engine: Engine, context: RequestContext, name: str, body: Buffer) -> None:
-    parameters = (await text.decode_body(body, _CONTROL_REQUEST)).parameters or {}
-    config, files = await convert_in_thread(len(body), read_load_parameters, parameters, _decode_file)
+    with as_load_failure(name):
+        parameters = (await text.decode_body(body, _CONTROL_REQUEST)).parameters or {}
+        config, files = await convert_in_thread(len(body), read_load_parameters, parameters, _decode_file)
     await engine.load(context, name, config, files)
 
 

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from despina.core.errors import ServingError, quote
 from despina.core.memo import Memo
-from despina.engine.inference.access import Authenticator
+from despina.engine.inference.access import Authenticator, add_spellings
 from despina.engine.inference.context import RequestContext
 from despina.frontends.engine_proxy import EngineOrProxy
 from despina.frontends.http.cross_origin import check_origin
@@ -48,6 +48,8 @@ class KServeRoutes:
         if is_from_page and (answer := check_origin(head, self._authenticator.cors_origins)):
             return answer
         context = self._authenticator.context(headers)
+        if context.forwarded:
+            add_spellings(context.forwarded, head.fields_as_written())
         try:
             target = self._infer_paths.get(head.path)
             if target is None and (match := _INFER.fullmatch(head.path)):

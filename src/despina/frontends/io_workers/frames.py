@@ -76,7 +76,7 @@ class TunnelFrame(Frame):
 class OpenFrame(TunnelFrame):
     """Opens a tunnel to the server for a request other than unary inference. Its body, or its messages, follow."""
 
-    __slots__ = ("deadline_ns", "headers", "method", "opened_during_drain", "path", "port")
+    __slots__ = ("deadline_ns", "head_text", "headers", "method", "opened_during_drain", "path", "port")
 
     def __init__(
         self,
@@ -87,6 +87,7 @@ class OpenFrame(TunnelFrame):
         path: str,
         headers: dict[str, str],
         deadline_ns: int,
+        head_text: str = "",
     ) -> None:
         super().__init__(number)
         self.port = port
@@ -95,9 +96,19 @@ class OpenFrame(TunnelFrame):
         self.path = path
         self.headers = headers
         self.deadline_ns = deadline_ns
+        self.head_text = head_text  # an HTTP head as it was written, for the spelling of forwarded headers
 
     def fields(self) -> tuple[Any, ...]:
-        return self.number, self.port, self.opened_during_drain, self.method, self.path, self.headers, self.deadline_ns
+        return (
+            self.number,
+            self.port,
+            self.opened_during_drain,
+            self.method,
+            self.path,
+            self.headers,
+            self.deadline_ns,
+            self.head_text,
+        )
 
 
 class DataFrame(TunnelFrame):

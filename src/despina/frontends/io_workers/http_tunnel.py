@@ -39,7 +39,9 @@ class TunnelRoute(Route):
             tunnel.close()
             connection.respond(*error_response(error))
             return
-        opening = OpenFrame(tunnel.number, HTTP, self._opened_during_drain, head.method, head.path, head.headers, 0)
+        opening = OpenFrame(
+            tunnel.number, HTTP, self._opened_during_drain, head.method, head.path, head.headers, 0, head.text
+        )
         tunnel.link.send(opening)
         tunnel.link.send(DataFrame(tunnel.number, b"", True, parts))
 
@@ -91,7 +93,7 @@ class HttpServerEnd(Tunnel):
         self, link: IoWorkerLink, tunnels: Tunnels, opening: OpenFrame, service: HttpService, budget: RequestBudget
     ) -> None:
         super().__init__(link, tunnels, opening.number)
-        route = service.find_route(RequestHead(opening.method, opening.path, opening.headers, None))
+        route = service.find_route(RequestHead(opening.method, opening.path, opening.headers, None, opening.head_text))
         self._connection = DetachedConnection(route, budget, self._deliver)
 
     def receive(self, frame: Frame) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from despina.core.errors import ServingError, invalid, quote
 from despina.engine.engine import Engine
-from despina.engine.inference.access import Authenticator
+from despina.engine.inference.access import Authenticator, add_spellings
 from despina.engine.inference.context import Api, RequestContext
 from despina.frontends.endpoint_options import EndpointOptions
 from despina.frontends.http.cross_origin import check_origin
@@ -39,8 +39,11 @@ class PlatformRoutes:
 
     def _find_or_refuse(self, head: RequestHead) -> Route:
         access = self._authenticator
+        context = access.context(head.headers)
+        if context.forwarded:
+            add_spellings(context.forwarded, head.fields_as_written())
         try:
-            return check_origin(head, access.cors_origins) or self._find(head, access.context(head.headers))
+            return check_origin(head, access.cors_origins) or self._find(head, context)
         except ServingError as error:
             return ErrorRoute(error)
 

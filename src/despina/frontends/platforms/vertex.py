@@ -63,7 +63,7 @@ class VertexRoutes(PlatformRoutes):
             return PlainRoute(self._metrics)
         for method, pattern in _REACHABLE.items():
             if pattern.fullmatch(path):
-                return self._kserve.find(RequestHead(method, path, head.headers, head.content_length))
+                return self._kserve.find(RequestHead(method, path, head.headers, head.content_length, head.text))
         if _FORBIDDEN.fullmatch(path):
             problem = f"{_REDIRECT} cannot load or unload models, nor register or unregister shared memory"
             raise ServingError(Code.FORBIDDEN, problem)

@@ -50,9 +50,12 @@ class RequestHead:
         "method",
         "path",
         "response_headers",
+        "text",
     )
 
-    def __init__(self, method: str, path: str, headers: dict[str, str], content_length: int | None) -> None:
+    def __init__(
+        self, method: str, path: str, headers: dict[str, str], content_length: int | None, text: str = ""
+    ) -> None:
         self.method = method
         self.path = path  # still percent-encoded
         self.headers = headers  # by lower-case name; repeated ones are joined by commas
@@ -60,6 +63,12 @@ class RequestHead:
         self.keep_alive = True
         self.is_http10 = self.expects_continue = False
         self.response_headers = b""  # field lines to add to any response to it; set while its route is found
+        self.text = text  # the head as it was written, or "" if another server parsed it
+
+    def fields_as_written(self) -> list[tuple[str, str]]:
+        """Returns each header line's name, in the client's spelling, and its value."""
+        fields = [line.partition(":") for line in self.text.split("\n")[1:-2]]
+        return [(name, value.strip(" \t\r")) for name, _, value in fields]
 
 
 class _HttptoolsHead:
@@ -154,7 +163,7 @@ def parse_head(data: bytes) -> RequestHead:
     length = headers.get("content-length", "0")
     if not (length.isdigit() and length.isascii()):
         raise _malformed_error(data)
-    head = RequestHead(line.method, line.path, headers, 0)
+    head = RequestHead(line.method, line.path, headers, 0, text)
     if is_unusual or len(length) > _LONGEST_PLAIN_LENGTH or headers.get("connection", "keep-alive") != "keep-alive":
         _read_framing(head, _HttptoolsHead(data))
     else:

@@ -24,6 +24,13 @@ def test_which_names_go(pattern, dropped, kept):
     assert [*names.merge(RequestParameters(dict.fromkeys(dropped + kept, 1)), None).for_model] == kept
 
 
+def test_no_spelling_of_a_header_that_came_is_left_to_the_client():
+    names = ForwardedNames()
+    names.add(re.compile(".*"))
+    own = RequestParameters({"Authorization": "eve", "AUTHORIZATION": "eve", "top_k": 1})
+    assert names.merge(own, {"authorization": "ann"}).for_model == {"top_k": 1, "authorization": "ann"}
+
+
 def test_a_pattern_that_matches_every_name_gets_a_warning():
     (warning,) = parse_or_exit(["--model-repository=.", "--grpc-header-forward-pattern=.*"]).warnings
     assert "matches every name" in warning

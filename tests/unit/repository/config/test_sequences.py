@@ -50,7 +50,7 @@ def test_defaults(model):
         (control(values=""), "exactly one of"),
         (control(kind="CORRID"), "remove int32_false_true"),
         ('control_input { name: "I" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_FP32 } }', "TYPE_UINT64"),
-        (state(dims=""), "give its shape"),
+        (state(dims="dims: -2"), "write -1 where a size varies"),
         (state(datatype=""), "no data_type"),
         (state("initial_state { data_type: TYPE_FP32 dims: [2] zero_data: true }"), "write data_type: TYPE_INT32"),
         (initial("dims: [3] zero_data: true"), "write dims: [2]"),

@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections import Counter
 
 import msgspec
 
 from despina.core import datatypes
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid, listing, quote, suggestion
-from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.core.limits import MAX_DESCRIPTION_BYTES, MAX_JSON_KEYS
 from despina.core.memo import Memo
 from despina.core.requests import Buffers, RequestHeader, read_parameters
 from despina.core.signature import Signature, TensorSignature
@@ -27,6 +28,16 @@ _JSON_INPUTS = ("messages", "sampling_parameters")
 _HOLDS_OBJECTS = re.compile(rb"(\[\s*)?\{")
 
 
+class _Key:
+    """An object's key that equals no other, so that a dict keeps each of those that repeat."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+_EVERY_KEY = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=lambda _, text: _Key(text))
+
+
 class GenerateReader:
     """Decodes the bodies of generate requests, with a memo of their headers."""
 
@@ -35,7 +46,7 @@ class GenerateReader:
 
     def read(self, signature: Signature, version: str, body: Buffer) -> DecodedRequest:
         """Decodes a body: a key that names one of the model's inputs is a tensor, and any other a parameter."""
-        members = json_text.decode(bytes(body), _OBJECT, has_tensors=True, keys=MAX_KEYS)
+        members = _read_object(bytes(body), MAX_KEYS)
         request_id = _request_id(members, signature)
 
         specs: list[TensorSpec] = []
@@ -44,12 +55,12 @@ class GenerateReader:
         size = 0
         for name, value in _flatten_members(members, signature):
             if tensor := signature.inputs.get(name):
-                spec, buffer = _read_tensor(tensor, bytes(value))
+                spec, buffer = _read_tensor(tensor, value)
                 specs.append(spec)
                 buffers.append(buffer)
                 size += len(name)
             else:
-                others.append((name, bytes(value)))
+                others.append((name, value))
                 size += len(name) + len(value)
         if size > MAX_DESCRIPTION_BYTES:
             raise description_too_large(size)
@@ -60,25 +71,41 @@ class GenerateReader:
         return header, request_id, parameters, buffers
 
 
-def _request_id(members: dict[str, msgspec.Raw], signature: Signature) -> bytes:
+def _read_object(text: bytes, most_keys: int) -> dict[str, bytes]:
+    """Returns an object's members, with their values as text. Raises ServingError, also for a key that repeats."""
+    members = {name: bytes(value) for name, value in json_text.decode(text, _OBJECT, True, most_keys).items()}
+    # A member that a later one has replaced leaves a colon over. So does a key with a colon in it.
+    surplus = text.count(b":") - len(members)
+    if surplus and surplus != sum(value.count(b":") for value in members.values()):
+        counts = Counter(key.text for key in json_text.decode(text, _EVERY_KEY, True, most_keys))
+        name, count = counts.most_common(1)[0]
+        if count > 1:
+            raise invalid(f"the key {quote(name)} is given twice; give each key once")
+    return members
+
+
+def _request_id(members: dict[str, bytes], signature: Signature) -> bytes:
     """Returns the body's `id`, unless that is an input. As in Triton, it stays a parameter as well."""
     if "id" not in members or "id" in signature.inputs:
         return b""
-    text = bytes(members["id"])
+    text = members["id"]
     try:
         return msgspec.json.decode(text, type=str).encode()
     except (msgspec.DecodeError, UnicodeDecodeError):
         raise invalid(f"'id' must be a string, got {_excerpt(text)}") from None
 
 
-def _flatten_members(members: dict[str, msgspec.Raw], signature: Signature) -> list[tuple[str, msgspec.Raw]]:
+def _flatten_members(members: dict[str, bytes], signature: Signature) -> list[tuple[str, bytes]]:
     """Returns the body's members together with those under `parameters`, where a key means the same as at the top."""
+    flat = [*members.items()]
     if "parameters" not in members or "parameters" in signature.inputs:
-        return [*members.items()]
-    text = bytes(members.pop("parameters"))
+        return flat
+    text = members["parameters"]
     if not text.startswith(b"{"):
         raise invalid(f"'parameters' must be an object, got {_excerpt(text)}")
-    return [*members.items(), *json_text.decode(text, _OBJECT, has_tensors=True).items()]
+    position = [*members].index("parameters")  # in place, since of a parameter at both levels the later one counts
+    flat[position : position + 1] = _read_object(text, MAX_JSON_KEYS).items()
+    return flat
 
 
 def _read_parameter(name: str, text: bytes, signature: Signature) -> object:

@@ -183,10 +183,11 @@ def _make_layout(model: str, version: str, message: InferBody) -> BodyLayout:
             _check_content(spec, tensor)
             codecs.append(TensorCodec(spec))
         specs.append(spec)
-    binary_outputs: BinaryOutputs = read_flag(message.parameters or {}, _ALL_BINARY)
+    by_default = read_flag(message.parameters or {}, _ALL_BINARY)
     outputs = [(output.name, output.parameters or {}) for output in message.outputs or ()]
+    binary_outputs: BinaryOutputs = by_default
     if outputs:
-        binary_outputs = frozenset(name for name, parameters in outputs if read_flag(parameters, "binary_data"))
+        binary_outputs = frozenset(name for name, given in outputs if read_flag(given, "binary_data", by_default))
     return BodyLayout(make_request_header(model, version, specs, outputs, spans), binary_outputs, codecs)
 
 

@@ -108,8 +108,8 @@ def _check_state(state: Any, batched: bool, model_path: Path, path: FieldPath, r
     subject = f"state {quote(state.input_name)}"
     if not state.data_type:
         report.fault((*path, "data_type"), f"{subject} has no data_type; add one, such as data_type: TYPE_FP32")
-    elif not state.dims or any(size < 1 and size != -1 for size in state.dims):
-        fix = "give its shape, with sizes of at least 1, or -1 where one varies"
+    elif any(size < -1 for size in state.dims):  # unlike an input, a state may be a scalar, or empty
+        fix = "write -1 where a size varies"
         report.fault((*path, "dims"), f"{subject} has dims {list(state.dims)}; {fix}")
     elif problem := rank_problem(state.dims, batched):
         report.fault((*path, "dims"), f"{subject} {problem}")
