@@ -39,7 +39,8 @@ def clients(tmp_path_factory, serve_for_module):
 
 
 def load(client, config):
-    return request(client.http_address, "POST", "/v2/repository/models/reloaded/load", {"parameters": {"config": config}})
+    body = {"parameters": {"config": config}}
+    return request(client.http_address, "POST", "/v2/repository/models/reloaded/load", body)
 
 
 @pytest.mark.parametrize("model", ["m", "chain"])

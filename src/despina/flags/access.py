@@ -112,7 +112,7 @@ def _parse_origins(text: str) -> list[str]:
 
 
 def _compile_pattern(flag: str, text: str) -> re.Pattern[str] | None:
-    """Compiles a header forward pattern to ignore case, dropping RE2's leading (?-i): it is tried on lower-case names."""
+    """Compiles a header forward pattern to ignore case, dropping RE2's leading (?-i): it is tried on lowered names."""
     try:
         return re.compile(text.removeprefix("(?-i)"), re.IGNORECASE) if text else None
     except re.error as error:

@@ -26,7 +26,7 @@ from despina.repository.config.checks.ensembles import check_ensemble_graph, is_
 from despina.repository.config.checks.instances import resolve_instance_groups
 from despina.repository.config.checks.model_file import check_against_graph
 from despina.repository.config.checks.parameters import EnvironmentSource, check_parameters, find_environment
-from despina.repository.config.checks.sequences import check_sequence_batching
+from despina.repository.config.checks.sequences import check_sequence_batching, drop_unused_entries
 from despina.repository.config.checks.tensors import check_tensors, drop_repeated_tensors
 from despina.repository.config.checks.warmup import check_warmup
 from despina.repository.config.complete.from_graph import complete_from_graph, lacks_inputs_or_outputs
@@ -145,6 +145,7 @@ class ModelDraft:
         labels, warmup_files = _check_completable_fields(config, self.path, report, final=True)
         report.raise_faults()
         drop_repeated_tensors(config, report)
+        drop_unused_entries(config, report)
         warnings = sorted(dict.fromkeys(report.warnings), key=lambda warning: warning.line or 0)
         return ModelDefinition(to_config(config), config, labels, warmup_files, tuple(map(str, warnings)))
 

@@ -22,6 +22,7 @@ from tests.support.server import wait_for
 
 Y = 'output { name: "Y" data_type: TYPE_INT32 dims: [-1] }\n'
 DECOUPLED = "model_transaction_policy { decoupled: true }\n"
+OWN_START = 'input { name: "START" data_type: TYPE_INT32 dims: [1] optional: true }'
 STATE = 'state {{ input_name: "OLD" output_name: "NEW" data_type: TYPE_INT32 dims: [{}] }}'
 
 # Its state is large enough for the arena. It writes into it, and then fails if X is negative.
@@ -110,7 +111,7 @@ def repository(tmp_path_factory):
     batched = f"max_batch_size: 4 {X}{Y}{DECOUPLED}"
     python_model(root, "late_sum", f"{batched} sequence_batching {{ {FOREVER} {STATE.format(1)} }}", LATE_SUM)
     iterative = f"iterative_sequence: true oldest {{ max_candidate_sequences: 2 }} {controls()}"
-    python_model(root, "countdown", f"{batched} sequence_batching {{ {iterative} }}", COUNTDOWN)
+    python_model(root, "countdown", f"{batched}{OWN_START} sequence_batching {{ {iterative} }}", COUNTDOWN)
     python_model(root, "caller", X + Y, CALLER)
     return root
 
@@ -214,6 +215,17 @@ def test_a_decoupled_model_gets_the_next_request_once_its_sender_has_brought_the
 
     assert stream.take(12) == {"1": [[1], [1], [2], [3], [3], [6]], "2": [[2], [2], [4], [6], [6], [12]]}
     assert server.statistics("late_sum")["inference_stats"]["fail"]["count"] == 0
+
+
+def test_a_control_takes_the_place_of_a_clients_input_in_every_iteration(server):
+    stream = Stream(server)
+    inputs = [
+        tritonclient.grpc.InferInput(name, [1, 1], "INT32").set_data_from_numpy(np.int32([[value]]))
+        for name, value in (("START", 99), ("X", 2))
+    ]
+    stream.client.async_stream_infer("countdown", inputs)
+
+    assert stream.take(3) == {"": [[2, 7, 1], [1, 5, 1], [0, 5, 1]]}
 
 
 def test_iterative_requests_need_no_id_and_share_batches_until_one_is_cancelled(server, repository):

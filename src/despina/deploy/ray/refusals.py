@@ -17,7 +17,7 @@ from despina.repository.layout import find_models
 
 _ONE_REPLICA = "under Ray Serve, since it would reach only one replica"
 _CHANGES = {
-    Api.MODEL_REPOSITORY: f"loading or unloading a model is not supported {_ONE_REPLICA}; deploy the application anew",
+    Api.MODEL_REPOSITORY: f"failed to load or unload: it is not supported {_ONE_REPLICA}; deploy the application anew",
     Api.SHARED_MEMORY: f"shared memory is not supported {_ONE_REPLICA}; send the tensors in the request",
     Api.LOGGING: f"a change of log settings is not supported {_ONE_REPLICA}; deploy with the --log-* flags",
     Api.TRACE: f"a change of trace settings is not supported {_ONE_REPLICA}; deploy with --trace-config",

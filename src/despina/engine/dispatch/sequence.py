@@ -183,6 +183,8 @@ class SequenceDispatcher(Dispatcher):
 
     def reschedule(self, request: Request) -> bool:
         assert isinstance(request, _SequenceStep)  # a filler has ended by now
+        for position in sorted(request.layout.replaced):
+            request.buffers.insert(position, b"")  # `_start_batch` takes it out again
         request.buffers = request.buffers[: len(request.original.header.inputs)]
         request.flags &= 0 if self._policy.iterative else SEQUENCE_END
         request.arrival_ns = monotonic_ns()  # behind the others that wait
@@ -366,6 +368,8 @@ class SequenceDispatcher(Dispatcher):
         steps = [step for step in batch if step is not None]
         for step in steps:
             step.in_batch = True
+            if step.layout.replaced:
+                step.buffers = [data for at, data in enumerate(step.buffers) if at not in step.layout.replaced]
             step.buffers, step.state = [*step.buffers, *step.controls, *step.state], ()
         self._occupied[instance] += 1
         if now_ns - steps[0].arrival_ns > LONG_WAIT_NS:

@@ -37,6 +37,7 @@ class StepLayout:
     header: RequestHeader
     work_header: bytes
     hidden: frozenset[str]  # outputs that are made only for the state
+    replaced: frozenset[int]  # positions of the client's inputs that give way to a control or a state of their name
 
 
 class _Control(NamedTuple):
@@ -75,10 +76,13 @@ class SequenceTensors:
         work = decode_work(work_header)
         # The state is kept until the model has made the next, so that a request that fails changes nothing.
         shares = header.shares_inputs or bool(state.specs)
-        inputs = [*work.inputs, *(control.spec for control in self._controls), *state.specs]
+        supplied = [*(control.spec for control in self._controls), *state.specs]
+        names = {spec.name for spec in supplied}
+        replaced = frozenset(position for position, spec in enumerate(work.inputs) if spec.name in names)
+        inputs = [*(spec for spec in work.inputs if spec.name not in names), *supplied]
         hidden = frozenset(self._positions.keys() - work.outputs)
         extended = encode_work(inputs, sorted(work.outputs | hidden), 1, shares)
-        layout = StepLayout(replace(header, shares_inputs=shares), extended, hidden)
+        layout = StepLayout(replace(header, shares_inputs=shares), extended, hidden, replaced)
         return self._layouts.remember(key, layout, len(work_header) + len(extended))
 
     def filler(self, neighbour: StepLayout) -> tuple[bytes, list[bytes]]:

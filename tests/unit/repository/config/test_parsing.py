@@ -25,6 +25,11 @@ def test_config_json_is_tritons_to_the_order_of_keys(tmp_path, row):
     assert json.dumps(definition.config.json) == json.dumps(row["json"])
 
 
+def test_a_surrogate_pair_is_one_character(model):
+    config = model.write(r'parameters { key: "a" value { string_value: "\ud83d\uDE00 \\ud83d" } }').define().config
+    assert config.json["parameters"]["a"]["string_value"] == "\U0001f600 \\ud83d"
+
+
 def test_floats_print_as_they_were_written(model):
     model.write("sequence_batching { direct { minimum_slot_utilization: 0.1 } }")
     config, _ = read_config(model.path / "config.pbtxt")

@@ -42,9 +42,9 @@ def test_defaults(model):
         ("direct { minimum_slot_utilization: 1.5 }", "from 0 to 1"),
         ("oldest { preferred_batch_size: [5] }", "more than max_batch_size 4"),
         ("oldest { max_candidate_sequences: -1 }", "negative"),
-        ('control_input { name: "S" }', "0 controls"),
+        ('control_input { name: "S" control {} control {} }', "2 controls"),
         (control(name=""), "has no name"),
-        (control('name: "X"'), "declared elsewhere"),
+        (control('name: "OLD"') + state(), "give each a name of its own"),
         (control() + control('name: "T"'), "a second CONTROL_SEQUENCE_START"),
         (control(values="int32_false_true: [0]"), "needs 2 values"),
         (control(values=""), "exactly one of"),
@@ -64,6 +64,21 @@ def test_a_fault_has_its_line_and_its_fix(model, text, phrase):
     model.write(f"{HEAD}{text}\n}}", {"1/model.py": "", "initial_state/short": "abc"})
 
     model.assert_fault(3, phrase)
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase", "counts"),
+    [
+        (control('name: "X"'), "remove it from input", (1, 0)),
+        ('control_input { name: "T" }' + control(), "has no control", (1, 0)),
+        (state() + state(), "only the first counts", (0, 1)),
+    ],
+)
+def test_what_triton_lets_pass_gets_a_warning(model, text, phrase, counts):
+    definition = model.write(f"{HEAD}{text}\n}}").define()
+
+    assert [phrase in warning for warning in definition.warnings] == [True]
+    assert (len(definition.config.control_inputs), len(definition.config.states)) == counts
 
 
 def test_auto_complete_does_not_ask_clients_for_controls_or_state(model):

@@ -41,10 +41,32 @@ def sequence_tensors(config: ConfigMessage) -> Iterator[SequenceTensor]:
             given = [config_type for field, config_type in FALSE_TRUE_TYPES.items() if getattr(control, field)]
             path = (_BLOCK, "control_input", index, "name")
             yield SequenceTensor("input", entry.name, given[0] if given else type_name(control), [1], path)
-    for index, state in enumerate(config.sequence_batching.state):
+    for index, state in _distinct_states(config.sequence_batching):
         for kind, name in (("input", state.input_name), ("output", state.output_name)):
             path = (_BLOCK, "state", index, f"{kind}_name")
             yield SequenceTensor(kind, name, type_name(state), list(state.dims), path)
+
+
+def drop_unused_entries(config: ConfigMessage, report: Report) -> None:
+    """Removes the states and control inputs that Triton ignores. This shifts indexes, so it comes after all checks."""
+    batcher = config.sequence_batching
+    for index in sorted(set(range(len(batcher.state))) - dict(_distinct_states(batcher)).keys(), reverse=True):
+        problem = f"state {quote(batcher.state[index].input_name)} is declared again, and only the first counts"
+        report.warn((_BLOCK, "state", index), f"{problem}; remove this one")
+        del batcher.state[index]
+    for index in reversed(range(len(batcher.control_input))):
+        if not batcher.control_input[index].control:
+            problem = f"control_input {quote(batcher.control_input[index].name)} has no control, so no model gets it"
+            report.warn((_BLOCK, "control_input", index), f"{problem}; add one, or remove it")
+            del batcher.control_input[index]
+
+
+def _distinct_states(batcher: Any) -> list[tuple[int, Any]]:
+    """Returns the states with their indexes, less any whose input_name and output_name are both an earlier one's."""
+    first: dict[tuple[str, str], tuple[int, Any]] = {}
+    for index, state in enumerate(batcher.state):
+        first.setdefault((state.input_name, state.output_name), (index, state))
+    return [*first.values()]
 
 
 def initial_state_file(model_path: Path, data_file: str) -> Path:
@@ -64,7 +86,7 @@ def check_sequence_batching(config: ConfigMessage, model_path: Path, report: Rep
         problem = f"minimum_slot_utilization is {share:g}"
         report.fault((_BLOCK, "direct", "minimum_slot_utilization"), f"{problem}; write a share from 0 to 1")
     _check_control_inputs(batcher, report)
-    for index, state in enumerate(batcher.state):
+    for index, state in _distinct_states(batcher):
         _check_state(state, config.max_batch_size > 0, model_path, (_BLOCK, "state", index), report)
     _check_names_are_unique(config, report)
 
@@ -83,8 +105,9 @@ def _check_control_inputs(batcher: Any, report: Report) -> None:
     for index, entry in enumerate(batcher.control_input):
         path: FieldPath = (_BLOCK, "control_input", index)
         subject = f"control_input {quote(entry.name)}"
-        if len(entry.control) != 1:
+        if len(entry.control) > 1:
             report.fault((*path, "control"), f"{subject} has {len(entry.control)} controls; give each input one")
+        if len(entry.control) != 1:
             continue
         control, path = entry.control[0], (*path, "control", 0)
         kind = control.Kind.Name(control.kind)
@@ -154,11 +177,15 @@ def _state_file_problem(file: Path, spec: TensorSpec) -> str | None:
 
 def _check_names_are_unique(config: ConfigMessage, report: Report) -> None:
     # A state's output may be a declared output as well: that is how a client gets to see it.
-    taken = {("input", tensor.name) for tensor in config.input}
+    declared = {("input", tensor.name) for tensor in config.input}
+    taken = set()
     for tensor in sequence_tensors(config):
         if not tensor.name:
             report.fault(tensor.path, f'this {tensor.path[1]} has no {tensor.path[-1]}; add {tensor.path[-1]}: "NAME"')
         elif (tensor.kind, tensor.name) in taken:
             problem = f"{tensor.kind} {quote(tensor.name)} belongs to this {tensor.path[1]}, and is declared elsewhere"
-            report.fault(tensor.path, f"{problem} as well; remove it there, since the server supplies it")
+            report.fault(tensor.path, f"{problem} in {_BLOCK} as well; give each a name of its own")
+        elif (tensor.kind, tensor.name) in declared:
+            problem = f"the server supplies {quote(tensor.name)} for this {tensor.path[1]}, in place of a client's"
+            report.warn(tensor.path, f"{problem}; remove it from input, so that clients need not send it")
         taken.add((tensor.kind, tensor.name))

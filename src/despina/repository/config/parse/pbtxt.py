@@ -12,6 +12,9 @@ from despina.repository.config.parse import syntax
 from despina.repository.config.parse.outline import Token, build_outline, tokenize
 from despina.schema import ConfigMessage, message_class
 
+# A surrogate pair, or any other escape.
+_ESCAPE = re.compile(r"\\u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})|\\.")
+
 
 def new_config() -> ConfigMessage:
     return message_class("inference.ModelConfig")()
@@ -56,10 +59,16 @@ def _respelled_text(tokens: list[Token]) -> str:
 
 
 def _respell(token: Token) -> str:
-    """Rewrites `- 1` and the escape `\\?`, which Triton's C++ protobuf parser takes and Python's does not."""
+    """Rewrites `- 1` and the escapes that Triton's C++ protobuf parser takes and Python's does not."""
     if token.kind == "string":
-        return re.sub(r"\\.", lambda escape: "?" if escape[0] == "\\?" else escape[0], token.text)
+        return _ESCAPE.sub(_respell_escape, token.text)
     return "".join(token.text.split())
+
+
+def _respell_escape(escape: re.Match[str]) -> str:
+    if escape[1]:  # how json.dumps writes an emoji
+        return bytes.fromhex(escape[1] + escape[2]).decode("utf-16-be")
+    return "?" if escape[0] == "\\?" else escape[0]
 
 
 def _finding_from_parse_error(error: Exception, tokens: list[Token]) -> syntax.Finding:
