@@ -56,7 +56,7 @@ class LoadedFiles:
     def __init__(self, folder: Path, version: int, environment: Path | None, may_link: bool, keep: bool = True) -> None:
         """Lists and keeps the files now. Without `keep`, it does neither, and workers read the folder as it is.
 
-        `may_link` is whether a restored file may be a link. ONNX Runtime refuses weights that are one.
+        `may_link` is whether a restored file may be a link. ONNX weights that are one have to be copied to load.
         """
         self.folder = folder
         self.users: set[object] = set()  # whoever may yet start a worker on these files

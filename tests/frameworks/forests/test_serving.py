@@ -121,6 +121,7 @@ def server(serve_for_module, tmp_path_factory):
         add(name, trained, parameters, config)
     add("legacy", LEGACY, PROBABILITIES | grouped, declared(features=2))
     add("seen", HISTOGRAM, {"sklearn_only_seen_categories": "true"} | grouped, declared())
+    add("on_gpu", XGB_AMOUNT, grouped, declared() + "instance_group { kind: KIND_GPU gpus: [3] count: 2 }")
     add("completed", XGB_CLASSES, grouped, "")
     unbatched = tensor("input", "input__0", "FP32", [-1, FEATURES]) + tensor("output", "output__0", "FP32", [-1])
     add("unbatched", XGB_AMOUNT, grouped, unbatched)
@@ -137,6 +138,13 @@ def assert_answer(outputs, expected):
 @pytest.mark.parametrize("name", ANSWERS)
 def test_answers_are_the_librarys(server, protocol, name):
     assert_answer(infer(server, name, {"input__0": ROWS}, protocol), ANSWERS[name][2])
+
+
+def test_a_forest_that_asks_for_a_gpu_runs_on_the_cpu_and_says_so(server):
+    assert_answer(infer(server, "on_gpu", {"input__0": ROWS}), XGB_AMOUNT.scores)
+    (group,) = server.get("/v2/models/on_gpu/config").json()["instance_group"]
+    assert (group["kind"], group["count"], group["gpus"]) == ("KIND_CPU", 2, [])
+    assert len(lines(server, "on_gpu", "runs on the CPU, though it asks for a GPU")) == 1
 
 
 def test_the_forests_have_categorical_splits_and_the_rows_missing_values():

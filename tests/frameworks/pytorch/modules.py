@@ -91,6 +91,48 @@ class Words(nn.Module):
         return [word + "!" for word in words], torch.tensor([[len(word.split(" "))] for word in words])
 
 
+class Shouter(nn.Module):
+    def forward(self, words: list[str]):
+        return [word + "!" for word in words], torch.tensor([len(word) for word in words])
+
+
+class Splitter(nn.Module):
+    def forward(self, texts: list[str]):
+        words: list[str] = []
+        for text in texts:
+            words.extend(text.split())
+        return words
+
+
+class ListDetector(nn.Module):
+    """It has the signature of torchvision's scripted detectors, and finds the pixels that are not zero."""
+
+    def forward(self, images: list[Tensor], targets: Optional[list[dict[str, Tensor]]] = None):  # noqa: UP045
+        losses: dict[str, Tensor] = {}
+        return losses, [{"boxes": image.nonzero(), "scores": image[image != 0]} for image in images]
+
+
+class BatchDetector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.detector = ListDetector()
+
+    def forward(self, images):
+        return self.detector(images.unbind())[1]
+
+
+class EachDoubled(nn.Module):
+    def forward(self, items: list[Tensor]):
+        return [2 * item for item in items]
+
+
+class Ranges(nn.Module):
+    """The graph does not show that the lengths of its results depend on values."""
+
+    def forward(self, items: list[Tensor]):
+        return [item.long().bincount() for item in items]
+
+
 class Doubler(nn.Module):
     def forward(self, x):
         return x + x

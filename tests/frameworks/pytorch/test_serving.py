@@ -117,6 +117,19 @@ def server(serve_for_module, tmp_path_factory, residual, nested, package):
     add("defaults", floats("a", "Y") + tensor("input", "b", "FP32", [-1], "optional: true"), m.scripted(m.Defaults()))
     words = tensor("input", "words", "STRING", [1]) + tensor("output", "loud", "STRING", [1])
     add("words", words + tensor("output", "count", "INT64", [1]) + BATCHED, m.scripted(m.Words()))
+    phrases = tensor("input", "words", "STRING", [-1]) + tensor("output", "Y", "STRING", [-1]) + BATCHED
+    add("phrases", phrases + tensor("output", "lengths", "INT64", [-1]), m.scripted(m.Shouter()))
+    add("splitter", phrases, m.scripted(m.Splitter()))
+    found = tensor("output", "boxes", "INT64", [-1, 3]) + tensor("output", "scores", "FP32", [-1])
+    image, detector = floats("images", "", [3, -1, -1]), m.scripted(m.ListDetector())
+    add("one_image", image + found, detector)
+    add("one_image_by_index", image + floats("", "OUTPUT__1"), detector)
+    add("image_stack", floats("images", "", [-1, 3, -1, -1]) + floats("", "scores", [-1, -1]), detector)
+    add("image_rows", image + found + BATCHED, detector)
+    add("image_tensor", image + found + BATCHED, m.scripted(m.BatchDetector()))
+    add("each_row", floats("X", "Y") + BATCHED, m.scripted(m.EachDoubled()))
+    add("each_input", floats("B__1 A__0", "A2 B2"), m.scripted(m.EachDoubled()))
+    add("ranges", floats("X", "") + tensor("output", "Y", "INT64", [-1]) + BATCHED, m.scripted(m.Ranges()))
     for datatype in ("BF16", "FP16", "INT8", "BOOL"):
         add(datatype, floats("X", "Y", datatype=datatype), doubler)
     add("wrong_type", tensor("input", "X", "FP32", [-1]) + tensor("output", "Y", "INT32", [-1]), doubler)
@@ -266,6 +279,64 @@ def test_strings_are_batched_and_one_that_is_no_text_fails_alone(server):
     assert_same(first, {"loud": np.array([[b"a b!"], ["née!".encode()]], object), "count": np.int64([[2], [1]])})
     assert last["count"].tolist() == [[3]]
     assert "must be UTF-8" in bad.message() and bad.status() == "StatusCode.INVALID_ARGUMENT"
+
+
+def texts(rows):
+    return np.array([[word.encode() for word in row] for row in rows], object)
+
+
+def test_rows_of_several_strings_come_back_as_rows_and_share_a_batch(server):
+    requests = [[["a", "bb", "c"]], [["d", "e", "fff"], ["", "h", "i"], ["j", "k", "l"]]]
+    answers = infer_together(server, "phrases", [{"words": texts(rows)} for rows in requests])
+    for rows, answer in zip(requests, answers, strict=True):
+        assert_same(answer, {"Y": texts(np.char.add(rows, "!")), "lengths": np.int64(np.char.str_len(rows))})
+    assert batches(server, "phrases") == {4: 1}
+    assert not lines(server, "phrases", "never split")
+
+
+def test_no_request_gets_the_words_of_another(server):
+    for _ in range(4):  # more than are checked
+        answers = infer_together(server, "splitter", [{"words": texts([[word]])} for word in "abcd"])
+        assert [answer["Y"].tolist() for answer in answers] == [[[b"a"]], [[b"b"]], [[b"c"]], [[b"d"]]]
+    answers = infer_together(server, "splitter", [{"words": texts([[text]])} for text in ("", "x y", "c", "d")])
+    assert [answer["Y"].tolist() for answer in answers] == [[[]], [[b"x", b"y"]], [[b"c"]], [[b"d"]]]
+
+
+def image_with(*scores):
+    image = np.zeros((3, 2, 4), np.float32)
+    image[1, 0, : len(scores)] = scores
+    return image
+
+
+def test_an_unbatched_image_is_a_list_of_one_and_a_stack_is_a_list_of_its_images(server):
+    image = image_with(5, 6)
+    assert_same(infer(server, "one_image", {"images": image}), {"boxes": np.argwhere(image), "scores": image[1, 0, :2]})
+    assert_same(infer(server, "one_image_by_index", {"images": image}), {"OUTPUT__1": np.float32([5, 6])})
+    stack = np.stack([image, image_with(7)])
+    assert_same(infer(server, "image_stack", {"images": stack}), {"scores": np.float32([[5, 6], [7, 0]])})
+
+
+@pytest.mark.parametrize("model", ["image_rows", "image_tensor"])
+def test_detections_have_a_row_for_each_image_and_are_padded_only_within_a_request(server, model):
+    requests = [[image_with(1, 2, 3)], [image_with(4), image_with(5, 6)], [image_with()]]
+    three, two, none = infer_together(server, model, [{"images": np.stack(each)} for each in requests])
+    assert three["scores"].tolist() == [[1, 2, 3]]
+    boxes = np.int64([[[1, 0, 0], [0, 0, 0]], [[1, 0, 0], [1, 0, 1]]])
+    assert_same(two, {"boxes": boxes, "scores": np.float32([[4, 0], [5, 6]])})
+    assert (none["boxes"].shape, none["scores"].shape) == ((1, 0, 3), (1, 0))
+
+
+def test_a_list_holds_the_rows_of_a_batch_or_else_all_inputs(server):
+    rows = [np.float32([A]), np.float32([B, A, B])]
+    for x, answer in zip(rows, infer_together(server, "each_row", [{"X": x} for x in rows]), strict=True):
+        assert_same(answer, {"Y": 2 * x})
+    assert batches(server, "each_row") == {4: 1}
+    assert_same(infer(server, "each_input", {"A__0": A, "B__1": B[:1]}), {"A2": 2 * A, "B2": 2 * B[:1]})
+
+
+def test_a_request_is_not_padded_to_the_length_of_another(server):
+    answers = infer_together(server, "ranges", [{"X": np.float32([[value]])} for value in (0, 2, 1, 0)])
+    assert [answer["Y"].tolist() for answer in answers] == [[[1]], [[0, 0, 1]], [[0, 1]], [[1]]]
 
 
 def test_a_bad_index_fails_only_its_request(server):

@@ -45,6 +45,7 @@ class KnownBackend:
     cpu_instances: int = 1
     runs_on_cpu: bool = True
     runs_on_gpu: bool = True
+    moves_to_cpu: bool = False  # Triton runs its KIND_GPU instances, so they load here too, on the CPU
     # If the installed build of its framework cannot use a GPU: what to do about that. Otherwise empty.
     why_no_gpu: Callable[[], str] = lambda: ""
 
@@ -100,7 +101,11 @@ BUILT_IN = {
         runs_on_gpu=False,
     ),
     FIL: KnownBackend(
-        f"{_BUILT_IN}.forest.backend:ForestBackend", ("xgboost.model",), file_noun="the forest", runs_on_gpu=False
+        f"{_BUILT_IN}.forest.backend:ForestBackend",
+        ("xgboost.model",),
+        file_noun="the forest",
+        runs_on_gpu=False,
+        moves_to_cpu=True,
     ),
     TENSORRT: KnownBackend(
         f"{_BUILT_IN}.tensorrt.backend:TensorRtBackend",

@@ -1,7 +1,6 @@
 """What kind of model the user has given, and which files it consists of."""
 
 import json
-import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -9,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-from despina.core.errors import ServingError, invalid, listing, quote, suggestion
-from despina.core.system.paths import join_inside
+from despina.backend import BackendError
+from despina.core.errors import invalid, listing, quote, suggestion
 from despina.repository.backends.known import FIL, FOREST_FILES, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT
 from despina.repository.layout import list_folder
+from despina.runtime.backends.onnx.external_weights import find_external_weights
 from despina.tools.check.model_files import is_lfs_pointer
 from despina.tools.check.python.files import PythonFiles
 
@@ -46,8 +46,6 @@ _FIXES_BY_SUFFIX = {
 }
 # Files with these names say nothing about their model, so it is named after its folder.
 _GENERIC_STEMS = ("model", "checkpoint", "xgboost", "openvino_model")
-# The entry of a tensor's external_data that has the key "location", up to the length of its value.
-_ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x1f])")
 
 
 @dataclass(frozen=True)
@@ -121,22 +119,10 @@ def _default_model_name(path: Path) -> str:
 
 
 def _onnx_external_data(path: Path) -> dict[str, Path]:
-    """Finds an ONNX model's weight files by searching its bytes, since serving does not need the onnx package."""
-    locations = set()
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for end, size in [(match.end(), match[1]) for match in _ONNX_LOCATION.finditer(data)]:
-            length = sum((byte & 0x7F) << (7 * at) for at, byte in enumerate(size))
-            locations.add(os.fsdecode(data[end : end + length]))
-    files = {}
-    for location in sorted(locations):
-        try:
-            weights = join_inside(path.parent, location)
-        except ServingError as error:
-            raise invalid(f"the weights of {path.name}: {error.message}; export the model again") from None
-        if not weights.is_file():
-            raise invalid(f"{path.name} keeps its weights in {weights}, which is not there; put it there")
-        files[str(weights.relative_to(path.parent))] = weights
-    return files
+    try:
+        return find_external_weights(path)
+    except BackendError as error:
+        raise invalid(str(error)) from None
 
 
 def _openvino_weights(path: Path) -> dict[str, Path]:

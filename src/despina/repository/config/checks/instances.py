@@ -30,8 +30,9 @@ def resolve_instance_groups(
             if group.kind == group.KIND_CPU and gpus and backend.runs_on_gpu:
                 report.warn(path, f"{subject} runs on the CPU, though there is a GPU: {obstacle}")
         if group.kind == group.KIND_GPU and obstacle:
-            if falls_back and backend.runs_on_cpu:
-                report.warn(path, f"{subject} runs on the CPU (--gpu-fallback=cpu): {obstacle}")
+            if backend.moves_to_cpu or (falls_back and backend.runs_on_cpu):
+                why = ", though it asks for a GPU" if backend.moves_to_cpu else " (--gpu-fallback=cpu)"
+                report.warn(path, f"{subject} runs on the CPU{why}: {obstacle}")
                 group.kind = group.KIND_CPU
                 group.ClearField("gpus")
             else:

@@ -53,8 +53,7 @@ def _check_type(declared: Any, actual: GraphTensor, kind: str, path: FieldPath, 
     subject = f"{kind} {quote(actual.name)}"
     if actual.config_type is None:
         problem = f"{subject} is {actual.datatype} in {report.file_noun}, which the protocol cannot carry"
-        hint = " (skl2onnx: zipmap=False)" if "map" in actual.datatype else ""
-        report.fault(path, f"{problem}; {_PLAIN_TENSOR}{hint}")
+        report.fault(path, f"{problem}; {_PLAIN_TENSOR}")
         return False
     if declared.data_type and type_name(declared) != actual.config_type:
         problem = f"{subject} is {type_name(declared)} here, but {actual.config_type} in {report.file_noun}"

@@ -45,6 +45,8 @@ def complete_from_graph(
                 _add_tensor_to_config(config, "output", tensor, report)
             else:
                 reason = f"{tensor.datatype} is no tensor type of ours"
+                if tensor.datatype.startswith("seq(tensor(") and "bfloat16" not in tensor.datatype:
+                    reason = "the file gives no shape for the sequence's items; to serve it, declare it in the config"
                 report.warn((), f"output {quote(tensor.name)} is not served: {reason}")
 
 

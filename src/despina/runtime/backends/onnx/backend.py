@@ -15,12 +15,16 @@ from despina.backend import Backend, BackendError, Description, Instance, Invali
 from despina.core import datatypes
 from despina.core.datatypes import ElementType
 from despina.core.log import logger
+from despina.core.system.scratch import ScratchFolder
 from despina.core.tensors import object_array
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.onnx.batch_rows import find_batch_rows
+from despina.runtime.backends.onnx.containers import TensorSequence, find_containers
+from despina.runtime.backends.onnx.external_weights import copy_with_weights, find_external_weights
 from despina.runtime.backends.onnx.io_binding import ONNX_BFLOAT16, BoundSession
+from despina.runtime.backends.onnx.nodes import OnnxGraph, read_graph
 from despina.runtime.backends.onnx.options import make_options
-from despina.runtime.backends.onnx.providers import CudaUnavailable, open_session
+from despina.runtime.backends.onnx.providers import CudaUnavailable, WeightsOutsideFolder, open_session
 from despina.runtime.gpu.arrays import GpuArray
 
 _DATATYPES: dict[str, ElementType] = {
@@ -42,6 +46,7 @@ class OnnxBackend(Backend):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._ort = import_framework("onnxruntime", extra="onnx")
+        self._copy: ScratchFolder | None = None  # kept, since a provider may read the weights as late as a run
         try:
             self._open_session(model)
         except CudaUnavailable as error:
@@ -58,7 +63,13 @@ class OnnxBackend(Backend):
         self._scalar_inputs = {node.name for node in inputs if not node.shape} - generated
         declared = {tensor.name for tensor in model.typed_config.input}
         fed = [*self._session.get_inputs(), *(node for node in self._overridable if node.name in declared)]
-        self._batch_rows = find_batch_rows(model.path, fed, self._session.get_outputs(), generated)
+        graph, config = read_graph(model.path), model.typed_config
+        self._batch_rows = find_batch_rows(graph, fed, self._session.get_outputs(), generated)
+        ranks = {tensor.name: len(tensor.model_dims) + (config.max_batch_size > 0) for tensor in config.output}
+        self._containers = find_containers(self._session.get_outputs(), graph, _DATATYPES, ranks)
+        # A sequence may be as long as the batch by chance.
+        self._batch_rows |= {name: False for name, each in self._containers.items() if type(each) is TensorSequence}
+        self._labels = _find_misdeclared_labels(graph, self._session)
         self._string_inputs = {node.name for node in inputs if self._types[node.name] is datatypes.BYTES}
         bfloat16_inputs = {node.name for node in inputs if self._types[node.name] is datatypes.BF16}
         self._converted_inputs = self._scalar_inputs | self._string_inputs | bfloat16_inputs
@@ -68,7 +79,18 @@ class OnnxBackend(Backend):
 
     def _open_session(self, model: Model) -> None:
         session_options, self._run_options = make_options(self._ort, model)
-        self._session = open_session(self._ort, model, session_options)
+        weights = find_external_weights(model.path)
+        try:
+            self._session = open_session(self._ort, model, session_options)
+        except WeightsOutsideFolder:
+            self._copy = copy_with_weights(model.path, weights)
+            self._session = open_session(
+                self._ort, replace(model, path=self._copy.path / model.path.name), session_options
+            )
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.remove()
 
     def describe(self) -> Description:
         inputs = [_tensor_info(node, node.type.startswith("optional(")) for node in self._session.get_inputs()]
@@ -77,7 +99,11 @@ class OnnxBackend(Backend):
         # ONNX Runtime shows an output of unknown rank as a scalar. Where the config gives dims, believe it.
         with_dims = {tensor.name for tensor in self.model.typed_config.output if tensor.dims}
         outputs = [replace(each, shape=None) if not each.shape and each.name in with_dims else each for each in outputs]
-        return Description(inputs, outputs)
+        converted = {name: TensorInfo(name, each.datatype.name, each.shape) for name, each in self._containers.items()}
+        converted |= {each.name: replace(each, shape=[-1]) for each in outputs if each.name in self._labels}
+        # Auto-complete turns no batching on for those, as in Triton: that would limit the rows of a request.
+        stays_unbatched = self._labels and not self.model.typed_config.max_batch_size
+        return Description(inputs, [converted.get(each.name, each) for each in outputs], 0 if stays_unbatched else None)
 
     def has_batch_rows(self, output: str) -> bool | None:
         return self._batch_rows.get(output)
@@ -91,14 +117,14 @@ class OnnxBackend(Backend):
         return lambda inputs, wanted: _wrap_as_gpu_arrays(self._run(inputs, wanted), device)
 
     def _run_bound(self, bound: BoundSession, inputs: dict[str, Any], wanted: Sequence[str]) -> dict[str, Any]:
-        """Runs a batch with I/O binding, so that tensors stay on the GPU. A batch with strings gets a plain run."""
-        has_strings = not self._string_inputs.isdisjoint(inputs)  # which cannot be bound
+        """Runs a batch with I/O binding, so that tensors stay on the GPU. Strings and sequences get a plain run."""
+        is_plain = not (self._string_inputs.isdisjoint(inputs) and self._containers.keys().isdisjoint(wanted))
         for name, array in inputs.items():
             if type(array) is GpuArray and (
-                has_strings or array.device != bound.device or array.staged is not None or not array.nbytes
+                is_plain or array.device != bound.device or array.staged is not None or not array.nbytes
             ):
                 inputs[name] = array.to_host()
-        if has_strings:
+        if is_plain:
             return _wrap_as_gpu_arrays(self._run(inputs, wanted), bound.device)
         for name in self._converted_inputs & inputs.keys():
             inputs[name] = self._convert_input(name, inputs[name])
@@ -120,7 +146,11 @@ class OnnxBackend(Backend):
         except Exception as error:
             kind = InvalidInput if type(error).__name__ == "InvalidArgument" else BackendError
             raise kind(f"in ONNX Runtime: {error}") from None
-        return dict(zip(wanted, arrays, strict=False))  # an output of an optional type may be None
+        outputs = dict(zip(wanted, arrays, strict=False))  # an output of an optional type may be None
+        if self._containers:
+            for name in self._containers.keys() & outputs.keys():
+                outputs[name] = self._containers[name].to_array(outputs[name])
+        return outputs
 
     def _convert_input(self, name: str, array: Any) -> Any:
         """Converts a scalar, BF16 or string input to the form that ONNX Runtime takes."""
@@ -146,6 +176,11 @@ class OnnxBackend(Backend):
             raise InvalidInput(
                 f"input '{strings[0]}' holds strings, which ONNX Runtime's Python API cannot pass to a run "
                 "with a BF16 output; cast that output to FP32 in the graph",
+            )
+        if sequences := [name for name in wanted if name in self._containers]:
+            raise InvalidInput(
+                f"output '{sequences[0]}' is a sequence, which ONNX Runtime's Python API cannot return from a run "
+                "with a BF16 output; ask for the two in separate requests",
             )
         wrap = self._ort.OrtValue.ortvalue_from_numpy  # which ignores strides
         plain = {name: wrap(np.asarray(each, order="C")) for name, each in feed.items() if isinstance(each, np.ndarray)}
@@ -173,6 +208,14 @@ def _wrap_as_gpu_arrays(outputs: dict[str, Any], device: int) -> dict[str, Any]:
         name: array if array is None or array.dtype == object else GpuArray.from_host(array, device)
         for name, array in outputs.items()
     }
+
+
+def _find_misdeclared_labels(graph: OnnxGraph | None, session: Any) -> set[str]:
+    """Returns the outputs with a classifier's label for each row but the shape [1], as LightGBM's export has it."""
+    if not graph or all(node.shape[:1] == [1] for node in session.get_inputs()):
+        return set()
+    sources = {node.name: graph.source_of(node.name) for node in session.get_outputs() if node.shape == [1]}
+    return {name for name, each in sources.items() if each and each[0].operator.endswith("Classifier") and not each[1]}
 
 
 def _datatype_of(node: Any) -> ElementType | None:

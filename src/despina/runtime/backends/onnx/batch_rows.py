@@ -4,11 +4,10 @@ The names of the dimensions are not enough: exporters leave them out, invent new
 """
 
 from collections.abc import Collection, Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 from despina.runtime.backends.data_flow import DataFlow
-from despina.runtime.backends.onnx.nodes import OnnxGraph, read_graph
+from despina.runtime.backends.onnx.nodes import OnnxGraph
 
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 # Operators that select elements by value, each with the slice of its inputs that decides how many.
@@ -23,7 +22,7 @@ _SHAPED_AS_FIRST_INPUT = ("ScatterND", "ScatterElements", "Scatter", "CastLike")
 
 
 def find_batch_rows(
-    path: Path, inputs: Sequence[Any], outputs: Sequence[Any], generated: Collection[str]
+    graph: OnnxGraph | None, inputs: Sequence[Any], outputs: Sequence[Any], generated: Collection[str]
 ) -> dict[str, bool | None]:
     """Returns for each output whether it has one row for each row of the batch, or None where that cannot be told.
 
@@ -32,7 +31,7 @@ def find_batch_rows(
     given = [node.name for node in inputs if node.name not in generated]
     selected: set[Hashable] = set()
     resized: set[Hashable] = {node.name for node in outputs}
-    if graph := read_graph(path):
+    if graph:
         selected, resized = (_build_data_flow(graph, resizing).sized_by(given) for resizing in (False, True))
     batch_names = {size for node in inputs for size in node.shape[:1] if isinstance(size, str)}
     other_names = {size for node in inputs for size in node.shape[1:] if isinstance(size, str)}

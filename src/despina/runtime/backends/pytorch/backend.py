@@ -49,7 +49,7 @@ class PyTorchBackend(Backend):
         return self._make_runner(instance).run_sequence_step if self._sets_state else None
 
     def _make_runner(self, instance: Instance) -> PyTorchRunner:
-        return PyTorchRunner(next(self._program_turns), instance.typed_config, self._options)
+        return PyTorchRunner(next(self._program_turns), instance.typed_config, self._options, self._batch_rows)
 
     def close(self) -> None:
         for program in self._programs:

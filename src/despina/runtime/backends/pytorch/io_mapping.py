@@ -8,11 +8,12 @@ from despina.core import datatypes
 from despina.core.config import ModelConfig
 from despina.core.errors import listing, quote, suggestion
 from despina.core.log import logger
-from despina.runtime.backends.pytorch.program import STRINGS, TENSOR, Argument, Program, ValueInfo
+from despina.runtime.backends.pytorch.program import STRINGS, TENSOR, TENSORS, Argument, Program, ValueInfo
 from despina.runtime.backends.pytorch.trees import Leaf, leaves
 
 _PATH = re.compile(r"(ARGS|KWARGS|RESULT)(\[.*\])|RESULT")
 _STRING = datatypes.BYTES.config_name
+_RESULT_KINDS, _ARGUMENT_KINDS = (TENSOR, STRINGS), (TENSOR, TENSORS, STRINGS)
 
 
 def input_types(config: ModelConfig) -> dict[str, str | None]:
@@ -62,12 +63,12 @@ def check_inputs(config: ModelConfig, arguments: Sequence[Argument] | None, posi
             raise BackendError(f"input {quote(name)} would be argument {at}, but {takes}; rename or remove it")
         argument = arguments[at]
         subject, kind = f"input {quote(name)} is the argument {quote(argument.names[0])}", argument.value.kind
-        _check_kind(subject, kind, types[name])
+        _check_kind(subject, kind, types[name], _ARGUMENT_KINDS)
         if name in optional and argument.required:
             raise BackendError(f"{subject}, which has no default; remove optional, or give it one")
     for at, argument in enumerate(arguments):
         if argument.required and at not in taken:
-            _check_kind(f"the argument {quote(argument.names[0])} has no default", argument.value.kind, "")
+            _check_kind(f"the argument {quote(argument.names[0])} has no default", argument.value.kind, "", _ARGUMENT_KINDS)
             raise BackendError(f"{takes}, but the config has no input for {quote(argument.names[0])}; add one")
 
 
@@ -87,6 +88,7 @@ class OutputMapping:
         states = {state.output_name: state.output for state in config.states if state.output_name not in listed}
         self.declared = listed | states
         by_index = config.runtime != "model.py" and all(_index_in_name(name) is not None for name in listed)
+        self.are_keys = not any(_PATH.fullmatch(name) or _index_in_name(name) is not None for name in listed)
         self._positions = {
             name: order if (index := _index_in_name(name)) is None or (name in listed and not by_index) else index
             for order, name in enumerate(self.declared)
@@ -155,10 +157,10 @@ def _tensor_info(name: str, value: ValueInfo, config_type: str = "") -> TensorIn
     return TensorInfo(name, datatype, value.shape)
 
 
-def _check_kind(subject: str, kind: str, config_type: str | None) -> None:
+def _check_kind(subject: str, kind: str, config_type: str | None, served: Sequence[str] = _RESULT_KINDS) -> None:
     """Refuses an argument or result that is neither a tensor nor strings, or that is not what the config says."""
-    if kind not in (TENSOR, STRINGS):
-        raise BackendError(f"{subject}, and its type is {kind}; make it a {TENSOR} or a {STRINGS}")
+    if kind not in served:
+        raise BackendError(f"{subject}, and its type is {kind}; make it a {' or a '.join(served)}")
     if config_type != "" and (kind == STRINGS) != (config_type == _STRING):
         fix = f"write data_type: {_STRING}" if kind == STRINGS else f"give it a numeric type, or make it a {STRINGS}"
         raise BackendError(f"{subject}, and its type is {kind}; {fix}")

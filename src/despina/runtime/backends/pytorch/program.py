@@ -16,14 +16,14 @@ CPU = torch.device("cpu")
 
 _TRACED_FRAME = re.compile(r"^\S.*\(\d+\): \S+$", re.MULTILINE)  # FILE(LINE): FUNCTION
 
-TENSOR, STRINGS = "Tensor", "List[str]"
+TENSOR, TENSORS, STRINGS = "Tensor", "List[Tensor]", "List[str]"
 
 
 @dataclass(frozen=True)
 class ValueInfo:
     """The type and shape of an argument or a result, as far as the model's file tells them."""
 
-    kind: str = TENSOR  # or STRINGS, or the name of a type that cannot be served
+    kind: str = TENSOR  # or TENSORS or STRINGS, or the name of a type that cannot be served
     datatype: str | None = None  # as on the wire
     shape: Sequence[int] | None = None
 
@@ -46,6 +46,8 @@ class Program(abc.ABC):
     arguments: Sequence[Argument] | None = None  # None if it takes whatever the config declares
     takes_dict = False  # its one argument holds all inputs, by name
     result: Any = None  # what it returns, with a ValueInfo for each leaf; None if only a run can tell
+    returns_dict_list = False  # its result holds a List[Dict[str, Tensor]], as a detector's does
+    selects_strings = True  # the size of a result may depend on what its strings say
     is_flat = False  # as a .pt2: `call` returns the list of the result's leaves
     max_batch_size: int | None = None
     device = CPU  # for its inputs

@@ -54,7 +54,7 @@ def test_what_an_onnx_graph_shows(tmp_path, case):
     <domain: "local", opset_import: ["" : 19]> Distinct (a) => (b) {{ b = Unique <axis = 0> (a) }}"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(path)
-    assert find_batch_rows(path, session.get_inputs(), session.get_outputs(), ()) == {"Y": expected}
+    assert find_batch_rows(read_graph(path), session.get_inputs(), session.get_outputs(), ()) == {"Y": expected}
 
 
 def test_a_file_that_is_cut_short_or_in_another_format_has_no_graph(tmp_path):

@@ -24,10 +24,11 @@ _COMPARING = aten_operators("gt ge lt le")
 _BROADCASTING = aten_operators("unsqueeze expand repeat view slice to type_as")
 
 
-def has_sizes_from_values(graph: Any, mask_arguments: set[int]) -> bool:
+def has_sizes_from_values(graph: Any, mask_arguments: set[int], reads_strings: bool = False) -> bool:
     """Returns whether the size of any result of a method's inlined `graph` may depend on its arguments' values.
 
-    `mask_arguments` are the positions of the BOOL and UINT8 tensors.
+    `mask_arguments` are the positions of the BOOL and UINT8 tensors. With `reads_strings`, the length of a string
+    and the number of its parts count as values too.
     """
     arguments = list(graph.inputs())[1:]
     masks = {at for at, value in enumerate(arguments) if mask_arguments and value.type().kind() == "DictType"}
@@ -36,6 +37,9 @@ def has_sizes_from_values(graph: Any, mask_arguments: set[int]) -> bool:
     flow = DataFlow()
     for node in script_nodes(graph):
         kind, inputs, outputs = operator_of(node), _value_ids(node.inputs()), _value_ids(node.outputs())
+        if reads_strings and _may_take_strings_apart(node):
+            flow.link_values(inputs, outputs)
+            flow.link_values_to_sizes(inputs, _value_ids(each for each in node.outputs() if not _is_scalar(each)))
         if kind in _MEASURING:
             flow.link_sizes_to_values(inputs[:1], outputs)
         elif list(node.blocks()):
@@ -51,6 +55,18 @@ def has_sizes_from_values(graph: Any, mask_arguments: set[int]) -> bool:
             flow.link_values_and_sizes(inputs[:1] if kind in _SHAPED_AS_FIRST_INPUT else inputs, outputs)
             flow.link_values_to_sizes(_value_ids(_size_deciding_inputs(kind, node, non_masks)), outputs)
     return not flow.sized_by(_value_ids(arguments)).isdisjoint(_value_ids(graph.outputs()))
+
+
+def _may_take_strings_apart(node: Any) -> bool:
+    """Returns whether a node computes something from a string, or runs code that the graph does not show."""
+    if node.kind() in ("prim::CallMethod", "prim::CallFunction") or not node.kind().startswith(("aten::", "prim::")):
+        return True
+    is_computed = node.kind().startswith("aten::") and not written_by(node)
+    return is_computed and any(each.type().kind() == "StringType" for each in node.inputs())
+
+
+def _is_scalar(value: Any) -> bool:
+    return value.type().kind() in ("BoolType", "IntType", "FloatType", "StringType")
 
 
 def _add_control_flow(flow: DataFlow, node: Any) -> None:

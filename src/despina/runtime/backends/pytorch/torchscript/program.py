@@ -9,8 +9,9 @@ import torch
 from despina.backend import BackendError, Model
 from despina.core.log import logger
 from despina.runtime.backends.pytorch.eval_mode import set_script_to_eval
+from despina.runtime.backends.pytorch.io_mapping import input_types
 from despina.runtime.backends.pytorch.options import PyTorchOptions
-from despina.runtime.backends.pytorch.program import CPU, STRINGS, TENSOR, Argument, Program, ValueInfo, load_error
+from despina.runtime.backends.pytorch.program import CPU, STRINGS, TENSOR, TENSORS, Argument, Program, ValueInfo, load_error
 from despina.runtime.backends.pytorch.torchscript.batch_rows import has_sizes_from_values
 from despina.runtime.backends.pytorch.writes import script_state, script_writes
 
@@ -29,14 +30,20 @@ class ScriptProgram(Program):
         schema, graph = self._forward.schema, self._forward.inlined_graph
         declared = schema.arguments[1:]  # after self
         self._defaults = [each.default_value if each.has_default_value() else None for each in declared]
-        self.takes_dict = [str(each.type) for each in declared] == ["Dict[str, Tensor]"]
-        if not self.takes_dict:
+        types = [str(each.type) for each in declared]
+        self.takes_dict = types == ["Dict[str, Tensor]"]
+        self._lists_inputs = types == [TENSORS] and len(input_types(model.typed_config)) > 1
+        if not (self.takes_dict or self._lists_inputs):
             self.arguments = [_argument_from_schema(each) for each in declared]
         self.result = _describe_result(schema.returns[0].type)
+        self.returns_dict_list = "List[Dict[str, Tensor]]" in str(schema.returns[0].type)
+        self.selects_strings = STRINGS not in types or has_sizes_from_values(graph, set(), reads_strings=True)
         self.writes, self.stateful = script_writes(graph)
         self.state = script_state(module, graph) if self.stateful else None
 
     def call(self, values: list[Any]) -> Any:
+        if self._lists_inputs:
+            return self._forward([value for value in values if value is not None])
         pairs = zip(values, self._defaults, strict=True)
         return self._forward(*[default if value is None else value for value, default in pairs])
 
