@@ -20,11 +20,11 @@ from despina.core.tensors import object_array
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.onnx.batch_rows import find_batch_rows
 from despina.runtime.backends.onnx.containers import TensorSequence, find_containers
-from despina.runtime.backends.onnx.external_weights import copy_with_weights, find_external_weights
+from despina.runtime.backends.onnx.external_weights import copy_with_weights, find_external_weights, is_refused_link
 from despina.runtime.backends.onnx.io_binding import ONNX_BFLOAT16, BoundSession
 from despina.runtime.backends.onnx.nodes import OnnxGraph, read_graph
 from despina.runtime.backends.onnx.options import make_options
-from despina.runtime.backends.onnx.providers import CudaUnavailable, WeightsOutsideFolder, open_session
+from despina.runtime.backends.onnx.providers import CudaUnavailable, open_session
 from despina.runtime.gpu.arrays import GpuArray
 
 _DATATYPES: dict[str, ElementType] = {
@@ -82,11 +82,12 @@ class OnnxBackend(Backend):
         weights = find_external_weights(model.path)
         try:
             self._session = open_session(self._ort, model, session_options)
-        except WeightsOutsideFolder:
+        except BackendError as error:
+            if not any(is_refused_link(file, model.path.parent, error) for file in weights.values()):
+                raise
             self._copy = copy_with_weights(model.path, weights)
-            self._session = open_session(
-                self._ort, replace(model, path=self._copy.path / model.path.name), session_options
-            )
+            copied = replace(model, path=self._copy.path / model.path.name)
+            self._session = open_session(self._ort, copied, session_options)
 
     def close(self) -> None:
         if self._copy:

@@ -26,8 +26,15 @@ def find_external_weights(path: Path) -> dict[str, Path]:
     return {str(file.relative_to(path.parent)): file for file in files}
 
 
+def is_refused_link(file: Path, folder: Path, error: BackendError) -> bool:
+    """Returns whether a load's error names a file of weights that is reached by a symbolic or a hard link."""
+    # Which links ONNX Runtime refuses, and in what words, depends on its version and on where the tensor is.
+    is_link = file.resolve() != folder.resolve() / file.relative_to(folder) or file.stat().st_nlink > 1
+    return is_link and file.name in str(error)
+
+
 def copy_with_weights(path: Path, weights: dict[str, Path]) -> ScratchFolder:
-    """Copies a model and its `weights` into a new temporary folder, since ONNX Runtime follows no link out of one."""
+    """Copies a model and its `weights` into a new temporary folder, in which none of them is a link."""
     # A hard link would change the file's ctime, which is how a change to the repository is noticed.
     try:
         folder = ScratchFolder("onnx")
@@ -35,7 +42,7 @@ def copy_with_weights(path: Path, weights: dict[str, Path]) -> ScratchFolder:
             (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder.path / name)
     except OSError as error:
-        problem = f"the weights of {path} are links to another folder, and cannot be copied ({error})"
+        problem = f"the weights of {path} are links that ONNX Runtime refuses, and cannot be copied ({error})"
         raise BackendError(f"{problem}; give TMPDIR room, or put the files themselves beside the model") from None
-    logger.info("the weights of %s are links to another folder, so they are loaded from a copy in TMPDIR", path)
+    logger.info("the weights of %s are links that ONNX Runtime refuses, so they are loaded from a copy in TMPDIR", path)
     return folder

@@ -84,6 +84,8 @@ class _ModelReader:
     def find_locations(self, span: slice, kind: str) -> Iterator[str]:
         """Yields the location of each external tensor within a message of that `kind`."""
         fields = self._index_fields(span)
+        if kind == "tensor" and fields[13] and not any(self._integers(span, 14)):
+            return  # its data_location says that the data is in this file after all
         if kind == "external_data" and self._text(fields[1]) == "location":
             yield self._text(fields[2])
         for number, inner_kind in _PATHS_TO_TENSORS.get(kind, {}).items():

@@ -81,10 +81,6 @@ class CudaUnavailable(BackendError):
     """The CUDA provider cannot start here, whatever the model."""
 
 
-class WeightsOutsideFolder(BackendError):
-    """ONNX Runtime refuses external weights whose real path is not in the model's folder."""
-
-
 def open_session(ort: Any, model: Model, session_options: Any) -> Any:
     """Opens a session with every provider that the config asks for. If one cannot start, it raises an error."""
     providers = _choose_providers(model)
@@ -108,8 +104,7 @@ def open_session(ort: Any, model: Model, session_options: Any) -> Any:
             problem = f"ONNX Runtime {ort.__version__} could not start {_CUDA}: {str(error).strip()}"
             raise failure(_CUDA, problem, _START_FIXES[_CUDA]) from None
         using = "" if _CPU in providers else f" with {listing(providers)}"
-        kind = WeightsOutsideFolder if "escapes model directory" in str(error) else BackendError
-        raise kind(f"ONNX Runtime cannot load {model.path}{using}: {error}") from None
+        raise BackendError(f"ONNX Runtime cannot load {model.path}{using}: {error}") from None
     session.disable_fallback()
     # A provider whose libraries are missing is left out without an exception.
     for name in reversed(providers):
