@@ -36,6 +36,9 @@ def server(serve_for_module, tmp_path_factory):
     repository, store = root / "models", root / "store"
     store.mkdir()
     (store / "weights").write_bytes(WEIGHTS.tobytes())
+    with (store / "large").open("wb") as file:  # too large to be read into memory
+        file.write(WEIGHTS.tobytes())
+        file.truncate(65 << 20)
     (store / "graph").write_bytes(model_with("w.data"))
 
     def add(name, model, links):
@@ -45,9 +48,10 @@ def server(serve_for_module, tmp_path_factory):
         return folder
 
     add("file", model_with("w.data"), {"w.data": "../../../store/weights"})
+    add("large", model_with("folder/large"), {"folder": store})
     add("folder", model_with("./folder/weights"), {"folder": store})
     add("subgraph", model_with("w.data", BRANCHED), {"w.data": store / "weights"})
-    add("cache", None, {"model.onnx": store / "graph", "w.data": store / "weights"})
+    add("cache", None, {"model.onnx": store / "graph", "w.data": store / "large"})
     (add("hard", model_with("w.data", BRANCHED), {}) / "1" / "w.data").hardlink_to(store / "weights")
     add("dangling", model_with("w.data"), {"w.data": store / "nothing"})
     for name, location in OUTSIDE.items():
@@ -56,13 +60,14 @@ def server(serve_for_module, tmp_path_factory):
     return serve_for_module(repository, "--exit-on-error=false")
 
 
-@pytest.mark.parametrize("model", ["file", "folder", "subgraph", "cache", "hard"])
+@pytest.mark.parametrize("model", ["file", "large", "folder", "subgraph", "cache", "hard"])
 def test_linked_weights_load(server, model):
     assert_same(infer(server, model, {"X": X}), {"Y": WEIGHTS[None]})
 
 
-def test_weights_beside_the_graphs_real_file_are_not_copied(server):
-    assert lines(server, "/file/", "loaded from a copy")
+def test_only_large_weights_far_from_the_graphs_real_file_are_copied(server):
+    assert lines(server, "/large/", "loaded from a copy")
+    assert not lines(server, "/file/", "loaded from a copy")
     assert not lines(server, "/cache/", "loaded from a copy")
 
 

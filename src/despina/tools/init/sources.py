@@ -120,7 +120,7 @@ def _default_model_name(path: Path) -> str:
 
 def _onnx_external_data(path: Path) -> dict[str, Path]:
     try:
-        return find_external_weights(path)
+        return {str(file.relative_to(path.parent)): file for file in find_external_weights(path).values()}
     except BackendError as error:
         raise invalid(str(error)) from None
 

@@ -83,9 +83,7 @@ def test_declared_inputs_decide_whether_completed_outputs_batch(model, dims, siz
 
 
 def test_initializers_and_values_that_are_no_tensors_are_left_out(model):
-    findings = graph(
-        [-1, 3], inputs=[value("W", [3], optional=True)], outputs=[value("P", None, "tensor(complex64)")]
-    )
+    findings = graph([-1, 3], inputs=[value("W", [3], optional=True)], outputs=[value("P", None, "tensor(complex64)")])
     definition = model.write(None, FILES).define(findings)
     assert shapes(definition.config.json) == [("X", [3], None), ("Y", [2], None)]
     assert "output 'P' is not served" in definition.warnings[0]

@@ -15,16 +15,15 @@ from despina.backend import Backend, BackendError, Description, Instance, Invali
 from despina.core import datatypes
 from despina.core.datatypes import ElementType
 from despina.core.log import logger
-from despina.core.system.scratch import ScratchFolder
 from despina.core.tensors import object_array
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.onnx.batch_rows import find_batch_rows
 from despina.runtime.backends.onnx.containers import TensorSequence, find_containers
-from despina.runtime.backends.onnx.external_weights import copy_with_weights, find_external_weights, is_refused_link
+from despina.runtime.backends.onnx.external_weights import open_with_weights
 from despina.runtime.backends.onnx.io_binding import ONNX_BFLOAT16, BoundSession
 from despina.runtime.backends.onnx.nodes import OnnxGraph, read_graph
 from despina.runtime.backends.onnx.options import make_options
-from despina.runtime.backends.onnx.providers import CudaUnavailable, open_session
+from despina.runtime.backends.onnx.providers import CudaUnavailable
 from despina.runtime.gpu.arrays import GpuArray
 
 _DATATYPES: dict[str, ElementType] = {
@@ -46,7 +45,6 @@ class OnnxBackend(Backend):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._ort = import_framework("onnxruntime", extra="onnx")
-        self._copy: ScratchFolder | None = None  # kept, since a provider may read the weights as late as a run
         try:
             self._open_session(model)
         except CudaUnavailable as error:
@@ -79,15 +77,7 @@ class OnnxBackend(Backend):
 
     def _open_session(self, model: Model) -> None:
         session_options, self._run_options = make_options(self._ort, model)
-        weights = find_external_weights(model.path)
-        try:
-            self._session = open_session(self._ort, model, session_options)
-        except BackendError as error:
-            if not any(is_refused_link(file, model.path.parent, error) for file in weights.values()):
-                raise
-            self._copy = copy_with_weights(model.path, weights)
-            copied = replace(model, path=self._copy.path / model.path.name)
-            self._session = open_session(self._ort, copied, session_options)
+        self._session, self._copy = open_with_weights(self._ort, model, session_options)
 
     def close(self) -> None:
         if self._copy:

@@ -68,7 +68,9 @@ def check_inputs(config: ModelConfig, arguments: Sequence[Argument] | None, posi
             raise BackendError(f"{subject}, which has no default; remove optional, or give it one")
     for at, argument in enumerate(arguments):
         if argument.required and at not in taken:
-            _check_kind(f"the argument {quote(argument.names[0])} has no default", argument.value.kind, "", _ARGUMENT_KINDS)
+            _check_kind(
+                f"the argument {quote(argument.names[0])} has no default", argument.value.kind, "", _ARGUMENT_KINDS
+            )
             raise BackendError(f"{takes}, but the config has no input for {quote(argument.names[0])}; add one")
 
 

@@ -11,7 +11,16 @@ from despina.core.log import logger
 from despina.runtime.backends.pytorch.eval_mode import set_script_to_eval
 from despina.runtime.backends.pytorch.io_mapping import input_types
 from despina.runtime.backends.pytorch.options import PyTorchOptions
-from despina.runtime.backends.pytorch.program import CPU, STRINGS, TENSOR, TENSORS, Argument, Program, ValueInfo, load_error
+from despina.runtime.backends.pytorch.program import (
+    CPU,
+    STRINGS,
+    TENSOR,
+    TENSORS,
+    Argument,
+    Program,
+    ValueInfo,
+    load_error,
+)
 from despina.runtime.backends.pytorch.torchscript.batch_rows import has_sizes_from_values
 from despina.runtime.backends.pytorch.writes import script_state, script_writes
 
