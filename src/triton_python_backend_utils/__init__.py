@@ -1,5 +1,10 @@
 """The utilities that a model.py imports. They need no server, so a model can be unit-tested with them."""
 
+import json
+import struct
+
+import numpy as np
+
 from despina.core import requests as _requests
 from despina.runtime.pb_utils import messages as _messages
 from despina.runtime.pb_utils.context import get_model_dir, is_model_ready, load_model, unload_model
@@ -31,8 +36,8 @@ from despina.runtime.pb_utils.model_config import (
 )
 from despina.runtime.pb_utils.tensor import Tensor
 
-TRITONSERVER_MEMORY_CPU = _messages.MemoryType.CPU
-TRITONSERVER_MEMORY_GPU = _messages.MemoryType.GPU
+TRITONSERVER_MEMORY_CPU = _messages.MemoryType.TRITONSERVER_MEMORY_CPU
+TRITONSERVER_MEMORY_GPU = _messages.MemoryType.TRITONSERVER_MEMORY_GPU
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _requests.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _requests.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
@@ -66,9 +71,12 @@ __all__ = [
     "get_output_config_by_name",
     "get_output_tensor_by_name",
     "is_model_ready",
+    "json",
     "load_model",
+    "np",
     "numpy_to_triton_type",
     "serialize_byte_tensor",
+    "struct",
     "triton_string_to_numpy",
     "triton_to_numpy_type",
     "unload_model",

@@ -6,6 +6,7 @@ Workers are threads, as with --isolation=thread. Only a model's `time.sleep` and
 import asyncio
 import contextlib
 import itertools
+import queue
 from dataclasses import dataclass
 
 import pytest
@@ -18,6 +19,7 @@ from despina.engine.explain import recorder
 from despina.engine.inference.context import TRUSTED_CONTEXT, RequestContext
 from despina.engine.inference.request import Request
 from despina.flags.serve import parse_options
+from despina.runtime.backends.python import event_loop
 from despina.runtime.channel.in_process import MemoryChannel
 from despina.workers.environments.cache import Environments
 from despina.workers.thread_worker import ThreadWorker
@@ -132,7 +134,13 @@ def simulation(repository, *flags):
     async def same_interpreter(environments, source):
         return None
 
+    class QueueOnClock(queue.SimpleQueue):
+        def get(self):
+            clock.wait_until(self.qsize)
+            return super().get()
+
     with pytest.MonkeyPatch.context() as patch, clock.installed():
+        patch.setattr(event_loop, "SimpleQueue", QueueOnClock)
         patch.setattr(MemoryChannel, "receive", receive_after_trip)
         patch.setattr(MemoryChannel, "wait_until", wait_until)
         patch.setattr(ThreadWorker, "pid", property(lambda worker: pids.setdefault(worker, next(numbers))))

@@ -61,11 +61,12 @@ def _import_package_by_path(folder: Path) -> None:
 
 
 def _import_despina() -> None:
-    """Imports `despina` and `triton_python_backend_utils` from beside this file, without using `sys.path`."""
+    """Imports `despina` and Triton's two modules from beside this file, without using `sys.path`."""
     here = Path(__file__).resolve().parent
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     _import_package_by_path(here.parent)
-    _import_package_by_path(here.parent.with_name("triton_python_backend_utils"))
+    for name in ("triton_python_backend_utils", "c_python_backend_utils"):
+        _import_package_by_path(here.parent.with_name(name))
 
 
 def _main() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from despina.runtime.backend import ModelSource
+from despina.runtime.backend import Batch, ModelSource
 
 
 class WorkerModel:
@@ -26,20 +26,41 @@ class WorkerModel:
 
 
 class _ThreadState(threading.local):
-    """What the current thread is running. Both attributes stay empty on a thread that a model has started."""
+    """What the current thread is running. The attributes stay empty on a thread that a model has started."""
 
     def __init__(self) -> None:
         self.stack: list[tuple[WorkerModel, int]] = []  # its own instance, then those that it is calling directly
         self.runner: Any = None  # the BatchRunner of this thread's own instance
+        self.has_loop = False  # it runs an instance's event loop, and then has a stack but no runner
 
 
-# A batch, as the server numbers it: its instance, and its requests.
-BatchId = tuple[int, range]
+class AsyncBatch:
+    """The batch that an async `execute` was started for. The tasks that it starts inherit this, and may outlive it."""
 
-# Set in the coroutine of a decoupled model, which outlives its batch's run: the batch, and the loop's thread.
-overlapped: contextvars.ContextVar[tuple[BatchId, int] | None] = contextvars.ContextVar("overlapped", default=None)
+    __slots__ = ("batch", "instance", "serials", "traced_ids", "waiters")
+
+    def __init__(self) -> None:
+        self.instance = 0
+        self.end()
+
+    def end(self) -> None:
+        """Forgets the batch, so that the calls of a task which is left over count as nobody's."""
+        self.serials = range(0)  # its requests, as the server numbers them
+        self.traced_ids: Sequence[bytes] = ()  # its requests' ids, if one of them is traced
+        # Unless the instance has gone on to its next batch: the batch itself, and the instances that wait for it.
+        self.batch: Batch | None = None
+        self.waiters: Sequence[int] = ()
+
+
+async_batch: contextvars.ContextVar[AsyncBatch | None] = contextvars.ContextVar("async_batch", default=None)
 worker_models: list[WorkerModel] = []
 running = _ThreadState()
+
+
+def running_batch() -> Batch | None:
+    """Returns the server's batch that the running code is a part of, if an instance is waiting for that to end."""
+    holder = running.runner or async_batch.get()
+    return holder.batch if holder else None
 
 
 def current_model(among: Sequence[WorkerModel] = worker_models) -> WorkerModel:

@@ -58,8 +58,6 @@ def test_all_that_a_request_says_reaches_the_callee(server):
         ("request('scribbler', [1], request_id='refuse')", "NOT_FOUND", "no"),
         ("request('scribbler', [1], request_id='raise')", "INTERNAL", "KeyError: 'broken'"),
         ("request('counter', [2])", "UNSUPPORTED", "more than one response"),
-        ("request('scribbler', [1], correlation_id=-1)", "INVALID_ARG", "from 0 to 2^64-1, got -1"),
-        ("request('scribbler', [1], correlation_id=2**64)", "INVALID_ARG", "correlation_id must be"),
     ],
 )
 def test_an_error_comes_back_in_the_response(server, call, code, text):

@@ -18,8 +18,6 @@ ASYNC_RELAY = f"""
 class TritonPythonModel:
     async def execute(self, requests):
         sender, wish = requests[0].get_response_sender(), requests[0].request_id()
-        if wish == "reschedule":
-            requests[0].set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
         if wish == "self":
             sender.send(request("async_relay", [1]).exec(), {FINAL})
         else:
@@ -93,10 +91,6 @@ def test_a_client_that_hangs_up_cancels_no_call_of_an_earlier_request(server):
 
 def test_a_coroutine_that_blocks_its_own_loop_is_told_the_cycle(server):
     assert "async_relay -> async_relay" in infer(server, "async_relay", "self").error
-
-
-def test_a_coroutine_is_told_that_it_cannot_reschedule(server):
-    assert "loop in the coroutine instead" in infer(server, "async_relay", "reschedule").error
 
 
 def test_a_sender_that_is_dropped_in_a_reference_cycle_ends_its_stream(server):

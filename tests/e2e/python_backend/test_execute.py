@@ -24,6 +24,11 @@ def answer(array, name="Y"):
 def throw(error):
     raise error
 
+def send_in_two_calls(sender):
+    sender.send(*answer(np.int32([5])))
+    sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    print("both calls worked")
+
 class TritonPythonModel:
     def execute(self, requests):
         return eval(json.loads(requests[0].parameters())["code"])
@@ -97,6 +102,11 @@ def server(serve_for_module, tmp_path_factory):
 
 def returning(server, code):
     return server.infer("evaluator", X, parameters={"code": code})
+
+
+def test_the_final_flag_may_follow_the_one_response(server):
+    assert returning(server, "send_in_two_calls(requests[0].get_response_sender())").data("Y") == [5]
+    server.wait_for_log("both calls worked")
 
 
 def test_execute_may_be_a_coroutine(server):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.repositories import write_model
 from tests.support.tools import despina
 
-HEAD = "import os, numpy as np, triton_python_backend_utils as pb_utils\n"
+HEAD = "import os, numpy as np, triton_python_backend_utils as pb_utils, c_python_backend_utils\n"
 CLASS = "class TritonPythonModel:\n    def execute(self, requests): pass\n"
 TENSORS = 'input { name: "X" data_type: TYPE_FP32 dims: [1] } output { name: "Y" data_type: TYPE_FP32 dims: [1] }\n'
 

@@ -51,7 +51,11 @@ def test_wheel_is_compiled_typed_and_whole(wheel):
     # A worker under another Python needs the source of each compiled module.
     libraries = {name.partition(".")[0] for name in files if name.endswith(".so")}
     assert {name for name in libraries if f"{name}.py" not in files} == {"despina/_request_path__mypyc"}
-    assert {name.split("/")[0] for name in files} == {"despina", "triton_python_backend_utils"}
+    assert {name.split("/")[0] for name in files} == {
+        "despina",
+        "triton_python_backend_utils",
+        "c_python_backend_utils",
+    }
     assert {"despina/py.typed", "triton_python_backend_utils/py.typed", "despina/schema/descriptors.binpb"} <= files
     page_and_sdk = {".html", ".css", ".js", ".c", ".h", ".java"}
     assert {Path(name).suffix for name in files} == {".py", ".so", ".typed", ".proto", ".binpb", *page_and_sdk}

@@ -61,6 +61,7 @@ class InFlightBatch:
         "instance",
         "left_backlog",
         "requests",
+        "rescheduled",
         "returned_ns",
         "sent_ns",
         "streamed",
@@ -75,6 +76,7 @@ class InFlightBatch:
         self.first_serial = 0  # until it has passed the gate
         self.cancelled: list[Request] = []
         self.streamed: list[Request] = []  # those whose sender has been heard from
+        self.rescheduled: dict[Request, Buffers] | None = None  # by their senders, before the batch was answered
         self.answer: ResultsFrame | ServingError | None = None
 
     def serial_of(self, request: Request) -> int:
@@ -348,12 +350,27 @@ class Executor:
         """Lets the request outlive its batch: with its sender, or to run again with `inputs`."""
         if request not in batch.streamed:
             self._open_sender(batch, request)
-        if inputs is not None and not request.has_ended:
+        if inputs is None and batch.rescheduled is not None:
+            inputs = batch.rescheduled.get(request)
+        if inputs is not None:
+            self._reschedule(request, inputs)
+
+    def _reschedule(self, request: Request, inputs: Buffers) -> None:
+        if not request.has_ended:
             request.buffers = inputs
             self.streams.rescheduled.add(request)
             if not self._source.reschedule(request):
                 self.streams.close(request)
                 request.finish()
+
+    def _reschedule_from_sender(self, sender: SenderHandle, inputs: Buffers) -> None:
+        """Queues a request again as its coroutine asks, but not before its batch is answered."""
+        batch = self._find_unanswered(sender.instance, sender.serial)
+        if batch is None:
+            self._reschedule(sender.request, inputs)
+        else:
+            batch.rescheduled = batch.rescheduled or {}
+            batch.rescheduled[sender.request] = inputs
 
     def _open_sender(self, batch: InFlightBatch, request: Request) -> SenderHandle | None:
         """Opens and returns a request's response sender. Returns None if the request has ended or was cancelled."""
@@ -380,19 +397,28 @@ class Executor:
         if known is not None:
             if frame.flags & (FINAL | DROPPED) and known.request in streams.rescheduled:
                 self._withdraw_rescheduled(known.request)
-            if self.unsent.is_full:
+            if frame.header == RESCHEDULED:
+                self._reschedule_from_sender(known, frame.outputs)
+            elif self.unsent.is_full:
                 self._deliver_charged(functools.partial(streams.receive, known, frame))
             else:
                 streams.receive(known, frame)
 
     def _on_first_response(self, instance: InstanceHandle, serial: int) -> SenderHandle | None:
         """Opens a sender that is heard from while its batch still runs. Returns None if its request has ended."""
+        batch = self._find_unanswered(instance, serial)
+        if batch is None:
+            return None
+        request = batch.requests[serial - batch.first_serial]
+        return None if request in batch.streamed else self._open_sender(batch, request)
+
+    def _find_unanswered(self, instance: InstanceHandle, serial: int) -> InFlightBatch | None:
+        """Returns the batch of a request, if that still runs or is held behind an earlier one."""
         held = self._held_serials.get((instance, serial))
         for batch in self.batches if held is None else [held]:
             position = serial - batch.first_serial
             if batch.instance is instance and batch.first_serial and 0 <= position < len(batch.requests):
-                request = batch.requests[position]
-                return None if request in batch.streamed else self._open_sender(batch, request)
+                return batch
         return None
 
     def _withdraw_rescheduled(self, request: Request) -> None:

@@ -2,9 +2,7 @@
 
 import collections
 import contextlib
-import contextvars
 import itertools
-import threading
 from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, Final
@@ -44,9 +42,6 @@ from despina.runtime.gpu.output_placement import restore_to_gpus
 _MAX_UNREPORTED: Final = 1024
 _NEVER_SHARED: Final = 1 << 60  # bytes
 _REPORT_EVERY_NS: Final = 5_000_000  # so that a report costs under 1% of the time that it is about
-
-# The request ids of the batch that a decoupled model's coroutine was started for, if one of them is traced.
-overlapped_ids: contextvars.ContextVar[Sequence[bytes]] = contextvars.ContextVar("overlapped_ids", default=())
 
 
 def _notice_frame(topic: str, payload: object) -> Frame:
@@ -99,7 +94,8 @@ class ServerLink:
         is_direct = bool(direct.models) and not self._add_callers_trace(request.id).startswith(TRACED)
         if is_direct and (result := direct.try_call(request)) is not None:
             runner = scope.running.runner
-            if runner is None or runner.batch is None or len(direct.unreported) > _MAX_UNREPORTED:
+            batch = runner.batch if runner else scope.running_batch()
+            if batch is None or len(direct.unreported) > _MAX_UNREPORTED:
                 self.channel.send_soon(self.take_stats_frame())  # otherwise they go with the batch's results
             return result
         return self.begin_call(request, streamed=False, blocks=True).next_response()
@@ -125,15 +121,20 @@ class ServerLink:
         waiters = [number for _, number in stack] if stack or caller.decoupled else [caller.number]
         call = BlsCall(self, next(self._numbers))
         call.wait_record = caller.number, request.model_name, blocks, began_ns
-        if stack:
-            if (runner := scope.running.runner) and (batch := runner.batch):
+        if runner := scope.running.runner:
+            if batch := runner.batch:
                 serials = range(batch.first_serial, batch.first_serial + len(batch.requests))
                 call.batch_calls = self.channel.add_call(call.number, stack[0][1], serials)
-        elif overlapped := scope.overlapped.get():
-            batch_id, loop_thread = overlapped
-            call.batch_calls = self.channel.add_call(call.number, batch_id[0], batch_id[1])
-            if blocks and threading.get_ident() == loop_thread:  # so none of the instance's coroutines can run
-                flags, waiters = 0, [caller.number]
+        else:
+            origin = scope.async_batch.get()
+            if origin is not None and origin.serials:
+                call.batch_calls = self.channel.add_call(call.number, origin.instance, origin.serials)
+            if scope.running.has_loop:
+                if origin is not None and origin.waiters:
+                    waiters = list(origin.waiters) + waiters[1:]
+                elif not blocks:  # a call that blocks the loop holds up every batch of the instance
+                    flags |= MAY_NOT_WAIT
+                    waiters = [] if caller.decoupled else waiters
         request_id = self._add_callers_trace(request.id)
         if request_id.startswith(TRACED):
             flags |= IN_TRACE
@@ -162,8 +163,9 @@ class ServerLink:
     def record_wait(self, caller: int, callee: str, blocks: bool, began_ns: int) -> None:
         """Records a finished call's duration, and reports at once if no batch's results will carry it soon."""
         times, runner = self.call_times, scope.running.runner
+        batch = runner.batch if runner else scope.running_batch()
         times.ended.append((caller, callee, blocks, monotonic_ns() - began_ns))
-        if len(times.ended) > _MAX_UNREPORTED or (not (runner and runner.batch) and times.is_due()):
+        if len(times.ended) > _MAX_UNREPORTED or (batch is None and times.is_due()):
             self.channel.send_soon(self.take_stats_frame())
 
     def _add_callers_trace(self, request_id: bytes) -> bytes:
@@ -179,8 +181,11 @@ class ServerLink:
             if TRACED not in b"".join(ids):
                 self._untraced_batch = batch
                 return request_id
-        elif not (ids := overlapped_ids.get()):
-            return request_id
+        else:
+            origin = scope.async_batch.get()
+            ids = origin.traced_ids if origin is not None else ()
+            if not ids:
+                return request_id
         spans = [span for span, _, each in map(wire.split_id, ids) if len(ids) == 1 or each == request_id != b""]
         is_clear = len(spans) == 1 and spans[0] and request_id[:1] != TRACED
         return wire.traced_id(spans[0], b"", request_id) if is_clear else request_id
@@ -209,11 +214,12 @@ class ServerLink:
 class BlsCall:
     """A call in progress through the server, with its answers in order. Dropping it before the last cancels it."""
 
-    __slots__ = ("_link", "_read", "answers", "batch_calls", "ended", "number", "wait_record")
+    __slots__ = ("_link", "_read", "answers", "batch_calls", "credits_read", "ended", "number", "wait_record")
 
     def __init__(self, link: ServerLink, number: int) -> None:
         self._link = link
-        self._read = 0
+        self._read = 0  # since credits were last granted
+        self.credits_read = 0  # in all
         self.number = number
         self.ended = False
         self.batch_calls: set[int] | None = None  # the open calls of its caller's batch
@@ -250,7 +256,9 @@ class BlsCall:
                 caller, callee, blocks, began_ns = self.wait_record
                 self._link.record_wait(caller, callee, blocks, began_ns)
         else:
-            self._read += credits_for(frame.header, frame.outputs)
+            credits = credits_for(frame.header, frame.outputs)
+            self.credits_read += credits
+            self._read += credits
             if self._read >= CREDIT_WINDOW // 4:
                 channel.send(CallCreditFrame(self.number, self._read))
                 self._read = 0

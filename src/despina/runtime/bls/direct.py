@@ -202,9 +202,10 @@ class DirectCalls:
 
     def is_cancelled(self, batch: Batch, position: int) -> bool:
         """Returns whether every request of the caller's batch is cancelled, as for a call through the engine."""
-        runner = scope.running.runner
-        outer = runner and runner.batch
-        return bool(outer) and all(runner.is_cancelled(outer, each) for each in range(len(outer.requests)))
+        outer = scope.running_batch()
+        if outer is None:
+            return False
+        return all(outer.owner.is_cancelled(outer, each) for each in range(len(outer.requests)))
 
     def open_sender(self, batch: Batch, position: int) -> _DirectSender:
         return _DirectSender(self._waiters.setdefault(batch, _ResponseWaiter()))

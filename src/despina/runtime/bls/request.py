@@ -1,6 +1,5 @@
 """The description of a BLS call, as `pb_utils` passes it on."""
 
-from despina.core.errors import invalid
 from despina.core.requests import RequestParameters, read_parameters
 from despina.runtime.backend import NamedArray
 
@@ -32,8 +31,6 @@ class CallRequest:
     def checked_parameters(self) -> RequestParameters:
         """Returns the parameters, parsed like a client's, so that they may set a priority. Raises ServingError."""
         given = self.parameters
-        if isinstance(given.correlation_id, int) and not 0 <= given.correlation_id < 2**64:
-            raise invalid(f"correlation_id must be a string, or a number from 0 to 2^64-1, got {given.correlation_id}")
         if not given.for_model and given.timeout_us >= 0:
             return given
         read = read_parameters(given.for_model)

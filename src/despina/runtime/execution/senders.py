@@ -11,6 +11,7 @@ from despina.core.ipc.frames import (
     DROPPED,
     FINAL,
     NO_RESPONSE,
+    RESCHEDULED,
     RESCHEDULED_SENDER_GONE,
     ResponseFrame,
     credits_for,
@@ -65,6 +66,11 @@ class ChannelSender:
 
     def mark_rescheduled(self) -> None:
         self._drop_flag = self._drop_flag and RESCHEDULED_SENDER_GONE
+
+    def reschedule(self, inputs: Buffers) -> None:
+        """Gives the request back to the server, to run again, after its batch has ended."""
+        self.mark_rescheduled()
+        self._channel.send(ResponseFrame(self._instance, self._serial, 0, RESCHEDULED, inputs))
 
     def discard(self) -> None:
         self._drop_flag = 0

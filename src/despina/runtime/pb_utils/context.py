@@ -7,6 +7,7 @@ from despina.core.errors import ServingError
 from despina.runtime import scope
 from despina.runtime.backend import ModelSource
 from despina.runtime.bls.calls import ServerLink
+from despina.runtime.pb_utils.arguments import Text, to_message, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 
 link: ServerLink | None = None  # in a worker that has the process to itself
@@ -39,24 +40,31 @@ def get_model_dir() -> str:
     return str(source.directory / str(source.version))
 
 
-def is_model_ready(model_name: str, model_version: str | int = "") -> bool:
+def is_model_ready(model_name: Text, model_version: Text | int = "") -> bool:
     """Returns whether a model of this server is ready for requests."""
-    return bool(_ask_server("is_model_ready", [model_name, str(model_version)]))
+    return bool(_ask_server("is_model_ready", [to_text("model_name", model_name), to_message(model_version)]))
 
 
-def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+def load_model(model_name: Text, config: Text = "", files: Mapping[str, Text] | None = None) -> None:
     """Loads or reloads a model, and returns once it serves. `config` is JSON; `files` are by "file:VERSION/NAME"."""
     require_link("load_model()")
-    if not isinstance(config, str) or not all(isinstance(content, bytes) for content in (files or {}).values()):
-        raise TritonModelException("load_model takes config as a string of JSON, and each file's content as bytes")
-    encoded = {key: base64.b64encode(content).decode() for key, content in (files or {}).items()}
-    _ask_server("load_model", [scope.current_model().number, str(model_name), config, encoded])
+    name, config = to_text("model_name", model_name), to_text("config", config)
+    if not (files is None or isinstance(files, Mapping)):
+        raise TritonModelException(f"files must be a dict of each file's content, got {type(files).__name__}")
+    encoded = {}
+    for key, content in (files or {}).items():
+        if not (isinstance(key, Text) and isinstance(content, Text)):
+            raise TypeError(f"files must map strings to bytes, got {type(content).__name__} for {key!r}")
+        data = content.encode() if isinstance(content, str) else content
+        encoded[to_text("a file's key", key)] = base64.b64encode(data).decode()
+    _ask_server("load_model", [scope.current_model().number, name, config, encoded])
 
 
-def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+def unload_model(model_name: Text, unload_dependents: bool = False) -> None:
     """Unloads a model. With `unload_dependents`, the steps of an ensemble are unloaded too."""
     require_link("unload_model()")
-    _ask_server("unload_model", [scope.current_model().number, str(model_name), bool(unload_dependents)])
+    name = to_text("model_name", model_name)
+    _ask_server("unload_model", [scope.current_model().number, name, bool(unload_dependents)])
 
 
 def _ask_server(topic: str, payload: object) -> object:

@@ -1,5 +1,6 @@
 """Conversions between Triton's datatypes and NumPy's, and of string tensors to and from the wire format."""
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import numpy as np
 from despina.core import datatypes
 from despina.core.errors import ServingError
 from despina.core.tensors import NUMPY_TYPES, Array, object_array, pack_strings, unpack_strings
-from despina.runtime.pb_utils.errors import TritonModelException
 
 _IN_NUMPY = {datatype: dtype.type for datatype, dtype in NUMPY_TYPES.items() if datatype is not datatypes.BF16}
 
@@ -29,16 +29,19 @@ def triton_to_numpy_type(data_type: int) -> type[Any] | None:
 
 def numpy_to_triton_type(data_type: Any) -> int | None:
     """Returns the number of the datatype for a NumPy type, or None if there is none."""
-    dtype = np.dtype(data_type)
+    try:
+        dtype = np.dtype("V" if data_type is None else data_type)  # to NumPy, None is float64
+    except TypeError:
+        return None
     if dtype.kind in "SU":
         return datatypes.BYTES.code
     return next((datatype.code for datatype, numpy_type in _IN_NUMPY.items() if dtype == numpy_type), None)
 
 
-def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    """Encodes an array of strings in the wire format: each element after its 4-byte length."""
+def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
+    """Encodes an array of strings in the wire format: each element after its 4-byte length. None for other arrays."""
     if input_tensor.size and input_tensor.dtype.kind not in "OSU":
-        raise TritonModelException(f"expected an array of strings, got one of {input_tensor.dtype}")
+        return None
     return pack_strings(input_tensor.ravel().tolist())
 
 
@@ -47,5 +50,5 @@ def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
     try:
         elements = unpack_strings(bytes(encoded_tensor))
     except ServingError as error:
-        raise TritonModelException(error.message) from None
+        raise struct.error(error.message) from None
     return object_array(elements, (len(elements),))

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from despina.core.errors import Code
+from despina.runtime.pb_utils.arguments import Text, to_member, to_message
 
 
 class TritonModelException(Exception):
@@ -24,9 +25,9 @@ class TritonError:
     ALREADY_EXISTS: ClassVar[Code] = Code.ALREADY_EXISTS
     CANCELLED: ClassVar[Code] = Code.CANCELLED
 
-    def __init__(self, message: str | bytes, code: Code = Code.INTERNAL) -> None:
-        self._message = message.decode(errors="backslashreplace") if isinstance(message, bytes) else str(message)
-        self._code = Code(code)
+    def __init__(self, message: Text, code: Code = Code.INTERNAL) -> None:
+        self._message = to_message(message)
+        self._code = to_member("code", code, Code)
 
     def message(self) -> str:
         return self._message
@@ -36,3 +37,6 @@ class TritonError:
 
     def __repr__(self) -> str:
         return f"TritonError({self._message!r}, {self._code.name})"
+
+
+setattr(TritonError, "__ErrorCode", Code)  # Triton's name, which a class body would mangle

@@ -5,15 +5,19 @@ import logging
 from typing import ClassVar
 
 from despina.core.log import write
+from despina.runtime.pb_utils.arguments import to_member, to_message
 
 
 class LogLevel(enum.IntEnum):
     """The level of a message, for `Logger.log`."""
 
-    INFO = logging.INFO
-    WARNING = logging.WARNING
-    ERROR = logging.ERROR
-    VERBOSE = logging.DEBUG
+    INFO = 0
+    WARNING = 1
+    ERROR = 2
+    VERBOSE = 3
+
+
+_STANDARD_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.DEBUG)  # by LogLevel
 
 
 class Logger:
@@ -26,22 +30,23 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        write(level, str(message))
+        standard = level if level in _STANDARD_LEVELS else _STANDARD_LEVELS[to_member("level", level, LogLevel)]
+        write(standard, to_message(message))
 
     @staticmethod
     def log_info(message: object) -> None:
-        write(logging.INFO, str(message))
+        write(logging.INFO, to_message(message))
 
     @staticmethod
     def log_warn(message: object) -> None:
-        write(logging.WARNING, str(message))
+        write(logging.WARNING, to_message(message))
 
     @staticmethod
     def log_error(message: object) -> None:
-        write(logging.ERROR, str(message))
+        write(logging.ERROR, to_message(message))
 
     @staticmethod
     def log_verbose(message: object) -> None:
-        write(logging.DEBUG, str(message))
+        write(logging.DEBUG, to_message(message))
 
     LogLevel = LogLevel

@@ -3,18 +3,19 @@
 import enum
 import json
 import threading
-from collections.abc import Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import Any, Literal, overload
 
-from despina.core.errors import ServingError
-from despina.core.ipc.frames import FINAL
+from despina.core.errors import ServingError, quote
+from despina.core.ipc.frames import CREDIT_WINDOW, FINAL
 from despina.core.ipc.wire import TRACED, split_id, traced_id
 from despina.core.requests import NO_PARAMETERS, RequestParameters, Scalar, exact_scalar, exact_text
 from despina.runtime.backend import Batch, ModelResponse, NamedArray, ResponseSender, WorkerRequest, to_array
-from despina.runtime.bls.calls import BlsCall, ServerLink, overlapped_ids
+from despina.runtime.bls.calls import BlsCall, ServerLink
 from despina.runtime.bls.request import CallRequest
 from despina.runtime.gpu.output_placement import HOST, move_outputs
 from despina.runtime.pb_utils import context
+from despina.runtime.pb_utils.arguments import INT64, UINT32, Text, to_integer, to_member, to_text
 from despina.runtime.pb_utils.errors import TritonError, TritonModelException
 from despina.runtime.pb_utils.tensor import Tensor
 
@@ -22,6 +23,7 @@ RELEASE_RESCHEDULE = 2
 
 Parameters = Mapping[str, Scalar] | str  # a string is JSON, as `parameters()` returns it
 
+_TIMEOUTS = range(-(2**63), 2**64)  # a negative one is none
 _opening_sender = threading.RLock()  # a thread of the model's may ask just as `execute` returns
 _new = object.__new__
 _encode_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -30,16 +32,16 @@ _encode_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encod
 class MemoryType(enum.IntEnum):
     """Where a tensor lies: TRITONSERVER_MEMORY_GPU or TRITONSERVER_MEMORY_CPU."""
 
-    GPU = 0
-    CPU = 1
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
 
 
 class PreferredMemory:
     """The memory in which a BLS request wants its outputs: the CPU's, or that of one GPU."""
 
     def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
-        self.preferred_memory_type = preferred_memory_type
-        self.preferred_device_id = preferred_device_id
+        self.preferred_memory_type = to_member("preferred_memory_type", preferred_memory_type, MemoryType)
+        self.preferred_device_id = to_integer("preferred_device_id", preferred_device_id, INT64)
 
 
 class InferenceTrace:
@@ -77,11 +79,11 @@ class InferenceRequest:
 
     def __init__(
         self,
-        request_id: str = "",
-        correlation_id: int | str = 0,
+        request_id: Text = "",
+        correlation_id: int | Text = 0,
         inputs: Iterable[Tensor] = (),
-        requested_output_names: Iterable[str] = (),
-        model_name: str = "",
+        requested_output_names: Iterable[Text] = (),
+        model_name: Text = "",
         model_version: int | str = -1,
         flags: int = 0,
         timeout: int = 0,
@@ -90,24 +92,35 @@ class InferenceRequest:
         parameters: Parameters | None = None,
     ) -> None:
         self._parameters = NO_PARAMETERS
-        if parameters or timeout or flags or correlation_id != 0:  # any of them may be a NumPy scalar
-            correlation_id = exact_text(correlation_id) if isinstance(correlation_id, str) else int(correlation_id)
-            for_model = _check_parameters(parameters)
-            self._parameters = RequestParameters(for_model, 0, int(timeout), correlation_id, int(flags))
-        try:
-            self._outputs = {*map(exact_text, requested_output_names)}
-            model_name = model_name and exact_text(model_name)
-        except TypeError:
-            problem = "model_name must be a string, and requested_output_names a list of them"
-            raise TritonModelException(problem) from None
+        if parameters is not None or timeout or flags or correlation_id != 0:
+            self._parameters = RequestParameters(
+                _check_parameters(parameters),
+                0,
+                to_integer("timeout", timeout or 0, _TIMEOUTS),
+                _check_correlation_id(correlation_id),
+                to_integer("flags", flags or 0, UINT32),
+            )
+        if isinstance(requested_output_names, str) and requested_output_names:
+            raise TypeError(f"requested_output_names must be a list, such as [{requested_output_names!r}]")
+        outputs = self._outputs = set()
+        for name in requested_output_names:
+            outputs.add(name if type(name) is str and name.isascii() else to_text("an output's name", name))
+        if type(model_name) is not str or not model_name.isascii():
+            model_name = to_text("model_name", model_name)
+        if type(request_id) is not str or not request_id.isascii():
+            request_id = to_text("request_id", request_id)
         self._id = request_id.encode()
         if trace is not None and isinstance(trace, InferenceTrace) and trace._span:
             self._id = traced_id(trace._span, trace._context, self._id)
         self._inputs = _check_tensors("inputs", inputs)
         self._batch = self._sender = None
         self._link = context.link or context.find_link()  # now, since a thread pool may be the one to call `exec`
+        if preferred_memory is not None and not isinstance(preferred_memory, PreferredMemory):
+            raise TypeError(f"preferred_memory must be a pb_utils.PreferredMemory, got {quote(preferred_memory)}")
         self._preferred = preferred_memory
-        self._target = model_name, model_version if type(model_version) is int else int(model_version)
+        if type(model_version) is not int or model_version != -1:
+            model_version = to_integer("model_version", model_version, INT64)
+        self._target = model_name, model_version
 
     def inputs(self) -> list[Tensor]:
         return self._inputs[:]
@@ -124,7 +137,7 @@ class InferenceRequest:
         return self._parameters.flags
 
     def set_flags(self, flags: int) -> None:
-        self._parameters = self._parameters.with_sequence(self.correlation_id(), int(flags))
+        self._parameters = self._parameters.with_sequence(self.correlation_id(), to_integer("flags", flags, UINT32))
 
     def timeout(self) -> int:
         """Returns the request's timeout in microseconds, or 0 if the client set none."""
@@ -157,7 +170,7 @@ class InferenceRequest:
         """
         server = self._link or context.require_link("exec()")
         if decoupled:
-            return ResponseIterator(server.begin_call(self._to_call_request(), streamed=True), self._preferred)
+            return _iterate(server.begin_call(self._to_call_request(), streamed=True), self._preferred)
         return _build_response(server.call(self._to_call_request()), self._preferred)
 
     @overload
@@ -165,15 +178,27 @@ class InferenceRequest:
     @overload
     def async_exec(self, decoupled: Literal[True]) -> "Coroutine[Any, Any, ResponseIterator]": ...
     def async_exec(self, decoupled: bool = False) -> "Coroutine[Any, Any, InferenceResponse | ResponseIterator]":
-        """Calls a model like `exec`, but is awaited. The request is sent at once, so several can run together."""
+        """Calls a model like `exec`, but is awaited. The request is sent at once, so several can run together.
+
+        A stream's iterator comes with its first response, so that other tasks start their calls before `for` blocks.
+        """
+        from despina.runtime.pb_utils.call_task import start_if_loop_runs
+
         server = self._link or context.require_link("async_exec()")
         call = server.begin_call(self._to_call_request(), bool(decoupled))
 
         async def answer() -> InferenceResponse | ResponseIterator:
-            responses = ResponseIterator(call, self._preferred)
-            return responses if decoupled else await anext(responses)
+            try:
+                await call.wait_for_response()
+            except BaseException:
+                call.cancel()  # now, since a cancelled task may be kept, and this frame with it
+                raise
+            if decoupled:
+                return _iterate(call, self._preferred)
+            return _build_response(call.next_response(), self._preferred)
 
-        return answer()
+        awaitable: Coroutine[Any, Any, InferenceResponse | ResponseIterator] = start_if_loop_runs(answer())
+        return awaitable
 
     def get_response_sender(self) -> "InferenceResponseSender":
         """Returns the sender through which this request can be answered, also after `execute` has returned."""
@@ -187,11 +212,9 @@ class InferenceRequest:
 
     def set_release_flags(self, flags: int) -> None:
         """Has the request come again in a later batch, if `flags` is TRITONSERVER_REQUEST_RELEASE_RESCHEDULE."""
-        if self._sender and not self._sender._may_reschedule:
-            if flags == RELEASE_RESCHEDULE:
-                raise TritonModelException(
-                    "the async execute of a decoupled model cannot reschedule a request; loop in the coroutine instead"
-                )
+        flags = to_integer("flags", flags, UINT32)
+        if self._sender and self._sender._set_rescheduled:
+            self._sender._set_rescheduled(flags == RELEASE_RESCHEDULE)
             return
         batch = self._require_running_batch("set_release_flags()")
         others = tuple(position for position in batch.rescheduled if position != self._position)
@@ -203,7 +226,7 @@ class InferenceRequest:
         return self._batch
 
     def _to_call_request(self) -> CallRequest:
-        if self._batch is not None or not self._target[0]:
+        if self._batch is not None:
             raise TritonModelException("to call a model, make an InferenceRequest with its model_name")
         name, version = self._target
         inputs = _to_named_arrays(self._inputs)
@@ -226,7 +249,7 @@ class InferenceResponse:
     ) -> None:
         self._tensors = [] if output_tensors is None else _check_tensors("output_tensors", output_tensors)
         self._error = error if error is None or isinstance(error, TritonError) else TritonError(error)
-        self._parameters = _check_parameters(parameters) if parameters else None
+        self._parameters = None if parameters is None else _check_parameters(parameters) or None
 
     def output_tensors(self) -> list[Tensor]:
         return self._tensors[:]
@@ -251,52 +274,88 @@ class InferenceResponseSender:
     def __init__(self, sender: ResponseSender, decoupled: bool) -> None:
         self._sender = sender
         self._decoupled = decoupled
-        self._may_reschedule = True
+        self._has_answered = False  # without the final flag, by a model that is not decoupled
+        self._set_rescheduled: Callable[[bool], None] | None = None  # while a coroutine outlives its batch
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Sends a response. The last call has TRITONSERVER_RESPONSE_COMPLETE_FINAL; others wait for a slow client."""
-        if self._sender.ended:
+        if not (response is None or isinstance(response, InferenceResponse)):
+            raise TypeError(f"send takes an InferenceResponse, the final flag, or both; got {type(response).__name__}")
+        if type(flags) is not int or flags < 0:
+            flags = to_integer("flags", flags, UINT32)
+        if flags > FINAL or not (flags or response):
+            raise TritonModelException("Unable to send response: send takes a response, the final flag, or both")
+        if self._sender.ended and not self._has_answered:
             raise TritonModelException("Unable to send response: this sender has been closed by its final flag")
-        if flags not in (0, FINAL) or not (flags if response is None else isinstance(response, InferenceResponse)):
-            raise TritonModelException("send takes an InferenceResponse, the final flag, or both")
-        if not self._decoupled and not (flags and response):
+        if self._decoupled:
+            self._sender.send(None if response is None else outcome_of(response), bool(flags))
+        elif (response is not None) == self._has_answered:
             raise TritonModelException(
-                "a model that is not decoupled sends exactly one response, with the final flag; "
-                "for more, set model_transaction_policy { decoupled: true }"
+                "Unable to send response: a model that is not decoupled sends exactly one response, with the final "
+                "flag or before it; for more, set model_transaction_policy { decoupled: true }"
             )
-        self._sender.send(None if response is None else outcome_of(response), bool(flags))
+        else:
+            self._has_answered = not flags
+            if response is not None:  # no other can follow, so the client need not wait for the flag
+                self._sender.send(outcome_of(response), True)
 
     def is_cancelled(self) -> bool:
         return self._sender.is_cancelled()
 
 
 class ResponseIterator:
-    """The responses of a BLS call, for `for` or `async for`. As in Triton, the last one may have no outputs."""
+    """The responses of a BLS call, for `for` or `async for`. As in Triton, the last one may have no outputs.
 
-    def __init__(self, call: BlsCall, preferred: PreferredMemory | None = None) -> None:
-        self._preferred = preferred
-        self._call = call
+    Once it has ended, another `for` starts from the first response, unless the stream was too long to keep.
+    """
+
+    _call: BlsCall | None = None
+    _preferred: PreferredMemory | None = None
+
+    def __init__(self, response: InferenceResponse) -> None:
+        if not isinstance(response, InferenceResponse):
+            raise TypeError(f"ResponseIterator takes an InferenceResponse, got {type(response).__name__}")
+        self._kept: list[InferenceResponse] | None = [response]
+        self._again: list[InferenceResponse] = [response]  # what is left of a pass over those, last first
 
     def __iter__(self) -> "ResponseIterator":
+        if self._kept and not self._again and (self._call is None or self._call.ended):
+            self._again = self._kept[::-1]
         return self
 
     def __next__(self) -> InferenceResponse:
-        if self._call.ended:
-            raise StopIteration
-        return _build_response(self._call.next_response(), self._preferred)
+        call = self._call
+        if call is None or call.ended:
+            if not self._again:
+                raise StopIteration
+            return self._again.pop()
+        response = _build_response(call.next_response(), self._preferred)
+        if self._kept is not None:
+            self._kept.append(response)
+            if call.credits_read > CREDIT_WINDOW:
+                self._kept = None
+        return response
 
     def __aiter__(self) -> "ResponseIterator":
         return self
 
     async def __anext__(self) -> InferenceResponse:
-        if self._call.ended:
+        if self._call and not self._call.ended:
+            await self._call.wait_for_response()
+        elif not self._again:
             raise StopAsyncIteration
-        await self._call.wait_for_response()
-        return _build_response(self._call.next_response(), self._preferred)
+        return next(self)
 
     def cancel(self) -> None:
         """Cancels the call. Responses that are on their way still come, and then one with the error CANCELLED."""
-        self._call.cancel()
+        if self._call:
+            self._call.cancel()
+
+
+def _iterate(call: BlsCall, preferred: PreferredMemory | None) -> ResponseIterator:
+    responses = _new(ResponseIterator)
+    responses._call, responses._preferred, responses._kept, responses._again = call, preferred, [], []
+    return responses
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
@@ -347,21 +406,18 @@ def build_request(received: WorkerRequest, batch: Batch, position: int) -> Infer
     return request
 
 
-def open_decoupled_sender(request: InferenceRequest, may_reschedule: bool) -> ResponseSender:
-    """Opens the response sender that every request of a decoupled model has, and returns its internal end."""
-    public = request.get_response_sender()
-    public._decoupled, public._may_reschedule = True, may_reschedule
-    if not may_reschedule and request._batch and not request._position:  # the coroutine that follows inherits the ids
-        ids = [received.id for received in request._batch.requests]
-        overlapped_ids.set(ids if TRACED in b"".join(ids) else ())
-    return public._sender
+def open_decoupled_sender(request: InferenceRequest) -> InferenceResponseSender:
+    """Opens the response sender that every request of a decoupled model has."""
+    sender = request.get_response_sender()
+    sender._decoupled = True
+    return sender
 
 
 def _build_response(result: ModelResponse | ServingError, preferred: PreferredMemory | None) -> InferenceResponse:
     if isinstance(result, ServingError):
         return InferenceResponse(error=TritonError(result.message, result.code))
     if preferred:
-        on_gpu = preferred.preferred_memory_type == MemoryType.GPU
+        on_gpu = preferred.preferred_memory_type == MemoryType.TRITONSERVER_MEMORY_GPU
         result = move_outputs(result[0], preferred.preferred_device_id if on_gpu else HOST), result[1]
     response = _new(InferenceResponse)
     response._error, response._tensors = None, []
@@ -391,14 +447,29 @@ def _check_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
     tensors = [*given]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise TritonModelException(
-                f"{argument} must be a list of pb_utils.Tensor, but holds {type(tensor).__name__}"
-            )
+            raise TypeError(f"{argument} must be a list of pb_utils.Tensor, but holds {type(tensor).__name__}")
     return tensors
 
 
+def _check_correlation_id(given: Any) -> int | str:
+    """Returns a plain string or number. Each mistake raises the type of exception that it does in Triton."""
+    if isinstance(given, Text):
+        return to_text("correlation_id", given)
+    problem = "correlation_id must be a string, or a number from 0 to 2^64-1, got "
+    try:
+        return to_integer("correlation_id", given, range(2**64))
+    except TypeError:
+        kind = TypeError if given is None else RuntimeError if isinstance(given, int) else TritonModelException
+        raise kind(problem + quote(given)) from None
+
+
 def _check_parameters(parameters: Parameters | None) -> dict[str, Scalar]:
-    checked = dict(json.loads(parameters or "{}") if isinstance(parameters, str) else parameters or {})
+    if not parameters:
+        return {}
+    try:
+        checked = dict(json.loads(parameters) if isinstance(parameters, str) else parameters)
+    except (TypeError, ValueError):
+        raise TritonModelException(f"parameters must be a dict or a JSON object, got {quote(parameters)}") from None
     for name, value in checked.items():
         fits = -(2**63) <= value < 2**64 if isinstance(value, int) else isinstance(value, (float, str))
         if not (isinstance(name, str) and fits):

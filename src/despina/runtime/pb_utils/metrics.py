@@ -1,5 +1,6 @@
 """A model's own Prometheus metrics. Their values live in the server, so that all instances share them."""
 
+import enum
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,9 @@ from typing import Any, ClassVar
 from despina.core import metric_registry
 from despina.core.errors import ServingError, quote
 from despina.core.metric_registry import KINDS, Labels, MetricRegistry
+from despina.core.requests import exact_text
 from despina.runtime.pb_utils import context
+from despina.runtime.pb_utils.arguments import Text, to_float, to_member, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 
 _OPERATIONS = (("increment", "value"), ("increment", "set", "value"), ("observe",))  # by kind
@@ -16,6 +19,14 @@ _OPERATIONS = (("increment", "value"), ("increment", "set", "value"), ("observe"
 _local_registry = MetricRegistry()
 _local_lock = threading.Lock()
 _collected: list[object] = []  # a finalizer may run at any point, so it only queues the release
+
+
+class MetricKind(enum.IntEnum):
+    """The kind of a MetricFamily."""
+
+    COUNTER = metric_registry.COUNTER
+    GAUGE = metric_registry.GAUGE
+    HISTOGRAM = metric_registry.HISTOGRAM
 
 
 class _RegistryClient:
@@ -54,6 +65,7 @@ class Metric:
     def __init__(self, registry: _RegistryClient, name: str, kind: int, number: int) -> None:
         self._registry = registry
         self._name = name
+        self._value_name = f"a value of metric {quote(name)}"
         self._kind = kind
         self._number = number
 
@@ -77,10 +89,11 @@ class Metric:
         return float(self._registry.ask("value", self._number))
 
     def _check_operation(self, operation: str, value: float) -> float:
+        amount = value if type(value) is float else to_float(self._value_name, value)
         if operation not in _OPERATIONS[self._kind]:
             problem = f"the {KINDS[self._kind]} {quote(self._name)} does not support {operation}()"
             raise TritonModelException(f"{problem}; it has {', '.join(_OPERATIONS[self._kind])}")
-        return _to_float(self._name, value)
+        return amount
 
 
 _Metric = Metric  # within MetricFamily, that name is the method's
@@ -89,17 +102,14 @@ _Metric = Metric  # within MetricFamily, that name is the method's
 class MetricFamily:
     """A Prometheus counter, gauge or histogram of the model's own. `Metric` returns its series for a set of labels."""
 
-    COUNTER: ClassVar[int] = metric_registry.COUNTER
-    GAUGE: ClassVar[int] = metric_registry.GAUGE
-    HISTOGRAM: ClassVar[int] = metric_registry.HISTOGRAM
+    COUNTER: ClassVar[MetricKind] = MetricKind.COUNTER
+    GAUGE: ClassVar[MetricKind] = MetricKind.GAUGE
+    HISTOGRAM: ClassVar[MetricKind] = MetricKind.HISTOGRAM
 
-    def __init__(self, name: str, description: str, kind: int) -> None:
-        if not (isinstance(name, str) and isinstance(description, str)):
-            raise TritonModelException("the name and the description of a MetricFamily must be strings")
-        if kind not in range(len(KINDS)):
-            raise TritonModelException(f"metric {quote(name)}: kind must be MetricFamily.COUNTER, GAUGE or HISTOGRAM")
-        self._name = name
-        self._kind = int(kind)
+    def __init__(self, name: Text, description: Text, kind: int) -> None:
+        self._name = name = to_text("a metric's name", name)
+        description = to_text(f"metric {quote(name)}: description", description)
+        self._kind = to_member(f"metric {quote(name)}: kind", kind, MetricKind).value
         self._metrics: dict[Labels, Metric] = {}  # models do ask for a metric anew in each request
         self._registry = _RegistryClient()
         self._registry.ask("add_family", name, description, self._kind)
@@ -112,19 +122,19 @@ class MetricFamily:
             raise TritonModelException(f"{subject}: labels must be a dict of strings, got {quote(labels)}")
         if (buckets is None) == (self._kind == self.HISTOGRAM):
             raise TritonModelException(f"{subject}: a histogram needs buckets, and no other kind takes them")
-        labels = {name: text for name, text in labels.items() if text}  # to Prometheus, an empty label is none
+        # To Prometheus, an empty label is none.
+        labels = {exact_text(name): exact_text(text) for name, text in labels.items() if text}
         key = tuple(sorted(labels.items()))
         if key not in self._metrics:
-            bounds = [] if buckets is None else [_to_float(self._name, bound) for bound in buckets]
+            bounds = [] if buckets is None else _to_bounds(subject, buckets)
             number = self._registry.ask("add_series", self._name, labels, bounds)
             self._metrics[key] = _Metric(self._registry, self._name, self._kind, number)
         return self._metrics[key]
 
 
-def _to_float(name: str, value: float) -> float:
+def _to_bounds(subject: str, buckets: Iterable[float]) -> list[float]:
     try:
-        if not isinstance(value, (str, bytes)):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise TritonModelException(f"metric {quote(name)}: expected a number, got {quote(value)}")
+        return [to_float("each", bound) for bound in buckets]
+    except TypeError:
+        kind = RuntimeError if isinstance(buckets, list) else TritonModelException  # as in Triton
+        raise kind(f"{subject}: buckets must be a list of numbers, got {quote(buckets)}") from None

@@ -11,30 +11,30 @@ from despina.core.errors import listing
 class ModelConfig:
     """The config that `auto_complete_config` receives and adds to. Contradicting config.pbtxt raises ValueError."""
 
-    def __init__(self, model_config_json: str) -> None:
-        self._config: dict[str, Any] = json.loads(model_config_json)
+    def __init__(self, model_config: str | bytes) -> None:
+        self._model_config: dict[str, Any] = json.loads(model_config)  # models reach for it by this name
 
     def as_dict(self) -> dict[str, Any]:
-        return self._config
+        return self._model_config
 
     def __str__(self) -> str:
-        return json.dumps(self._config)
+        return json.dumps(self._model_config)
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
         """Sets the largest batch that the model can take. It must be no less than config.pbtxt asks for."""
-        configured = self._config.get("max_batch_size", 0)
+        configured = self._model_config.get("max_batch_size", 0)
         if configured > max_batch_size:
             raise ValueError(
                 f"config.pbtxt has max_batch_size {configured}, but auto_complete_config allows only {max_batch_size}"
             )
-        self._config["max_batch_size"] = max_batch_size
+        self._model_config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
         """Turns dynamic batching on. Raises ValueError if the config has another scheduler."""
         for other in ("sequence_batching", "ensemble_scheduling"):
-            if other in self._config:
+            if other in self._model_config:
                 raise ValueError(f"auto_complete_config asks for dynamic_batching, but config.pbtxt has {other}")
-        self._config.setdefault("dynamic_batching", {})
+        self._model_config.setdefault("dynamic_batching", {})
 
     def add_input(self, input: Mapping[str, Any]) -> None:
         """Adds or completes an input, from a dict with `name`, `data_type`, `dims` and, if wanted, `optional`."""
@@ -48,7 +48,7 @@ class ModelConfig:
         """Sets whether the model is decoupled, from a dict such as `{"decoupled": True}`."""
         if unknown := set(transaction_policy_dict) - {"decoupled"}:
             raise ValueError(f"a transaction policy has only 'decoupled', got {listing(sorted(unknown))}")
-        policy = self._config.setdefault("model_transaction_policy", {})
+        policy = self._model_config.setdefault("model_transaction_policy", {})
         for key, value in transaction_policy_dict.items():
             if policy.setdefault(key, value) != value:
                 raise ValueError(f"config.pbtxt has {key}: {policy[key]}, but auto_complete_config gives {value}")
@@ -65,7 +65,7 @@ class ModelConfig:
                 f"{subject} has the data_type {tensor['data_type']!r}; use one of {listing(datatypes.BY_CONFIG_NAME)}"
             )
         added = {**tensor, "dims": [int(size) for size in tensor["dims"]]}
-        tensors = self._config.setdefault(role, [])
+        tensors = self._model_config.setdefault(role, [])
         configured = _find_by_name(tensors, tensor["name"])
         if configured is None:
             tensors.append(added)

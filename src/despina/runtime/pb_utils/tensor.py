@@ -11,6 +11,7 @@ from despina.core.datatypes import ElementType
 from despina.core.tensors import NUMPY_TYPES, Array
 from despina.runtime.gpu.arrays import GpuArray
 from despina.runtime.pb_utils import dlpack
+from despina.runtime.pb_utils.arguments import Text, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 
 _DATATYPES = {dtype: datatype for datatype, dtype in NUMPY_TYPES.items() if datatype is not datatypes.BF16}
@@ -21,14 +22,17 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_array", "_datatype", "_name")
 
+    _name: str
     _array: Any  # an ndarray, or a GpuArray
 
-    def __init__(self, name: str, array: Array) -> None:
+    def __init__(self, name: Text, array: Array) -> None:
+        if type(name) is not str:
+            name = to_text("a tensor's name", name)
         datatype = _DATATYPES.get(array.dtype) if type(array) is ndarray else None
         if datatype is None:
             datatype, array = _convert_array(name, array)
-        if not name or not isinstance(name, str):
-            raise TritonModelException(f"a tensor's name must be a non-empty string, got {name!r}")
+        if not name:
+            raise TritonModelException("a tensor's name must be a non-empty string")
         self._name = name
         self._datatype = datatype
         self._array = array
@@ -61,7 +65,7 @@ class Tensor:
         return self._to_capsule(None)
 
     @staticmethod
-    def from_dlpack(name: str, producer: Any) -> "Tensor":
+    def from_dlpack(name: Text, producer: Any) -> "Tensor":
         """Returns a tensor over the memory of a DLPack capsule, or of any object with `__dlpack__`."""
         array: Any
         array, is_bfloat16 = dlpack.from_producer(producer)

@@ -28,13 +28,10 @@ def metric(kind, **arguments):
     ("mistake", "message"),
     [
         (lambda: MetricFamily("two words", "", GAUGE), "invalid metric name"),
-        (lambda: MetricFamily(None, "", GAUGE), "must be strings"),
-        (lambda: MetricFamily("n", "", 3), "kind must be"),
         (lambda: [MetricFamily("h", "", HISTOGRAM), MetricFamily("h_sum", "", GAUGE)], "clashes with 'h'"),
         (lambda: metric(GAUGE, labels={"a-b": "c"}), "invalid label name 'a-b'"),
         (lambda: metric(GAUGE, labels={"a": 1}), "dict of strings"),
         (lambda: metric(GAUGE, buckets=[1]), "no other kind takes them"),
-        (lambda: metric(GAUGE).set("1"), "expected a number"),
         (lambda: metric(GAUGE).observe(1), "does not support observe"),
         (lambda: metric(COUNTER).set(1), "does not support set"),
         (lambda: metric(COUNTER).increment(-1), "cannot grow by -1"),

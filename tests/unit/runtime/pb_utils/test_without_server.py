@@ -1,5 +1,6 @@
 """`triton_python_backend_utils` with no server, as in a user's own unit tests."""
 
+import struct
 import subprocess
 import sys
 
@@ -53,8 +54,10 @@ def test_a_users_model_passes_mypy_strict(tmp_path):
 
 
 def test_importing_it_brings_in_no_server_and_no_framework(tmp_path):
-    modules = run(tmp_path, "-c", "import sys, triton_python_backend_utils; print(*sys.modules)").split()
-    assert {"uvloop", "google.protobuf", "onnxruntime", "torch", "despina.engine"}.isdisjoint(modules)
+    modules = run(
+        tmp_path, "-c", "import sys, triton_python_backend_utils, c_python_backend_utils; print(*sys.modules)"
+    ).split()
+    assert {"asyncio", "uvloop", "google.protobuf", "onnxruntime", "torch", "despina.engine"}.isdisjoint(modules)
 
 
 def test_a_request_and_a_response_give_back_what_they_were_made_of():
@@ -82,7 +85,7 @@ def test_strings_serialize_with_their_lengths():
     encoded = pb_utils.serialize_byte_tensor(np.array([b"a\0", "é"], object))
     assert encoded == b"\2\0\0\0a\0\2\0\0\0\xc3\xa9"
     assert pb_utils.deserialize_bytes_tensor(encoded).tolist() == [b"a\0", "é".encode()]
-    with pytest.raises(pb_utils.TritonModelException, match="past the end"):
+    with pytest.raises(struct.error, match="past the end"):
         pb_utils.deserialize_bytes_tensor(encoded[:-1])
 
 

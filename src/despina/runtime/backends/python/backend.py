@@ -3,18 +3,16 @@
 import importlib
 import inspect
 import json
-import threading
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from despina.core.config import ModelConfig
 from despina.core.errors import Code, ServingError
-from despina.runtime import scope
-from despina.runtime.backend import Batch, Deferred, InstanceRunner, InstanceSpec, ModelSource, Outcome, ResponseSender
+from despina.runtime.backend import Batch, Deferred, InstanceRunner, InstanceSpec, ModelSource, Outcome
 from despina.runtime.backends.python.model_import import import_model
-from despina.runtime.failures import report_exception
+from despina.runtime.backends.python.overlapped import OverlappedBatch
 from despina.runtime.gpu import pinning
 from despina.runtime.pb_utils.messages import (
     InferenceRequest,
@@ -26,12 +24,10 @@ from despina.runtime.pb_utils.messages import (
 from despina.runtime.pb_utils.model_config import ModelConfig as HookConfig
 
 if TYPE_CHECKING:
-    import asyncio
-    from concurrent.futures import Future
+    from despina.runtime.backends.python.event_loop import EventLoopThread
 
 _CLASS_NAME = "TritonPythonModel"
 _STACKED = "execute_stacked"
-_LOOP_STOP_SECONDS = 1.0  # a task that the model has left may never yield
 _HOOKS = ("is_ready", "sequence_expired")
 
 
@@ -87,10 +83,12 @@ class PythonInstance:
         self._model = model
         self._model_name = config.name
         self._decoupled = config.is_decoupled
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._loop_thread: threading.Thread | None = None
-        self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # a caller's thread may be running a loop
-        self._running_coroutines: set[Future[None]] = set()
+        sequences = config.sequence_batching
+        self._has_sequences = sequences is not None
+        # An iterative sequence ends with a batch that does not reschedule it, so its batch waits for the coroutine.
+        self._overlaps = not (sequences and sequences.iterative_sequence)
+        self._loop: EventLoopThread | None = None
+        self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # its caller's loop would have to wait
         self.hooks: Mapping[str, Callable[..., object]] = _find_hooks(model)
         self.takes_gpu_inputs = not config.switch("FORCE_CPU_ONLY_INPUT_TENSORS", default=True)
 
@@ -132,20 +130,18 @@ class PythonInstance:
 
     def close(self) -> None:
         """Waits for running coroutines, calls the model's `finalize`, and closes the event loop."""
-        for future in list(self._running_coroutines):
-            future.exception()  # waits; the server ends a worker that takes too long
-        try:
-            if hasattr(self._model, "finalize"):
-                self._model.finalize()
-        finally:
-            self._close_loop()
+        finalize = getattr(self._model, "finalize", lambda: None)
+        if self._loop:
+            self._loop.close(finalize)
+        else:
+            finalize()
 
-    def _close_loop(self) -> None:
-        if self._loop and self._loop_thread:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop_thread.join(_LOOP_STOP_SECONDS)
-        if self._loop and not self._loop.is_running():
-            self._loop.close()
+    def _ensure_loop(self) -> "EventLoopThread":
+        if self._loop is None:
+            from despina.runtime.backends.python.event_loop import EventLoopThread
+
+            self._loop = EventLoopThread()
+        return self._loop
 
     def _unusual_outcome(self, response: object, batch: Batch, position: int) -> Outcome:
         """Returns the outcome of a request that has a sender, was rescheduled, or got no plain InferenceResponse."""
@@ -170,53 +166,28 @@ class PythonInstance:
 
     def _execute_decoupled(self, requests: list[InferenceRequest], batch: Batch) -> list[None]:
         """Gives each request a response sender, and calls `execute`. Returns None for each: the senders answer."""
-        senders = [open_decoupled_sender(request, may_reschedule=not self.needs_own_thread) for request in requests]
+        senders = {request._position: open_decoupled_sender(request) for request in requests}
         responses = [None] * len(requests)
         result = self._model.execute(requests) if requests else None
-        if isinstance(result, Coroutine):
-            self._run_in_background(result, senders, batch)
-        elif result is not None and not (isinstance(result, list) and all(each is None for each in result)):
+        if result is None:
+            return responses
+        if isinstance(result, Awaitable):
+            if self._overlaps:
+                overlapped = OverlappedBatch(batch, senders, self._model_name, self._has_sequences)
+                self._ensure_loop().start(result, overlapped.end)
+            else:
+                self._ensure_loop().run(result)
+        elif not (isinstance(result, list) and all(each is None for each in result)):
             raise _internal_error(
                 f"execute of the decoupled model '{self._model_name}' returned {_describe_type(result)}; "
                 "it must return None, and answer through request.get_response_sender()"
             )
         return responses
 
-    def _run_in_background(
-        self, coroutine: Coroutine[Any, Any, object], senders: list[ResponseSender], batch: Batch
-    ) -> None:
-        """Starts an async `execute` on a loop with its own thread, so that the instance can take its next batch."""
-        import asyncio  # most workers never need it
-
-        origin = scope.current_model().number, range(batch.first_serial, batch.first_serial + len(batch.requests))
-
-        async def run() -> None:
-            scope.overlapped.set((origin, threading.get_ident()))
-            try:
-                await coroutine
-            except (Exception, asyncio.CancelledError) as error:
-                failure = report_exception(error, f"model '{self._model_name}' failed", shared=len(senders) > 1)
-                for sender in senders:
-                    if not sender.ended:
-                        sender.send(failure, final=True)
-            finally:
-                senders.clear()
-
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._loop_thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-            self._loop_thread.start()
-        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
-        self._running_coroutines.add(future)
-        future.add_done_callback(self._running_coroutines.discard)
-
     def _resolve_responses(self, result: Any, count: int, batch: Batch) -> Sequence[Any]:
         """Turns a result of `execute` that is not a list (an awaitable, None or a tuple) into the responses."""
         if isinstance(result, Awaitable):
-            import asyncio
-
-            self._loop = self._loop or asyncio.new_event_loop()
-            result = self._loop.run_until_complete(result)
+            result = self._ensure_loop().run(result)
         if result is None and (batch.senders or batch.rescheduled):
             return [None] * count
         if not isinstance(result, (list, tuple)):

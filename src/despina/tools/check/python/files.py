@@ -11,7 +11,7 @@ from despina.repository.config.faults import ConfigError, Fault
 from despina.repository.layout import list_folder
 from despina.tools.check.python.source import PythonSource
 
-_ALWAYS_THERE = ("triton_python_backend_utils", "despina")
+_ALWAYS_THERE = ("triton_python_backend_utils", "c_python_backend_utils", "despina")
 
 
 class PythonFiles:
