@@ -35,6 +35,9 @@ _SERVE_FLAGS = {
     "--backend-directory": ("DIR", "where Python-based backends lie"),
     "--gpu-isolation": ("BOOL", "whether each KIND_GPU instance sees only its own GPU"),
     "--gpu-fallback": ("MODE", "cpu runs a GPU model on the CPU where it cannot have a GPU"),
+    "--cache-config": ("CACHE,KEY=VALUE", "the response cache, which is not contacted; repeatable"),
+    "--rate-limit": ("MODE", "execution_count turns the rate limiter on"),
+    "--rate-limit-resource": ("NAME:COUNT[:DEVICE]", "how many there are of a resource; repeatable"),
 }
 
 

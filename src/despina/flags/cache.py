@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from despina.core.errors import listing, quote, suggestion
+from despina.core.errors import listing, quote
+from despina.core.spelling import spelling_hint
 from despina.engine.options import LocalCacheOptions, RedisOptions
 from despina.flags.parsing import boolean, errors_prefixed, integer
 
@@ -39,7 +40,7 @@ def cache_options(
         if cache not in _KEYS:
             raise ValueError(f"--cache-config: there is no cache {quote(cache)}; choose from {listing(_KEYS)}")
         if key not in _KEYS[cache]:
-            warnings.append(f"--cache-config: {cache} has no setting {quote(key)}{suggestion(key, _KEYS[cache])}")
+            warnings.append(f"--cache-config: {cache} has no setting {quote(key)}{spelling_hint(key, _KEYS[cache])}")
         caches.setdefault(cache, {})[key] = value
     if len(caches) > 1:
         raise ValueError("--cache-config: only one cache can be used; choose local or redis")

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from despina.core.errors import listing, quote, suggestion
+from despina.core.errors import listing, quote
+from despina.core.spelling import spelling_hint
 from despina.engine.options import MetricsOptions
 from despina.flags.parsing import boolean, flag_group, integer
 
@@ -31,7 +32,7 @@ def read_options(flags: argparse.Namespace, warnings: list[str]) -> MetricsOptio
             except argparse.ArgumentTypeError as error:
                 warnings.append(f"--metrics-config={name} is ignored: {error}")
         elif name not in _SETTINGS:
-            hint = suggestion(name, _SETTINGS) or f"; choose from {listing(_SETTINGS)}"
+            hint = spelling_hint(name, _SETTINGS) or f"; choose from {listing(_SETTINGS)}"
             warnings.append(f"--metrics-config has no setting {quote(name)}{hint}")
         elif quantiles := tuple(sorted(set(_parse_quantiles(text, warnings)))):
             settings[name] = quantiles

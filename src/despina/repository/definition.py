@@ -115,8 +115,8 @@ class ModelDraft:
     def finish(self, findings: Mapping[str, Any], report: Report | None = None) -> ModelDefinition:
         """Auto-completes and checks the config with what a worker found in the model's file. Raises ConfigError.
 
-        `findings` has a backend's description of the file, or the "config" from a Python model's hook, if any. For an
-        ensemble, it has whether any step is "decoupled".
+        `findings` has a backend's description of the file, or the "config" from a Python model's hook, if any, and
+        whether its class is "stacked". For an ensemble, it has whether any step is "decoupled".
         """
         config = copy.deepcopy(self._message)
         report = report or Report(self._source, warnings=list(self._warnings))
@@ -139,6 +139,8 @@ class ModelDraft:
             apply_hook_config(config, findings["config"], report, report.completed_by)
             _check_enums(config, report)
             report.raise_faults()
+        if findings.get("stacked") is False or (findings.get("stacked") and config.model_transaction_policy.decoupled):
+            support.warn_of_fields_for_whole_batches(config, report)
         if not (config.input or config.output):
             report.warn((), f"{NO_TENSORS}; declare its input and output in {CONFIG_FILE}, or with {HOOK}")
         set_default_preferred_size(config)

@@ -104,4 +104,4 @@ def test_a_wrong_limit_fails_the_model_and_a_misspelt_one_is_pointed_out(serve, 
     Gated(tmp_path, "misspelt", parameter("max_queue_second", 1))
     log = serve(tmp_path, "--exit-on-error=false").log
     assert "the parameter max_queue_seconds is '500ms'; expected seconds" in log
-    assert "did you mean max_queue_seconds?" in log
+    assert "did you mean 'max_queue_seconds'?" in log

@@ -130,7 +130,7 @@ def test_outputs_pass_as_they_are_with_one_warning_each_across_instances(server,
         wait_for(both_instances_answered)
     answer = infer(server, "sloppy", {"X": np.int32([0])}, protocol)
     assert_same(answer, {"SHAPE": np.int32([[1, 2, 3]]), "TYPE": np.float64([0.5])})
-    fixes = {"SHAPE": "Set dims: [1, 3]", "TYPE": "Set data_type: TYPE_FP64", "EXTRA": "add it to `output`"}
+    fixes = {"SHAPE": "set dims: [-1, 3]", "TYPE": "Set data_type: TYPE_FP64", "EXTRA": "add it to `output`"}
     for name, fix in fixes.items():
         (warning,) = lines(server, "model 'sloppy'", f"output '{name}'")
         assert warning.startswith("W")

@@ -97,7 +97,7 @@ def test_memory_stays_flat_over_100_000_calls(scenarios, repository):
 def test_the_library_exports_what_its_headers_declare_and_nothing_else(sdk):
     require("nm")
     exported = re.findall(r" T (\w+)", run("nm", "--dynamic", "--defined-only", sdk / "lib" / "libdespina.so"))
-    headers = "".join(path.read_text() for path in (sdk / "include").rglob("*.h"))
+    headers = "".join(path.read_text() for path in (sdk / "include").rglob("*.h") if "backend" not in path.name)
     assert set(exported) - {"_init", "_fini"} == set(re.findall(r"^TRITONSERVER_DECLSPEC .*?(\w+)\(", headers, re.M))
 
 

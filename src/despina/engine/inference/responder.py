@@ -10,6 +10,7 @@ from despina.core.requests import ResponseHeader
 from despina.core.signature import Signature, fits, reshaped
 from despina.core.tensors import TensorSpec
 from despina.engine.inference.request import Request
+from despina.engine.inference.shape_advice import shape_fix
 from despina.engine.stats.statistics import FailureReason, Statistics
 
 _MAX_WARNINGS = 100  # a model could invent a new output name for each request
@@ -45,11 +46,7 @@ class OutputDecoder:
             fix = f"Set data_type: {datatype.config_name}, or convert it in the model"
             self._warn_once(name, "datatype", f"{problem}; it is sent as it is. {fix}")
         if not fits(shape, declared.model_shape):
-            batches = self._signature.max_batch_size > 0
-            if batches and fits((1, *shape), declared.model_shape):
-                fix = "Return it with the batch dimension first"
-            else:
-                fix = f"Set dims: {list(shape[batches:]) or [1]} (-1 where a size varies), or reshape it in the model"
+            fix = shape_fix(shape, declared, self._signature.max_batch_size > 0)
             problem = f"has the shape {list(shape)}, but config.pbtxt implies {list(declared.model_shape)}"
             self._warn_once(name, "shape", f"{problem}; it is sent as it is. {fix}")
         client_shape = reshaped(shape, declared.model_shape, declared.client_shape)

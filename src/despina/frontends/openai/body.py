@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from despina.core.buffers import Buffer
-from despina.core.errors import invalid, quote, suggestion
+from despina.core.errors import invalid, quote
 from despina.core.limits import MAX_DESCRIPTION_BYTES
+from despina.core.spelling import spelling_hint
 from despina.frontends.http.json import numbers
 from despina.frontends.http.json import text as json_text
 from despina.frontends.openai.errors import BadParameter
@@ -57,7 +58,7 @@ class OpenAiBody:
         """Refuses the call if a parameter was not taken, unless its value is in `neutral`, and so asks for nothing."""
         for name, value in self._untaken.items():
             if name not in _WITHOUT_EFFECT and value not in neutral.get(name, ()):
-                hint = suggestion(name, self._known, cutoff=0.8) or "; leave it out"
+                hint = spelling_hint(name, self._known) or "; leave it out"
                 raise BadParameter(name, f"the parameter {quote(name)} is not supported{hint}")
 
 

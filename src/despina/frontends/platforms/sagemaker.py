@@ -11,7 +11,7 @@ from urllib.parse import unquote
 import msgspec
 
 from despina.core.buffers import Buffer
-from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, quote
 from despina.core.system.shortage import reports_shortage
 from despina.engine.engine import Engine
 from despina.engine.inference.context import Api, RequestContext
@@ -117,9 +117,10 @@ class SageMakerRoutes(PlatformRoutes):
             if not (asked.model_name and asked.model_name.isprintable() and len(asked.model_name) <= 1024):
                 raise invalid(f"model_name must be 1 to 1024 printable characters, got {quote(asked.model_name)}")
         except ServingError as error:
-            return error_response(error)
+            return error_response(invalid(f"failed to load a model: {error.message}"))
         try:
-            archive = await asyncio.to_thread(self._locate, asked)
+            with as_load_failure(asked.model_name):
+                archive = await asyncio.to_thread(self._locate, asked)
             await self._engine.load_archive(context, archive, target, self._options.default_model)
         except ServingError as error:
             return error_response(error, 409 if error.code is Code.ALREADY_EXISTS else _status_of_failure(error))

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from despina.core.config import ModelConfig
-from despina.core.errors import listing, quote, suggestion
+from despina.core.errors import listing, quote
+from despina.core.spelling import spelling_hint
 from despina.repository.backends import compiled, known
 from despina.repository.backends.known import BUILT_IN, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT, KnownBackend
 from despina.repository.config.checks import support
@@ -168,12 +169,12 @@ def _deduce_backend(config: ConfigMessage, model: ModelDirectory) -> tuple[str, 
 def _report_unavailable_backend(backend: str, path: FieldPath, report: Report) -> None:
     """Reports a backend that is named but cannot be used: not built in, misspelt or not installed."""
     names = [*BUILT_IN, *known.installed_backends()]
-    meant = [name for name in names if name.startswith(backend.lower()) or backend.lower().startswith(name)]
+    meant = [name for name in names if name.startswith(backend.lower()) or name == _BY_PLATFORM.get(backend)]
     library = f"{backend}/{compiled.library_name(backend)}"
     if fix := support.REFUSED.get(f"backend {backend}"):
         alternative = f"name with --backend-directory the folder that has {library}"
         report.fault(path, f"the backend {quote(backend)} is not built in; {fix}, or {alternative}")
-    elif close := suggestion(meant[0] if meant else backend, names):
+    elif close := spelling_hint(meant[0] if meant else backend, names):
         report.fault(path, f"there is no backend {quote(backend)}; correct the name{close}")
     else:
         alternative = f"name with --backend-directory the folder that has {library} or {backend}/{RUNTIME}"

@@ -4,7 +4,7 @@ import collections
 
 from despina.core.errors import ServingError, quote, suggestion
 from despina.core.parameters import WORKER_GROUP
-from despina.engine.ensemble.model import EnsembleModel, find_step
+from despina.engine.ensemble.model import MAX_DEPTH, EnsembleModel, find_step
 from despina.engine.lifecycle.builder import common_environment
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
@@ -39,6 +39,7 @@ class EnsembleChecker:
         self._models = checked_models
         self._registry = registry
         self._done: set[ModelRecord] = set()
+        self._depths: collections.Counter[ModelRecord] = collections.Counter()  # 0 for a model that is no ensemble
 
     def check(self, record: ModelRecord, within: tuple[ModelRecord, ...] = ()) -> None:
         """Checks a model's steps first if it is an ensemble, and registers its versions. `within` detects cycles."""
@@ -66,6 +67,10 @@ class EnsembleChecker:
                 continue
             if target:
                 self.check(target, within)
+                self._depths[record] = max(self._depths[record], self._depths[target] + 1)
+                if self._depths[target] == MAX_DEPTH:
+                    problem = f"step {number} would put ensembles within each other more than {MAX_DEPTH} deep"
+                    report.fault(path, f"{problem}; list the steps of {quote(name)} here")
                 if any(each.findings.has_errors for each in self._models[target]):
                     problem = f"step {number} needs the model {quote(name)}, which would not load"
                     report.fault(path, f"{problem}; {FIX_ERRORS}")

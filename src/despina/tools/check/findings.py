@@ -18,7 +18,7 @@ class Severity(str, enum.Enum):
 
     ERROR = "error"  # the server would not load the model
     WARNING = "warning"  # it may load, but not do what was meant
-    NOTE = "note"  # something could not be checked
+    NOTE = "note"  # something could not be checked, or is left to others
 
 
 @dataclass(frozen=True)
@@ -79,5 +79,5 @@ def _split_problem_and_fix(text: str) -> tuple[str, str]:
     if not fix and (meant := _SUGGESTION.search(problem)):
         fix = f"write {meant[1]}"
     elif not fix and " has no effect" in problem:
-        fix = "remove it"
+        fix = "remove it, unless it is there for Triton or for another machine"
     return problem, fix

@@ -1,19 +1,16 @@
 """Checks a language model's options without its weights, which may be a download of many gigabytes."""
 
 import importlib.util
-import logging
 import re
-import sys
-from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from despina.backend import BackendError
 from despina.core.errors import quote
-from despina.core.log import logger
 from despina.core.system.text import decode
 from despina.repository.config.faults import Fault
 from despina.runtime.backends.llm.options import local_folder, read_options, refuse_max_batch_size
 from despina.tools.check.checked_model import CheckedModel
+from despina.tools.check.logged import logged_warnings
 
 _PACKAGES = ("torch", "transformers", "yaml")
 
@@ -32,21 +29,16 @@ def check_language_model(checked: CheckedModel, file: Path) -> None:
         findings.error(Fault(file, None, f"{problem}; pip install 'despina[llm]'"))
     if "yaml" in missing:
         return
-    warnings = BufferingHandler(capacity=sys.maxsize)
-    warnings.setLevel(logging.WARNING)
-    logger.addHandler(warnings)
     try:
-        name = read_options(file).model
+        with logged_warnings() as warnings:
+            name = read_options(file).model
         if local_folder(name, file.parent) is None:
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
     except BackendError as error:
         findings.error(_locate_message(file, str(error)), fix="correct it")
     except OSError as error:
         findings.error(Fault(file, None, f"the file cannot be read ({error.strerror}); make it a readable file"))
-    finally:
-        logger.removeHandler(warnings)
-    for record in warnings.buffer:
-        findings.warning(_locate_message(file, record.getMessage()))
+    findings.warning(*(_locate_message(file, warning) for warning in warnings))
 
 
 def _locate_message(file: Path, message: str) -> Fault:

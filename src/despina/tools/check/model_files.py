@@ -7,20 +7,24 @@ from pathlib import Path
 
 from despina.core.errors import ServingError, counted, quote
 from despina.core.parameters import EXECUTION_ENV_PATH
-from despina.repository.backends.known import LLM, TENSORRT, is_compiled
+from despina.repository.backends.known import LLM, ONNX, TENSORRT, is_compiled
 from despina.repository.backends.resolve import RUNTIME, backend_of
+from despina.repository.config.checks.support import warn_of_fields_for_whole_batches
 from despina.repository.config.faults import ConfigError, Fault
 from despina.repository.config.fields import FieldPath, MapKey
-from despina.repository.definition import ConfigOptions, ModelDraft, draft_model
+from despina.repository.definition import NO_TENSORS, ConfigOptions, ModelDraft, draft_model
 from despina.repository.layout import versions_in
+from despina.tools.check.accelerators import check_gpu_accelerators
 from despina.tools.check.checked_model import FIX_ERRORS, CheckedModel
 from despina.tools.check.findings import Severity
 from despina.tools.check.language_model import check_language_model
 from despina.tools.check.opener import FileOpener, strip_load_step
 from despina.tools.check.python import model
+from despina.tools.check.python.environment import ask_environment
 from despina.tools.check.python.files import PythonFiles
 from despina.tools.check.running import Say
 from despina.tools.check.settings import CheckSettings
+from despina.workers.process import Interpreter
 
 # How frameworks refuse, on a CPU, a file that is sound on a GPU.
 _ONLY_ON_GPU = re.compile(
@@ -28,6 +32,8 @@ _ONLY_ON_GPU = re.compile(
 )
 _IMPORT = "check with --import-python"
 _ON_GPU = "check on a machine that has one"
+_LFS_POINTER = "only a pointer of Git LFS; run git lfs pull"
+_ENVIRONMENT = ("parameters", MapKey(EXECUTION_ENV_PATH))
 _PLACE_IN_CODE = re.compile(r" \(([^()/]+\.py), line ([0-9]+)\)")
 
 
@@ -45,24 +51,42 @@ class FileChecker:
         if checked.draft is None:
             for version in versions_in(checked.directory.path)[-1:]:  # its code can be read all the same
                 if (code := checked.directory.path / str(version) / RUNTIME).is_file():
-                    self._check_code(checked, version, code)
+                    await self._check_code(checked, version, code, None)
             return
         self._note_missing_gpu(checked)
+        python = await self._check_environment(checked)
         for version in checked.draft.versions:
             file = self._find_file(checked, version)
             if file is None:
                 self._finish_unopened(checked, version)
             elif checked.runs_own_code:
-                await self._check_python(checked, version, file)
+                await self._check_python(checked, version, file, python)
             elif is_compiled(checked.draft.config.runtime):
                 await self._check_compiled(checked, version, file)
+            elif checked.draft.environment and not python:
+                self._finish_unopened(checked, version)
             elif checked.draft.backend == TENSORRT and not self._settings.server.config.gpus:
                 checked.findings.note(Fault(file, None, f"the plan is not opened, since that takes a GPU; {_ON_GPU}"))
                 self._finish_unopened(checked, version, _ON_GPU)
             else:
                 if checked.draft.backend == LLM:
                     check_language_model(checked, file)
+                elif checked.draft.backend == ONNX:
+                    check_gpu_accelerators(checked, file)
                 await self._open_in_worker(checked, version, file)
+
+    async def _check_environment(self, checked: CheckedModel) -> Interpreter | None:
+        """Returns the Python of the model's own environment, if it has one. Reports one that the server would refuse."""
+        assert checked.draft
+        if not (environment := checked.draft.environment):
+            return None
+        self._say(f"preparing the environment of {checked.draft.name}")
+        try:
+            return await self._opener.interpreter_of(environment)
+        except ServingError as error:
+            text = f"{environment} is {_LFS_POINTER}" if is_lfs_pointer(environment.path) else error.message
+            checked.findings.error(checked.fault_at(_ENVIRONMENT, text), fix="pack the environment again")
+            return None
 
     def _note_missing_gpu(self, checked: CheckedModel) -> None:
         """Reports that the model wants GPUs which this machine lacks, or which its framework cannot use."""
@@ -92,32 +116,47 @@ class FileChecker:
             checked.findings.warning(*reports[capability].faults)
         return next(filter(None, files), None)
 
-    def _check_code(self, checked: CheckedModel, version: int, file: Path) -> PythonFiles:
+    async def _check_code(
+        self, checked: CheckedModel, version: int, file: Path, python: Interpreter | None
+    ) -> PythonFiles:
         """Parses a version's Python files, and reports their faults, but for those of the model's class."""
         folder = checked.directory.path
         own = [folder / str(version), folder]
         files = PythonFiles(file, own if file.is_relative_to(own[0]) else [file.parent, *own])
-        model.check_code(files, checked.draft, self._settings.server.gpu_isolation, checked.findings)
+        facts = await ask_environment(python, files) if python else None
+        model.check_code(files, checked.draft, facts, self._settings.server.gpu_isolation, checked.findings)
         checked.findings.warning(*model.unknown_callees(files, self._model_names))
         return files
 
-    async def _check_python(self, checked: CheckedModel, version: int, file: Path) -> None:
+    async def _check_python(self, checked: CheckedModel, version: int, file: Path, python: Interpreter | None) -> None:
         """Checks a Python model's code and class, and imports it only under --import-python."""
         assert checked.draft
-        files, auto_complete = self._check_code(checked, version, file), self._settings.server.config.auto_complete
-        has_class = backend_of(checked.draft.config).is_python  # rather than a PyTorch module
+        files, config = await self._check_code(checked, version, file, python), checked.draft.config
+        auto_complete = self._settings.server.config.auto_complete
+        has_class = backend_of(config).is_python  # rather than a PyTorch module
         if has_class:
-            model.check_class(files, auto_complete, checked.findings)
+            model.check_class(files, config, auto_complete, checked.findings)
         is_broken = any(each.file.suffix == ".py" and each.severity is Severity.ERROR for each in checked.findings)
-        if self._settings.import_python and not is_broken:
+        is_stacked = model.may_have_method(files, model.STACKED)
+        if self._settings.import_python and not is_broken and (python or not checked.draft.environment):
             await self._open_in_worker(checked, version, file)
-        elif has_class and auto_complete and model.may_complete_config(files):
+        elif has_class and auto_complete and model.may_have_method(files, model.HOOK):
             if files.mentions(model.HOOK) and not is_broken:
                 problem = f"{model.HOOK} is not run, so the config is checked only as far as it is written"
                 checked.findings.note(Fault(file, None, f"{problem}; to run it, {_IMPORT}"))
+            elif not (is_broken or config.input or config.output):
+                fix = f"declare its input and output or, if its class inherits {model.HOOK}, {_IMPORT}"
+                checked.findings.warning(checked.fault_at((), f"{NO_TENSORS}; {fix}"))
+            if not is_stacked:
+                warn_of_fields_for_whole_batches(checked.written, report := checked.new_report())
+                checked.findings.add_report(report)
             checked.mark_tensors_unknown(version, FIX_ERRORS if is_broken else _IMPORT)
         else:
-            checked.finish_version(version, {})
+            checked.finish_version(version, {"stacked": is_stacked} if has_class else {})
+        signature = checked.versions[version].signature  # empty if its tensors are unknown
+        if has_class and signature.outputs and not signature.inputs and model.reads_inputs(files):
+            problem = "the model's code reads inputs, but none is declared, so it refuses any request with a tensor"
+            checked.findings.warning(checked.fault_at(("input",), f"{problem}; declare each in input"))
 
     async def _check_compiled(self, checked: CheckedModel, version: int, library: Path) -> None:
         """Opens a model with its compiled backend under --import-python, since that runs the repository's code too."""
@@ -156,6 +195,8 @@ class FileChecker:
                         await opened.start()
                 finally:
                     warnings = opened.warnings()
+                    for message in opened.unread_parameters():
+                        checked.findings.note(_locate_message(checked, file, message))
         except ConfigError as error:
             checked.findings.error(*error.faults)
         except ServingError as error:
@@ -172,7 +213,7 @@ class FileChecker:
             reason = " ".join(message.partition("; ")[0].split())
             checked.findings.note(Fault(file, None, f"the file does not open without a GPU ({reason}); {_ON_GPU}"))
         elif is_lfs_pointer(file):
-            checked.findings.error(Fault(file, None, "the file is only a pointer of Git LFS; run git lfs pull"))
+            checked.findings.error(Fault(file, None, f"the file is {_LFS_POINTER}"))
         else:
             fix = "correct the code" if checked.runs_own_code else "check that the file is whole, or export it again"
             fix = "correct the sample, or remove it" if message.startswith("warm-up") else fix
@@ -209,7 +250,7 @@ def _locate_message(checked: CheckedModel, file: Path, message: str) -> Fault:
         **{f"parameter {quote(key)}": ("parameters", MapKey(key)) for key in config.parameters},
         **{f"input {quote(each.name)}": ("input", at) for at, each in enumerate(config.input)},
         **{f"output {quote(each.name)}": ("output", at) for at, each in enumerate(config.output)},
-        "the environment ": ("parameters", MapKey(EXECUTION_ENV_PATH)),
+        "the environment ": _ENVIRONMENT,
         "the config has no input": ("input",),
         "_execution_accelerator ": ("optimization",),
         **{name: (name,) for name in ("max_batch_size", "model_operations")},

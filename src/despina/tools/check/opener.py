@@ -21,9 +21,11 @@ from despina.engine.models.hosted import HostedModel
 from despina.engine.models.model import ModelInit
 from despina.engine.options import EngineOptions
 from despina.engine.stats.statistics import Statistics
+from despina.repository.config.checks.parameters import EnvironmentSource
 from despina.repository.definition import ConfigOptions, ModelDraft
 from despina.repository.loaded_files import LoadedFiles
 from despina.workers.environments.cache import Environments
+from despina.workers.process import Interpreter
 from despina.workers.supervisor import WorkerAssignment, WorkerContext
 
 T = TypeVar("T")
@@ -39,6 +41,14 @@ def model_init_for(draft: ModelDraft, version: int) -> ModelInit:
 def strip_load_step(message: str) -> str:
     """Removes the step of the load from the start of a worker's error. Only a server's log has a use for it."""
     return message.removeprefix("loading failed: ").removeprefix("initialize failed: ")
+
+
+async def _within(timeout: float, step: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(step, timeout or None)
+    except asyncio.TimeoutError:
+        problem = f"the model did not load within {timeout:g} s"
+        raise ServingError(Code.UNAVAILABLE, f"{problem}; if it is only slow, raise --timeout") from None
 
 
 class OpenFile:
@@ -59,18 +69,21 @@ class OpenFile:
         return await self.with_timeout(HostedModel.load(self._init, self._assignments, lambda config: None))
 
     async def with_timeout(self, step: Awaitable[T]) -> T:
-        try:
-            return await asyncio.wait_for(step, self._timeout or None)
-        except asyncio.TimeoutError:
-            problem = f"the model did not load within {self._timeout:g} s"
-            raise ServingError(Code.UNAVAILABLE, f"{problem}; if it is only slow, raise --timeout") from None
+        return await _within(self._timeout, step)
 
     def warnings(self) -> list[str]:
+        return self._logged("warning")
+
+    def unread_parameters(self) -> list[str]:
+        """Returns what the backend has logged about parameters that it leaves to clients."""
+        return [message for message in self._logged("info") if message.startswith("the parameter ")]
+
+    def _logged(self, level: str) -> list[str]:
         entries = []
         for line in self._log_file.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # a crash may have cut it short
                 entries.append(json.loads(line))
-        return [entry["message"] for entry in entries if entry["level"] == "warning"]
+        return [entry["message"] for entry in entries if entry["level"] == level]
 
 
 class FileOpener:
@@ -87,7 +100,7 @@ class FileOpener:
         """Yields the version in a worker of its own, which ends with the block. Raises ServingError."""
         engine, init = self._engine, model_init_for(draft, version)
         with tempfile.NamedTemporaryFile(prefix="despina-log-") as log_file:
-            log = LogSettings(info=False, format="json", file=log_file.name)
+            log = LogSettings(info=True, format="json", file=log_file.name)
             context = WorkerContext(engine.arena, self._heap, engine.get_services, log)
             builder = ModelBuilder(replace(engine.options, config=options), engine.registry, context, engine.infer)
             builder.environments = self._environments  # so that an archive is unpacked once
@@ -97,6 +110,10 @@ class FileOpener:
                 yield OpenFile(init, assignments, Path(log_file.name), self._timeout)
             finally:
                 await asyncio.gather(*(each.stop(_FINALIZE_SECONDS if each.started else 0) for each in assignments))
+
+    async def interpreter_of(self, environment: EnvironmentSource) -> Interpreter:
+        """Unpacks and activates an environment as the server does, and returns its Python. Raises ServingError."""
+        return await _within(self._timeout, self._environments.interpreter_of(environment))
 
     async def close(self) -> None:
         await self._environments.close()

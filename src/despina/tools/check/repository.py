@@ -18,6 +18,7 @@ from despina.tools.check.findings import Finding
 from despina.tools.check.model_files import FileChecker
 from despina.tools.check.opener import FileOpener
 from despina.tools.check.running import Say
+from despina.tools.check.server_features import check_server_features
 from despina.tools.check.settings import CheckSettings
 
 _MOST_OPEN_FILES = 4  # as many as the server loads at once
@@ -55,6 +56,7 @@ async def check_repositories(settings: CheckSettings, opener: FileOpener, say: S
         ensembles = EnsembleChecker(checked_models, registry)
         for record in checked_models:
             ensembles.check(record)
+        check_server_features((each for some in checked_models.values() for each in some), settings.server)
         return [
             _build_result(checked, directory)
             for record in registry

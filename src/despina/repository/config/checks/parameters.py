@@ -5,7 +5,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.core.errors import closest, quote
+from despina.core.errors import quote
 from despina.core.parameters import (
     EXECUTION_ENV_PATH,
     GPU_ISOLATION,
@@ -15,12 +15,13 @@ from despina.core.parameters import (
     SWITCHES,
     parse_seconds,
 )
+from despina.core.spelling import spelling_hint
 from despina.repository.config.checks.ensembles import is_ensemble
 from despina.repository.config.faults import Report
 from despina.repository.config.fields import MapKey
 from despina.schema import ConfigMessage
 
-_MISSPELLING = 0.93  # a high similarity, as a Python model's own parameters may well be similar to ours
+_KNOWN = (*SERVER_PARAMETERS, "FORCE_CPU_ONLY_INPUT_TENSORS")  # no backend warns of their misspellings
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 
 
@@ -49,8 +50,8 @@ def check_parameters(config: ConfigMessage, report: Report) -> None:
                 report.fault(path, f"the parameter {key} is {quote(value.string_value)}; {error}")
         elif key == GPU_ISOLATION and value.string_value.strip().lower() not in SWITCHES:
             report.fault(path, f"the parameter {key} is {quote(value.string_value)}; write true or false")
-        elif key not in SERVER_PARAMETERS and (close := closest(key, SERVER_PARAMETERS, _MISSPELLING)):
-            report.warn(path, f"the server ignores the parameter {quote(key)}; did you mean {close}?")
+        elif key not in _KNOWN and (hint := spelling_hint(key, _KNOWN)):
+            report.warn(path, f"the server ignores the parameter {quote(key)}{hint}")
     for key in (MAX_EXECUTION_SECONDS, EXECUTION_ENV_PATH):
         if is_ensemble(config) and key in config.parameters:
             report.warn(("parameters", MapKey(key)), f"{key} has no effect on an ensemble; set it on the steps")

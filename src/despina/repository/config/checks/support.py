@@ -37,11 +37,10 @@ NO_EFFECT_EXCEPT_ON_ONNX = dict.fromkeys(
     ),
     "only ONNX Runtime uses it",
 )
-NO_EFFECT_ON_PYTHON = dict.fromkeys(
-    ("batch_input", "batch_output"), "that gets separate requests; only execute_stacked uses it"
-)
+NO_EFFECT_ON_EXECUTE = ("batch_input", "batch_output")
 NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
-    ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy"), "priority_levels is not set"
+    ("dynamic_batching.default_priority_level", "dynamic_batching.priority_queue_policy"),
+    "priority_levels is not set; set that, or remove this",
 )
 
 
@@ -60,13 +59,18 @@ def warn_of_ignored_fields(config: ConfigMessage, report: Report) -> None:
     # Another package's backend sees the whole config, and may use any of it.
     if config.backend != ONNX and (in_python or config.backend in ("", *BUILT_IN)):
         reasons |= NO_EFFECT_EXCEPT_ON_ONNX
-    if in_python:
-        reasons |= NO_EFFECT_ON_PYTHON
     if is_compiled(config.runtime):  # it sees the whole config too
         reasons = {field: why for field, why in NO_EFFECT.items() if not field.startswith("optimization")}
     if not config.dynamic_batching.priority_levels:
         reasons |= NO_EFFECT_WITHOUT_PRIORITIES
     for path, _, _ in walk_fields(config):
         if reason := reasons.pop(dotted_name(path), None):
-            where = "on execute" if dotted_name(path) in NO_EFFECT_ON_PYTHON else "here"
-            report.warn(path, f"{dotted_name(path)} has no effect {where}: {reason}")
+            report.warn(path, f"{dotted_name(path)} has no effect here: {reason}")
+
+
+def warn_of_fields_for_whole_batches(config: ConfigMessage, report: Report) -> None:
+    """Warns of the fields that have no effect on a Python model without execute_stacked."""
+    for field in NO_EFFECT_ON_EXECUTE:
+        if getattr(config, field):
+            problem = f"{field} has no effect on execute, which gets separate requests"
+            report.warn((field,), f"{problem}; remove it, or write execute_stacked")

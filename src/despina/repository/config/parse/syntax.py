@@ -8,7 +8,8 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from despina.core.errors import listing, quote, suggestion
+from despina.core.errors import listing, quote
+from despina.core.spelling import spelling_hint
 from despina.repository.config.fields import is_map
 from despina.repository.config.parse.outline import OutlineNode, Token
 
@@ -24,8 +25,17 @@ _STRAY_MARKS = {
     "()": "does not make a list; use [ and ]",
 }
 _ESCAPE = re.compile(r"""\\(?:[abfnrtv\\?'"0-3]|[4-7](?![0-7]{2})|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|(.))""")
-_SURELY_MEANT = 0.75  # of difflib's ratio
-_FIELD_ALIASES = {"shape": "dims", "dtype": "data_type", "type": "data_type", "batch_size": "max_batch_size"}
+_FIELD_ALIASES = {
+    "shape": "dims",
+    **dict.fromkeys(("dtype", "type"), "data_type"),
+    **dict.fromkeys(("batch_size", "max_batch"), "max_batch_size"),
+    **dict.fromkeys(("model", "name"), "model_name"),
+    "model_name": "name",
+    "version": "model_version",
+    "model_filename": "default_model_filename",
+    "is_optional": "optional",
+    "max_queue_delay_us": "max_queue_delay_microseconds",
+}
 _MICROSECONDS_IN = {"ms": 1000, "millis": 1000, "milliseconds": 1000, "s": 10**6, "sec": 10**6, "seconds": 10**6}
 _ENUM_ALIASES = {
     "BYTES": "STRING",
@@ -74,7 +84,7 @@ def enum_hint(written: str, enum: Any) -> str:
     if meant := guess_enum_name(written, enum):
         return f"write {meant}"
     names = _enum_names(enum)
-    return f"write one of {', '.join(names)}{suggestion(written.upper(), names)}"
+    return f"write one of {', '.join(names)}{spelling_hint(written, names)}"
 
 
 def _enum_names(enum: Any) -> list[str]:
@@ -165,15 +175,13 @@ def _explain_unknown_field(name: str, block: OutlineNode, descriptor: Any) -> st
     stem, _, unit = name.lower().rpartition("_")
     if f"{stem}_microseconds" in known and unit in _MICROSECONDS_IN:
         return f"{problem}; write {stem}_microseconds, with {_MICROSECONDS_IN[unit]:,} times the value"
-    if close := suggestion(name.lower(), known, _SURELY_MEANT):
+    if close := spelling_hint(name, known):
         return f"{problem}; correct the name{close}"
-    for field in descriptor.fields:
-        if name not in ("type", "kind") and field.message_type and name in field.message_type.fields_by_name:
-            return f"{problem}; move it inside {field.name} {{ }}"
+    blocks = [field for field in descriptor.fields if field.message_type and name in field.message_type.fields_by_name]
+    if blocks and name not in ("type", "kind"):
+        return f"{problem}; move it inside " + " or ".join(f"{field.name} {{ }}" for field in blocks)
     if block.name and name in descriptor.file.message_types_by_name["ModelConfig"].fields_by_name:
         return f"{problem}; move it out of {block.name} {{ }}, to the top level"
-    if close := suggestion(name.lower(), known):
-        return f"{problem}; correct the name{close}"
     return f"{problem}; remove it, or use one of {listing(known)}"
 
 

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from despina.backend import BackendError
-from despina.core.errors import quote, suggestion
+from despina.core.errors import quote
 from despina.core.log import logger
+from despina.core.spelling import spelling_hint
 from despina.runtime.backends.llm.options import LlmOptions, local_folder
 from despina.runtime.backends.llm.parameters import SamplingParams
 from despina.runtime.backends.llm.sampling import TokenSampler
@@ -57,7 +58,7 @@ def _apply_overrides(config: Any, overrides: dict[str, Any]) -> None:
     if any(overrides.get(name) is not None for name in SAMPLING):  # vLLM has no do_sample
         overrides.setdefault("do_sample", True)
     if unknown := [*config.update(**overrides)]:
-        hint = suggestion(unknown[0], [*HONOURED]) or "; leave it out"
+        hint = spelling_hint(unknown[0], [*HONOURED]) or "; leave it out"
         raise BackendError(f"override_generation_config has {quote(unknown[0])}, which is no generation setting{hint}")
 
 

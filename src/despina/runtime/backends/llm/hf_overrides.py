@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 
 from despina.backend import BackendError
-from despina.core.errors import quote, suggestion
+from despina.core.errors import quote
+from despina.core.spelling import spelling_hint
 
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta")
 
@@ -31,7 +32,7 @@ def _merge_overrides(config: Any, written: Mapping[str, Any], overrides: Mapping
     for key, value in overrides.items():
         name = config.attribute_map.get(key, key)
         if name not in written and name not in vars(config):
-            hint = suggestion(key, [*vars(config)]) or "; leave it out"
+            hint = spelling_hint(key, [*vars(config)]) or "; leave it out"
             raise BackendError(f"hf_overrides has {quote(key)}, which this model's config does not have{hint}")
         own = getattr(config, name, None)
         if name in ("architectures", "model_type") and value != own:

@@ -10,8 +10,9 @@ from typing import Any
 
 from despina.backend import BackendError
 from despina.core.config import ModelConfig
-from despina.core.errors import quote, suggestion
+from despina.core.errors import quote
 from despina.core.log import logger
+from despina.core.spelling import spelling_hint
 from despina.core.system import text
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.llm import parameters, settings
@@ -67,7 +68,8 @@ def read_options(file: Path) -> LlmOptions:
         if name not in known:
             _refuse_if_answers_would_change(file, key, value)
             if key != "triton_config" and not (key in _HARMLESS_VALUES and _HARMLESS_VALUES[key] == value):
-                logger.warning("%s: the option %s has no effect here%s", file, quote(key), suggestion(str(key), known))
+                hint = spelling_hint(str(key), known)
+                logger.warning("%s: the option %s has no effect here%s", file, quote(key), hint)
         elif value is not None:
             try:
                 values[name] = _CHECKS.get(name, _parse_text)(value)

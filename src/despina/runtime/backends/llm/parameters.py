@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from despina.core.errors import invalid, listing, quote, suggestion
+from despina.core.errors import closest, invalid, listing, quote
+from despina.core.spelling import spelling_hint
 from despina.runtime.backends.llm import settings
 
 MAX_LOGPROBS = 20
@@ -70,7 +71,8 @@ def read_parameters(given: Mapping[str, Any], vocabulary: int, strict: bool) -> 
         elif name in _UNSUPPORTED:
             if value is not None and _parse_if_json(value) not in _UNSUPPORTED[name]:
                 raise invalid(f"{quote(written)} is not supported, got {quote(value)}; leave it out")
-        elif name not in _WITHOUT_EFFECT and ((hint := suggestion(name, NAMES, cutoff=0.8)) or strict):
+        elif name not in _WITHOUT_EFFECT and (strict or closest(name, NAMES, cutoff=0.8)):
+            hint = spelling_hint(name, NAMES)
             raise invalid(f"there is no sampling parameter {quote(written)}{hint or f'; there are {listing(NAMES)}'}")
     return values
 

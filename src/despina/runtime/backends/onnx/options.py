@@ -68,5 +68,5 @@ def make_options(ort: Any, model: Model) -> tuple[Any, Any]:
         if key in CUDA_PARAMETERS and model.gpu is None:
             logger.warning("the parameter %s has no effect on instances on the CPU", quote(key))
         elif not is_known_option(key):
-            warn_of_unknown_parameter(key, _KNOWN, "ONNX Runtime here")
+            warn_of_unknown_parameter(key, (*_KNOWN, *CUDA_PARAMETERS), "ONNX Runtime here")
     return session, run

@@ -15,6 +15,7 @@ from despina.core.config import ExecutionAccelerators, Optimization
 from despina.core.errors import listing, quote, suggestion
 from despina.core.log import logger
 from despina.core.parameters import SWITCHES
+from despina.core.spelling import spelling_hint
 
 Providers = dict[str, dict[str, str]]  # each with its options; the first has first pick of the operators
 
@@ -83,7 +84,7 @@ class CudaUnavailable(BackendError):
 
 def open_session(ort: Any, model: Model, session_options: Any) -> Any:
     """Opens a session with every provider that the config asks for. If one cannot start, it raises an error."""
-    providers = _choose_providers(model)
+    providers = choose_providers(model)
     available = ort.get_available_providers()
     if clash := _describe_package_clash(ort):
         logger.warning("%s", clash)
@@ -127,7 +128,7 @@ def _describe_package_clash(ort: Any) -> str:
     return ""
 
 
-def _choose_providers(model: Model) -> Providers:
+def choose_providers(model: Model) -> Providers:
     """Returns the providers and their options, from the instance's device and the config's execution accelerators."""
     on_gpu = model.gpu is not None
     here, other = ("gpu", "cpu") if on_gpu else ("cpu", "gpu")
@@ -176,7 +177,7 @@ def _tensorrt_options(given: dict[str, str]) -> dict[str, str]:
             options |= _PRECISIONS[value.upper()]
         elif not name.startswith("trt_"):
             known = ("precision_mode", *_TENSORRT_NAMES)
-            fix = f"choose from {listing(known)} and ONNX Runtime's trt_ options{suggestion(key, known)}"
+            fix = f"choose from {listing(known)} and ONNX Runtime's trt_ options{spelling_hint(key, known)}"
             raise BackendError(f"{subject} is unknown; {fix}")
         elif name.endswith("_enable") or name in _TENSORRT_SWITCHES:
             if value.lower() not in SWITCHES:

@@ -42,14 +42,15 @@ class PythonBackend:
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         hook = getattr(self._model_class, "auto_complete_config", None)
+        findings = {"stacked": hasattr(self._model_class, _STACKED)}
         if not (hook and (auto_complete or self._own_module)):
-            return {}
+            return findings
         completed = hook(HookConfig(json.dumps(self._source.config.json)))
         if not isinstance(completed, HookConfig):
             raise _internal_error(
                 f"auto_complete_config returned {_describe_type(completed)}; return the config that it was given"
             )
-        return {"config": completed.as_dict()}
+        return {**findings, "config": completed.as_dict()}
 
     def create_instance(self, config: ModelConfig, spec: InstanceSpec) -> InstanceRunner:
         gpu = spec.gpu

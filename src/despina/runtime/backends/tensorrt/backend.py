@@ -8,9 +8,10 @@ from typing import Any
 
 from despina.backend import Backend, BackendError, Description, Instance, Model, Run, TensorInfo
 from despina.core.config import InstanceGroup, block_from_json
-from despina.core.errors import listing, quote, suggestion
+from despina.core.errors import listing, quote
 from despina.core.log import logger
 from despina.core.parameters import SWITCHES
+from despina.core.spelling import spelling_hint
 from despina.runtime.backends.parameters import warn_of_unknown_parameter
 from despina.runtime.backends.tensorrt.context import TensorRtContext
 from despina.runtime.backends.tensorrt.library import capture_errors, import_tensorrt, join_errors, load_plugin
@@ -112,4 +113,5 @@ def _warn_of_unknown_keys(model: Model) -> None:
             warn_of_unknown_parameter(key, [_STRATEGY], "TensorRT")
     for key in model.settings:
         if key not in (*_SETTINGS, "default-max-batch-size"):
-            logger.warning("--backend-config: %s has no effect on TensorRT%s", quote(key), suggestion(key, _SETTINGS))
+            hint = spelling_hint(key, _SETTINGS)
+            logger.warning("--backend-config: %s has no effect on TensorRT%s", quote(key), hint)

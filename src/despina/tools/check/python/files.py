@@ -3,7 +3,7 @@
 import ast
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from despina.core.errors import quote, suggestion
@@ -33,20 +33,27 @@ class PythonFiles:
         """Whether the word occurs in the code of the main file, or of any that it imports."""
         return any(word in ast.dump(self.sources[file].tree) for file in self.imported if file in self.sources)
 
-    def missing_imports(self) -> Iterator[Fault]:
-        """Yields a fault for each import that runs as the model is imported, and that nothing here provides."""
-        sources = [self.sources[file] for file in self.needed if file in self.sources]
-        if any(_changes_sys_path(source) for source in sources):
+    def required_imports(self) -> Iterator[tuple[PythonSource, ast.AST, str]]:
+        """Yields each import that runs as the model is imported: its file, its statement and its top-level package."""
+        for source in (self.sources[file] for file in self.needed if file in self.sources):
+            for node in filter(source.runs_on_import, source.imports()):
+                yield from ((source, node, top) for top in _top_level_packages(node))
+
+    def missing_imports(self, in_environment: Collection[str] | None = None) -> Iterator[Fault]:
+        """Yields a fault for each required import that nothing provides: here, or `in_environment` if that is given."""
+        if any(_changes_sys_path(self.sources[file]) for file in self.needed if file in self.sources):
             return
         beside = [file for folder in self._folders for file in list_folder(folder)]
         modules = [file.stem for file in beside if file.suffix == ".py"]
-        for source in sources:
-            for node in filter(source.runs_on_import, source.imports()):
-                for top in _top_level_packages(node):
-                    if not (_is_installed(top) or any(file.name.partition(".")[0] == top for file in beside)):
-                        problem = f"the module {quote(top)} is neither installed here nor beside the model"
-                        fix = "install it where the server runs, or give the model an EXECUTION_ENV_PATH that has it"
-                        yield source.fault(node, f"{problem}{suggestion(top, modules, 0.8)}; {fix}")
+        where, fix = "here", "install it where the server runs, or give the model an EXECUTION_ENV_PATH that has it"
+        if in_environment is not None:
+            where, fix = "in the model's environment", "install it in the environment"
+        for source, node, top in self.required_imports():
+            is_installed = _is_installed(top) if in_environment is None else top in (*in_environment, *_ALWAYS_THERE)
+            if not (is_installed or any(file.name.partition(".")[0] == top for file in beside)):
+                problem = f"the module {quote(top)} is neither installed {where} nor beside the model"
+                hint = suggestion(top, modules, 0.8)
+                yield source.fault(node, f"{problem}{hint}; {'correct the name, or ' * bool(hint)}{fix}")
 
     def _read(self, file: Path) -> PythonSource | None:
         if file not in self.sources and file not in self.unreadable:

@@ -3,19 +3,22 @@
 import ast
 from collections.abc import Collection, Iterator
 
+from despina.core.config import ModelConfig
 from despina.core.errors import quote, suggestion
 from despina.core.parameters import GPU_ISOLATION
 from despina.repository.config.faults import Fault
 from despina.repository.definition import ModelDraft
 from despina.tools.check.findings import Findings, Severity
 from despina.tools.check.python.devices import fixed_device_faults, visible_devices_faults
+from despina.tools.check.python.environment import EnvironmentFacts
 from despina.tools.check.python.files import PythonFiles
 from despina.tools.check.python.source import PythonSource
 
 CLASS = "TritonPythonModel"
 HOOK = "auto_complete_config"
+STACKED = "execute_stacked"
 
-_RUNS_REQUESTS = ("execute", "execute_stacked")
+_RUNS_REQUESTS = ("execute", STACKED)
 # How the server calls each method, and what comes of it if the method cannot be called so.
 _CALLS = {
     "initialize": (("self", "args"), Severity.ERROR),
@@ -25,15 +28,27 @@ _CALLS = {
 }
 
 
-def check_code(files: PythonFiles, draft: ModelDraft | None, gpu_isolation: bool, findings: Findings) -> None:
-    """Reports syntax errors, missing imports and hard-coded GPUs. `draft` is None if the config could not be read."""
+def check_code(
+    files: PythonFiles,
+    draft: ModelDraft | None,
+    facts: EnvironmentFacts | None,
+    gpu_isolation: bool,
+    findings: Findings,
+) -> None:
+    """Reports syntax errors, missing imports and hard-coded GPUs.
+
+    `draft` is None if the config could not be read. `facts` are from the model's own Python, if it has one that works.
+    """
     has_own_python = bool(draft and draft.environment)
+    refused = facts.syntax_errors if facts else {}
+    findings.error(*refused.values())
     for file, fault in files.unreadable.items():
         # Another Python may have a newer syntax.
         is_certain = file in files.needed and not has_own_python
-        findings.add(Severity.ERROR if is_certain else Severity.WARNING, fault)
-    if not has_own_python:
-        findings.warning(*files.missing_imports())
+        if file not in refused:
+            findings.add(Severity.ERROR if is_certain else Severity.WARNING, fault)
+    if facts or not has_own_python:
+        findings.warning(*files.missing_imports(facts.installed if facts else None))
     places_itself = draft and any(group.kind == "KIND_MODEL" for group in draft.config.instance_group)
     is_isolated = draft.config.switch(GPU_ISOLATION, gpu_isolation) if draft else gpu_isolation
     for source in files.sources.values():
@@ -42,8 +57,8 @@ def check_code(files: PythonFiles, draft: ModelDraft | None, gpu_isolation: bool
             findings.warning(*fixed_device_faults(source, is_isolated))
 
 
-def check_class(files: PythonFiles, auto_complete: bool, findings: Findings) -> None:
-    """Reports a missing TritonPythonModel or execute, and methods that cannot take the server's arguments."""
+def check_class(files: PythonFiles, config: ModelConfig, auto_complete: bool, findings: Findings) -> None:
+    """Reports a missing TritonPythonModel or execute, and methods that the server cannot call as they are."""
     source = files.sources.get(files.main)
     if source is None:
         return
@@ -65,14 +80,24 @@ def check_class(files: PythonFiles, auto_complete: bool, findings: Findings) -> 
         if (method := methods.get(name)) and not (method.decorator_list or _accepts_arguments(method, len(arguments))):
             fix = f"write def {name}({', '.join(arguments)})"
             findings.add(severity, source.fault(method, f"{name} cannot take the arguments that it gets; {fix}"))
+    if stacked := methods.get(STACKED):
+        if config.is_decoupled and not files.mentions("'execute'"):
+            problem = f"{STACKED} gives one response, but the model is decoupled"
+            findings.error(source.fault(stacked, f"{problem}; add def execute(self, requests), or remove decoupled"))
+        elif isinstance(stacked, ast.AsyncFunctionDef) and not (stacked.decorator_list or config.is_decoupled):
+            findings.error(source.fault(stacked, f"{STACKED} cannot be async; write def {STACKED}(self, inputs)"))
     if auto_complete and (hook := methods.get(HOOK)) and not (hook.decorator_list or _accepts_arguments(hook, 1)):
         findings.error(source.fault(hook, f"{HOOK} is called on the class; write @staticmethod def {HOOK}(config)"))
 
 
-def may_complete_config(files: PythonFiles) -> bool:
-    """Whether the model may have an auto_complete_config. False only if it surely has none."""
-    source = files.sources.get(files.main)
-    return not (source and _plain_class(source)) or files.mentions(HOOK)
+def may_have_method(files: PythonFiles, name: str) -> bool:
+    """Whether the model's class may have the method. False only if it surely has not."""
+    return files.mentions(name) or not _is_written_in(files, CLASS)
+
+
+def reads_inputs(files: PythonFiles) -> bool:
+    """Whether the model's code looks for a tensor in a request."""
+    return any(files.mentions(word) for word in ("get_input_tensor_by_name", "attr='inputs'", STACKED))
 
 
 def unknown_callees(files: PythonFiles, names: Collection[str]) -> Iterator[Fault]:
@@ -84,6 +109,24 @@ def unknown_callees(files: PythonFiles, names: Collection[str]) -> Iterator[Faul
                 if given and isinstance(name := given[0], str) and name not in names:
                     problem = f"this calls the model {quote(name)}, which no repository has{suggestion(name, names)}"
                     yield source.fault(call, f"{problem}; correct the name, or add the model or its repository")
+
+
+def _is_written_in(files: PythonFiles, name: str, subclasses: tuple[str, ...] = ()) -> bool:
+    """Whether the class of that name, and each that it inherits from, is plainly written in the model's own files."""
+    sources = [files.sources[file] for file in files.imported if file in files.sources]
+    found = [(each, node) for each in sources for node in each.tree.body if _is_class_named(node, name)]
+    if len(found) != 1 or name in subclasses:
+        return False
+    ((source, node),) = found
+    assert isinstance(node, ast.ClassDef)
+    bases = [base for base in map(source.full_name, node.bases) if base not in ("object", "abc.ABC")]
+    is_plain = source.count_bindings(name) == 1 and not (node.decorator_list or node.keywords)
+    is_plain &= not any(_defines_names_dynamically(each) for each in (source, sources[0]))
+    return is_plain and all(_is_written_in(files, base.rpartition(".")[2], (*subclasses, name)) for base in bases)
+
+
+def _is_class_named(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.ClassDef) and node.name == name
 
 
 def _plain_class(source: PythonSource) -> ast.ClassDef | None:
