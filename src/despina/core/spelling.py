@@ -4,7 +4,6 @@ Similarity alone cannot: `storage_type` is much like `model_type`, and `min_batc
 names are compared word by word, and each word has to be the same but for a typo or an abbreviation.
 """
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -53,7 +52,7 @@ def _is_same_word(one: str, other: str) -> bool:
 
 def _is_typo(one: str, other: str) -> bool:
     """Whether one letter was added, dropped, replaced or swapped. Another first letter or digit makes another word."""
-    same = len(os.path.commonprefix([one, other]))
+    same = sum(one[:end] == other[:end] for end in range(1, len(one) + 1))  # the length of their common start
     if not same or re.findall("[0-9]", one) != re.findall("[0-9]", other):
         return False
     one, other = one[same:], other[same:]

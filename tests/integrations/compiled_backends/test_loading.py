@@ -8,7 +8,9 @@ import sys
 import psutil
 import pytest
 
-from tests.integrations.compiled_backends.models import CONFIGS, compile_backend, probe_models
+from despina.runtime.backends.compiled.build import find_or_build
+from tests.integrations.compiled_backends.models import CONFIGS, HEADERS, compile_backend, probe_models
+from tests.support.installing import run
 from tests.support.repositories import python_model, write_model
 from tests.support.server import wait_for
 
@@ -130,3 +132,11 @@ def test_check_runs_the_library_only_when_asked(tmp_path, backends, flags, is_ru
         [sys.executable, "-m", "despina", "check", tmp_path, *flags], capture_output=True, text=True
     )
     assert (result.returncode, "not this model" in result.stdout) == (is_run, is_run), result.stdout + result.stderr
+
+
+def test_the_library_has_every_function_of_the_header():
+    exported = set(re.findall(r" T (\w+)", run("nm", "--dynamic", "--defined-only", find_or_build())))
+    header = (HEADERS / "triton/core/tritonbackend.h").read_text()
+    of_backends = header[header.index("---- What a backend defines") : header.index("---- Backends")]
+    declared = set(re.findall(r"\b(TRITON\w+)\(", header.replace(of_backends, "")))
+    assert len(declared) > 130 and declared - exported == set()

@@ -4,8 +4,7 @@ import os
 from pathlib import Path
 
 from despina.core.config import ModelConfig
-from despina.core.errors import listing, quote
-from despina.core.spelling import spelling_hint
+from despina.core.errors import listing, quote, suggestion
 from despina.repository.backends import compiled, known
 from despina.repository.backends.known import BUILT_IN, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT, KnownBackend
 from despina.repository.config.checks import support
@@ -174,7 +173,7 @@ def _report_unavailable_backend(backend: str, path: FieldPath, report: Report) -
     if fix := support.REFUSED.get(f"backend {backend}"):
         alternative = f"name with --backend-directory the folder that has {library}"
         report.fault(path, f"the backend {quote(backend)} is not built in; {fix}, or {alternative}")
-    elif close := spelling_hint(meant[0] if meant else backend, names):
+    elif close := suggestion(meant[0] if meant else backend, names, 0.85):
         report.fault(path, f"there is no backend {quote(backend)}; correct the name{close}")
     else:
         alternative = f"name with --backend-directory the folder that has {library} or {backend}/{RUNTIME}"

@@ -76,7 +76,7 @@ class FileChecker:
                 await self._open_in_worker(checked, version, file)
 
     async def _check_environment(self, checked: CheckedModel) -> Interpreter | None:
-        """Returns the Python of the model's own environment, if it has one. Reports one that the server would refuse."""
+        """Returns the Python of the model's own environment, if any. Reports one that the server would refuse."""
         assert checked.draft
         if not (environment := checked.draft.environment):
             return None

@@ -23,7 +23,8 @@ _JIT_SETTERS = {
     "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
     "ENABLE_TENSOR_FUSER": "_jit_set_texpr_fuser_enabled",
 }
-_FOR_ALL = ("INFERENCE_MODE", _SHARING, *_INTRA_OP, *_INTER_OP)
+_DETERMINISTIC = "ENABLE_DETERMINISTIC_ALGORITHMS"
+_FOR_ALL = ("INFERENCE_MODE", _DETERMINISTIC, _SHARING, *_INTRA_OP, *_INTER_OP)
 _FOR_SCRIPTS = ("DISABLE_OPTIMIZED_EXECUTION", *_JIT_SETTERS)
 _FOR_GPUS = ("DISABLE_CUDNN", "ENABLE_CACHE_CLEANING")
 _KNOWN = (*_FOR_ALL, *_FOR_SCRIPTS, *_FOR_GPUS, COMPILE)
@@ -39,6 +40,8 @@ class PyTorchOptions:
                 getattr(torch._C, setter)(read_switch(values, key))
         if read_switch(values, "DISABLE_CUDNN"):
             torch.backends.cudnn.enabled = False
+        if read_switch(values, _DETERMINISTIC):
+            torch.use_deterministic_algorithms(True)
         _set_inter_op_threads(_read_first_thread_count(values, _INTER_OP), model.cpus)
         self.device = _choose_device(model)  # None if the model places itself
         # For each instance, whose thread has its own OpenMP thread pool.
