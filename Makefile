@@ -107,7 +107,7 @@ lint: $(STAMP)-group-lint
 	$(BIN)/mypy --exclude 'bench/(gpu|workloads|peers/programs)/' bench
 	$(BIN)/lint-imports
 
-bench: $(STAMP)-group-bench $(STAMP)-group-examples interpreted compiled
+bench: $(STAMP)-group-bench $(STAMP)-group-examples $(STAMP)-group-tensorflow interpreted compiled
 	@$(IN_compiled) $(BIN)/python -m bench $(ARGS)
 
 fuzz: $(STAMP)-group-fuzz $(BUILD)

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 
 from bench.features import compiled_backend, embedded, perf_agreement, ray_proxy
 from bench.figures import Figure, Sample
@@ -143,7 +143,8 @@ def _run_framework(server: ServerSpec, row: FrameworkRow | InstancesRow, rounds:
             )
         ]
     results.samples[row] = {SUBJECT: [ours for ours, _ in pairs], row.baseline: [theirs for _, theirs in pairs]}
-    results.versions |= {package: version(package) for package in (SUBJECT, row.model.framework.package)}
+    framework = packages_distributions()[row.model.framework.package][0]  # such as tensorflow-cpu
+    results.versions |= {package: version(package) for package in (SUBJECT, framework)}
 
 
 def _run_t5(server: ServerSpec, rows: Sequence[T5Row], rounds: int, results: BenchResults) -> None:

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class Framework:
     files: tuple[str, ...]
     thread_parameter: str
     load: Callable[[Path], Forward]
+    more_config: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,7 @@ class FrameworkModel:
             dynamic_batching {{ max_queue_delay_microseconds: 10000000 }}
             instance_group {{ kind: KIND_CPU count: {instances} }}
             parameters {{ key: "{self.framework.thread_parameter}" value {{ string_value: "{THREADS * instances}" }} }}
+            {self.framework.more_config}
         """
 
         def link_files(version_folder: Path) -> None:
@@ -97,9 +99,19 @@ def _load_openvino(file: Path) -> Forward:
     return lambda inputs: request.infer(inputs, share_inputs=True)[0]
 
 
+def _load_saved_model(folder: Path) -> Forward:
+    from despina.runtime.backends.tensorflow.backend import import_tensorflow
+
+    tf = import_tensorflow()
+    tf.config.threading.set_intra_op_parallelism_threads(THREADS)
+    tf.config.threading.set_inter_op_parallelism_threads(THREADS)
+    model = tf.saved_model.load(str(folder))
+    return lambda inputs: np.asarray(model.serve(*inputs.values()))
+
+
 @cache
-def _resnet_folder() -> Path:
-    command = [sys.executable, str(Path(__file__).with_name("convert_resnet.py"))]
+def _resnet_folder(script: str) -> Path:
+    command = [sys.executable, str(Path(__file__).with_name(script))]
     try:
         return Path(subprocess.check_output(command, text=True, timeout=CONVERT_TIMEOUT_S).strip())
     except subprocess.SubprocessError as error:
@@ -117,7 +129,11 @@ def _minilm_folder() -> Path:
 
 
 def _resnet_model(
-    name: str, framework: Framework, input_name: str = "IMAGE", output: str = "PROBABILITIES"
+    name: str,
+    framework: Framework,
+    input_name: str = "IMAGE",
+    output: str = "PROBABILITIES",
+    script: str = "convert_resnet.py",
 ) -> FrameworkModel:
     def images(rows: int) -> Inputs:
         # Blocks of colour: on noise, ResNet gives nearly the same answer for every image.
@@ -125,7 +141,8 @@ def _resnet_model(
         return {input_name: blocks.repeat(56, axis=1).repeat(56, axis=2)}
 
     declared = f'input {{ name: "{input_name}" data_type: TYPE_UINT8 dims: [224, 224, 3] }}'
-    return FrameworkModel(f"resnet-{name}", "ResNet-50", framework, _resnet_folder, images, declared, output, [1000], 4)
+    folder = partial(_resnet_folder, script)
+    return FrameworkModel(f"resnet-{name}", "ResNet-50", framework, folder, images, declared, output, [1000], 4)
 
 
 def _minilm_model(name: str, framework: Framework) -> FrameworkModel:
@@ -143,10 +160,20 @@ _PYTORCH = Framework("PyTorch", "pytorch", "torch", ("model.pt",), "INTRA_OP_THR
 _OPENVINO = Framework(
     "OpenVINO", "openvino", "openvino", ("model.xml", "model.bin"), "INFERENCE_NUM_THREADS", _load_openvino
 )
+_TENSORFLOW = Framework(
+    "TensorFlow",
+    "tensorflow",
+    "tensorflow",
+    ("model.savedmodel",),
+    "TF_NUM_INTRA_THREADS",
+    _load_saved_model,
+    f'parameters {{ key: "TF_NUM_INTER_THREADS" value {{ string_value: "{THREADS}" }} }}',
+)
 
 FRAMEWORK_MODELS = (
     _resnet_model("onnx", _ONNX),
     _resnet_model("pytorch", _PYTORCH, "INPUT__0", "OUTPUT__0"),
     _resnet_model("openvino", _OPENVINO),
+    _resnet_model("tensorflow", _TENSORFLOW, output="output_0", script="export_keras_resnet.py"),
     _minilm_model("onnx", _ONNX),
 )

@@ -30,6 +30,8 @@ MODEL_FILE is one of:
   .onnx                 ONNX, with its external data
   .pt  .pt2             TorchScript, an exported program or an AOTInductor package
   .xml                  OpenVINO, with its .bin
+  saved_model.pb        a TensorFlow SavedModel, or else its folder
+  .pb  .graphdef        a TensorFlow GraphDef
   .json  .ubj  .model   XGBoost
   .txt                  LightGBM
   .tl                   a Treelite checkpoint

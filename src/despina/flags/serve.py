@@ -16,10 +16,11 @@ from despina.flags import access, ignored, log, metrics, network, platforms, tra
 from despina.flags.cache import cache_options
 from despina.flags.parsing import SCOPED_SETTING, boolean, choice, flag_group, integer, repository, seconds
 from despina.frontends.endpoint_options import EndpointOptions
-from despina.repository.backends.known import LLM, ONNX, PYTHON, installed_backends
+from despina.repository.backends.known import LLM, ONNX, PYTHON, TENSORFLOW, installed_backends
 from despina.repository.config.checks.support import REFUSED
 from despina.repository.definition import ConfigOptions
 from despina.runtime.backends.onnx import options
+from despina.runtime.backends.tensorflow.options import KEYS as TENSORFLOW_KEYS
 from despina.scheduling.rate_limiter import ResourceKey
 
 
@@ -141,6 +142,8 @@ def _may_have_effect(backend: str, key: str) -> bool:
     """
     if backend == ONNX:
         return key == "default-max-batch-size" or options.is_known_option(key)
+    if backend == TENSORFLOW:
+        return key == "default-max-batch-size" or key in TENSORFLOW_KEYS
     if f"backend {backend}" in REFUSED:
         return backend in installed_backends()  # a plug-in may take the name
     return backend not in (PYTHON, LLM)

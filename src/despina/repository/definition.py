@@ -29,7 +29,11 @@ from despina.repository.config.checks.parameters import EnvironmentSource, check
 from despina.repository.config.checks.sequences import check_sequence_batching, drop_unused_entries
 from despina.repository.config.checks.tensors import check_tensors, drop_repeated_tensors
 from despina.repository.config.checks.warmup import check_warmup
-from despina.repository.config.complete.from_graph import complete_from_graph, lacks_inputs_or_outputs
+from despina.repository.config.complete.from_graph import (
+    complete_from_graph,
+    is_completed_from_graph,
+    lacks_inputs_or_outputs,
+)
 from despina.repository.config.complete.from_hook import BACKEND, HOOK, apply_hook_config
 from despina.repository.config.complete.graph import read_graph
 from despina.repository.config.faults import ConfigError, ConfigSource, Fault, Report
@@ -125,7 +129,7 @@ class ModelDraft:
         elif "inputs" in findings:
             backend = backend_of(self.config)
             graph, most_rows, report.file_noun = read_graph(findings), findings.get("max_batch_size"), backend.file_noun
-            if self._options.auto_complete and lacks_inputs_or_outputs(config):
+            if self._options.auto_complete and is_completed_from_graph(config):
                 report.completed_by = backend.file_noun
                 complete_from_graph(config, graph, most_rows, self._options.settings_for(self.backend), report)
             check_against_graph(config, graph, report)
@@ -235,7 +239,7 @@ def _resolve_non_ensemble(
 
 def _may_be_auto_completed(config: ConfigMessage, backend: KnownBackend, options: ConfigOptions) -> bool:
     return config.backend == LLM or (
-        options.auto_complete and (backend.completes_config or lacks_inputs_or_outputs(config))
+        options.auto_complete and (backend.completes_config or is_completed_from_graph(config))
     )
 
 

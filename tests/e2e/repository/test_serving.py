@@ -34,7 +34,6 @@ POLICIES = {
     "specific": ("version_policy { specific { versions: [1, 7] } }", [1]),
 }
 LACKING = {
-    "tensorflow": ('platform: "tensorflow_savedmodel"', "model.savedmodel"),
     "dali": ('backend: "dali"', "model.dali"),
     "libtriton_mine.so": ('backend: "mine"', "mine.so"),
 }

@@ -134,7 +134,10 @@ def test_explicit_mode_names_the_models_to_load():
         ("key_of_a_plug_in=1", True),
         ("python,intra_op_thread_count=2", False),
         ("python,shm-default-byte-size=1024", False),
-        ("tensorflow,default-max-batch-size=8", False),
+        ("tensorflow,default-max-batch-size=8", True),
+        ("tensorflow,gpu-memory-fraction=0.5", True),
+        ("tensorflow,version=2", False),
+        ("dali,default-max-batch-size=8", False),
     ],
 )
 def test_a_backend_setting_gets_a_warning_only_if_nothing_reads_it(setting, works):
@@ -142,12 +145,12 @@ def test_a_backend_setting_gets_a_warning_only_if_nothing_reads_it(setting, work
 
 
 def test_a_setting_gets_no_warning_if_a_plug_in_has_the_name_of_an_unsupported_backend(tmp_path, monkeypatch):
-    (info := tmp_path / "tf_backend-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: tf-backend\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[despina.backends]\ntensorflow = tf_backend:Backend\n")
-    assert options("--backend-config=tensorflow,version=2").warnings
+    (info := tmp_path / "dali_backend-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: dali-backend\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[despina.backends]\ndali = dali_backend:Backend\n")
+    assert options("--backend-config=dali,version=2").warnings
     monkeypatch.syspath_prepend(tmp_path)
-    assert not options("--backend-config=tensorflow,version=2").warnings
+    assert not options("--backend-config=dali,version=2").warnings
 
 
 def test_the_local_cache_has_two_spellings_and_size_0_means_none():

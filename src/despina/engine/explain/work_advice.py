@@ -8,7 +8,7 @@ from despina.core.errors import listing
 from despina.core.parameters import EXECUTION_ENV_PATH, MAX_EXECUTION_SECONDS, WORKER_GROUP
 from despina.engine.explain.case import Advice, AdviceCase, parameter_pbtxt
 from despina.engine.explain.window import CalleeUse
-from despina.repository.backends.known import OPENVINO, PYTORCH, THREAD_PARAMETERS
+from despina.repository.backends.known import OPENVINO, PYTORCH, TENSORFLOW, THREAD_PARAMETERS
 
 _DOMINANT = 0.6
 _CROWDED = 1.5  # threads that want a core, for each core
@@ -108,8 +108,8 @@ def advise_fewer_threads(case: AdviceCase) -> Iterator[Advice]:
     if working > _CROWDED * case.instances:
         backend, each = case.config.backend, max(own_cores // count, 1)
         if backend in THREAD_PARAMETERS:
-            # PyTorch's is for each instance. The others' instances share a pool, in which OpenVINO's do not work.
-            size = {PYTORCH: each, OPENVINO: own_cores}.get(backend, own_cores - count + 1)
+            # PyTorch's is for each instance. The others' instances share a pool, and only some work beside it.
+            size = {PYTORCH: each, OPENVINO: own_cores, TENSORFLOW: own_cores}.get(backend, own_cores - count + 1)
             lines.append(parameter_pbtxt(THREAD_PARAMETERS[backend][0], size))
         else:
             why += f" In model.py, size each instance's thread pools for {each}, as by torch.set_num_threads({each})."

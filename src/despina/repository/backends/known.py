@@ -14,6 +14,9 @@ OPENVINO = "openvino"
 FIL = "fil"
 LLM = "llm"
 TENSORRT = "tensorrt"
+TENSORFLOW = "tensorflow"
+
+SAVED_MODEL, GRAPH_DEF = "tensorflow_savedmodel", "tensorflow_graphdef"
 
 FOREST_FILES = {
     "xgboost": "xgboost.model",
@@ -28,6 +31,7 @@ THREAD_PARAMETERS = {
     ONNX: ("intra_op_thread_count",),
     PYTORCH: ("INTRA_OP_THREAD_COUNT", "NUM_THREADS"),
     OPENVINO: ("INFERENCE_NUM_THREADS",),
+    TENSORFLOW: ("TF_NUM_INTRA_THREADS",),
     FIL: ("cpu_nthread",),
 }
 
@@ -74,6 +78,14 @@ def _gpu_build_check(package: str, pattern: str, fix: str) -> Callable[[], str]:
 _WHY_NO_ONNX_GPU = _gpu_build_check(ONNX, "capi/*providers_cuda*", "install onnxruntime-gpu in place of onnxruntime")
 _WHY_NO_TORCH_GPU = _gpu_build_check("torch", "lib/*torch_cuda*", "install a CUDA build of PyTorch")
 
+
+def _why_no_tensorflow_gpu() -> str:
+    spec = importlib.util.find_spec(TENSORFLOW)
+    records = Path(spec.origin).parent.glob("python/platform/build_info.py") if spec and spec.origin else ()
+    is_cpu_build = any("'is_cuda_build', False" in record.read_text() for record in records)
+    return "install tensorflow[and-cuda] in place of this build" if is_cpu_build else ""
+
+
 BUILT_IN = {
     ONNX: KnownBackend(
         f"{_BUILT_IN}.onnx.backend:OnnxBackend",
@@ -99,6 +111,14 @@ BUILT_IN = {
         ("model.xml",),
         file_noun="the OpenVINO model",
         runs_on_gpu=False,
+    ),
+    TENSORFLOW: KnownBackend(
+        f"{_BUILT_IN}.tensorflow.backend:TensorFlowBackend",
+        ("model.savedmodel", "model.graphdef", "saved_model.pb"),  # the last is TensorFlow Serving's layout
+        (SAVED_MODEL, GRAPH_DEF),
+        "the TensorFlow model",
+        cpu_instances=2,
+        why_no_gpu=_why_no_tensorflow_gpu,
     ),
     FIL: KnownBackend(
         f"{_BUILT_IN}.forest.backend:ForestBackend",

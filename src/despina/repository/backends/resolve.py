@@ -6,22 +6,33 @@ from pathlib import Path
 from despina.core.config import ModelConfig
 from despina.core.errors import listing, quote, suggestion
 from despina.repository.backends import compiled, known
-from despina.repository.backends.known import BUILT_IN, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT, KnownBackend
+from despina.repository.backends.known import (
+    BUILT_IN,
+    LLM,
+    ONNX,
+    OPENVINO,
+    PYTHON,
+    PYTORCH,
+    TENSORFLOW,
+    TENSORRT,
+    KnownBackend,
+)
 from despina.repository.config.checks import support
 from despina.repository.config.checks.parameters import environment_path
 from despina.repository.config.faults import Report
 from despina.repository.config.fields import FieldPath
 from despina.repository.layout import ModelDirectory, list_folder, versions_in
+from despina.runtime.backends.tensorflow.model_file import EXPORT_KERAS, KERAS_SUFFIXES, SAVED_MODEL_FILES
 from despina.schema import ConfigMessage
 
 RUNTIME = "model.py"  # of a Python-based backend, or of a PyTorch model that is written in Python
 
 _VLLM = "vllm"
 _BY_PLATFORM = {platform: name for name, backend in BUILT_IN.items() for platform in backend.platforms}
-_BY_PLATFORM |= {"tensorflow_savedmodel": "tensorflow", "tensorflow_graphdef": "tensorflow"}
 # In Triton's order: of several files in a version folder, the first one here decides.
-_BY_FILE = {"model.savedmodel": "tensorflow", "model.graphdef": "tensorflow"}
+_BY_FILE = {"model.savedmodel": TENSORFLOW, "model.graphdef": TENSORFLOW}
 _BY_FILE |= {file: name for name in (TENSORRT, ONNX, OPENVINO, PYTORCH, PYTHON, LLM) for file in BUILT_IN[name].files}
+_BY_FILE["saved_model.pb"] = TENSORFLOW  # last, since a model.py may have one beside it
 _BY_SUFFIX = {Path(file).suffix: backend for file, backend in _BY_FILE.items() if file != "model.json"}
 _CHOICE = f"backend, one of {listing(BUILT_IN)}"
 
@@ -46,7 +57,7 @@ def resolve_backend(
             config.default_model_filename = config.default_model_filename or _default_filename(
                 config, backend, model.path, report
             )
-            _resolve_platform(config, backend, report)
+            _resolve_platform(config, backend, model.path, report)
         return known.ANY_COMPILED
     in_python = config.runtime.endswith(".py")
     may_be_python_based = name and name not in BUILT_IN and (in_python or not backend)
@@ -74,7 +85,7 @@ def resolve_backend(
         config.runtime = ""
     if not config.default_model_filename:
         config.default_model_filename = _default_filename(config, backend, model.path, report)
-    _resolve_platform(config, backend, report)
+    _resolve_platform(config, backend, model.path, report)
     return backend
 
 
@@ -102,25 +113,48 @@ def find_model_file(
         return None
     if config.backend == ONNX and os.path.isdir(file):  # a graph beside its external weights
         file /= BUILT_IN[ONNX].files[0]
-    if os.path.isfile(file) or (os.path.isdir(file) and (config.backend == OPENVINO or config.backend not in BUILT_IN)):
+    takes_folder = config.backend in (OPENVINO, TENSORFLOW) or config.backend not in BUILT_IN
+    if os.path.isfile(file) or (takes_folder and os.path.isdir(file)):
         return file
     others = [other for other in list_folder(file.parent) if other.suffix == file.suffix and other != file]
+    if config.backend == TENSORFLOW and not others:
+        others = [each for each in list_folder(file.parent) if each.suffix == ".pb" or _is_saved_model(each)]
     if len(others) == 1:
         name = others[0].relative_to(model / str(version)).as_posix()
         fix = f'rename {others[0].name}, or set default_model_filename: "{name}"'
+    elif config.backend == TENSORFLOW and (advice := _advise_on_keras_file(file.parent)):
+        fix = advice
     else:
         fix = f"put it there (the folder holds {listing(other.name for other in list_folder(file.parent))})"
     report.fault(path, f"version {version} has no model file {file}; {fix}")
     return None
 
 
-def _resolve_platform(config: ConfigMessage, backend: KnownBackend, report: Report) -> None:
+def _resolve_platform(config: ConfigMessage, backend: KnownBackend, model: Path, report: Report) -> None:
     """Checks the platform against the backend, or fills it in."""
     if backend.platforms and config.platform not in ("", *backend.platforms):
         problem = f"platform {quote(config.platform)} does not go with backend {quote(config.backend)}"
         report.fault(("platform",), f'{problem}; remove it, or write "{backend.platforms[0]}"')
     elif backend.platforms and not (config.platform or config.runtime.endswith(".py")):
-        config.platform = backend.platforms[-1 if config.default_model_filename.endswith(".pt2") else 0]
+        config.platform = _default_platform(config, backend, model)
+
+
+def _is_saved_model(path: Path) -> bool:
+    return path.name in SAVED_MODEL_FILES or any(os.path.isfile(path / name) for name in SAVED_MODEL_FILES)
+
+
+def _advise_on_keras_file(folder: Path) -> str:
+    files = [file.name for file in list_folder(folder) if file.suffix in KERAS_SUFFIXES]
+    return f"{files[0]} is a Keras file, so {EXPORT_KERAS}" if files else ""
+
+
+def _default_platform(config: ConfigMessage, backend: KnownBackend, model: Path) -> str:
+    """Returns `platform` for a config without one, by the kind of its model's file."""
+    name = config.default_model_filename
+    if config.backend == TENSORFLOW:
+        files = (model / str(version) / name for version in versions_in(model))
+        return known.SAVED_MODEL if any(map(_is_saved_model, files)) else known.GRAPH_DEF
+    return backend.platforms[-1 if name.endswith(".pt2") else 0]
 
 
 def _default_filename(config: ConfigMessage, backend: KnownBackend, model: Path, report: Report) -> str:
@@ -184,9 +218,12 @@ def _explain_undeduced_backend(config: ConfigMessage, model: ModelDirectory) -> 
     if config.platform:
         choice = f'backend: "{config.platform}"' if config.platform in BUILT_IN else _CHOICE
         return f"there is no platform {quote(config.platform)}; in its place write {choice}"
+    if Path(config.default_model_filename).suffix in KERAS_SUFFIXES:
+        return f"{quote(config.default_model_filename)} is a Keras file, which is not served; {EXPORT_KERAS}"
     if config.default_model_filename:
         return f"the backend cannot be told from {quote(config.default_model_filename)}; add {_CHOICE}"
     newest = model.path / str(versions_in(model.path)[-1])
     found = listing(file.name for file in list_folder(newest))
     fix = f"name the file as Triton does, such as model.onnx or model.py, or set default_model_filename and {_CHOICE}"
+    fix = _advise_on_keras_file(newest) or fix
     return f"no backend is named, and none can be told from the files in {newest} ({found}); {fix}"

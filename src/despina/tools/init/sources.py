@@ -9,10 +9,22 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from despina.backend import BackendError
-from despina.core.errors import invalid, listing, quote, suggestion
-from despina.repository.backends.known import FIL, FOREST_FILES, LLM, ONNX, OPENVINO, PYTHON, PYTORCH, TENSORRT
-from despina.repository.layout import list_folder
 from despina.runtime.backends.onnx.external_weights import find_external_weights
+from despina.core.errors import invalid, listing, quote, suggestion
+from despina.core.system.paths import join_inside
+from despina.repository.backends.known import (
+    FIL,
+    FOREST_FILES,
+    LLM,
+    ONNX,
+    OPENVINO,
+    PYTHON,
+    PYTORCH,
+    TENSORFLOW,
+    TENSORRT,
+)
+from despina.repository.layout import list_folder
+from despina.runtime.backends.tensorflow.model_file import EXPORT_KERAS, KERAS_SUFFIXES, SAVED_MODEL_FILES
 from despina.tools.check.model_files import is_lfs_pointer
 from despina.tools.check.python.files import PythonFiles
 
@@ -25,6 +37,7 @@ _BY_SUFFIX = {
     **dict.fromkeys((".pt", ".pth", ".ts", ".torchscript"), (PYTORCH, "model.pt")),
     ".pt2": (PYTORCH, "model.pt2"),
     **dict.fromkeys((".plan", ".engine", ".trt"), (TENSORRT, "model.plan")),
+    **dict.fromkeys((".pb", ".graphdef"), (TENSORFLOW, "model.graphdef")),
     ".py": (PYTHON, "model.py"),
 }
 _FORESTS = {
@@ -40,12 +53,13 @@ _FIXES_BY_SUFFIX = {
         (".pkl", ".pickle", ".joblib"),
         f"write a scikit-learn forest with despina.forests.save_sklearn(estimator, 'model.tl'), {_WRAP}",
     ),
-    **dict.fromkeys((".h5", ".keras", ".pb", ".tflite"), f"export the model to ONNX, {_WRAP}"),
+    **dict.fromkeys(KERAS_SUFFIXES, f"{EXPORT_KERAS}, and give that folder"),
+    ".tflite": f"export the model to ONNX, {_WRAP}",
     ".safetensors": f"for a language model, give the folder that has its config.json; else export it to ONNX, {_WRAP}",
     ".bin": "for OpenVINO, give the .xml file beside it",
 }
 # Files with these names say nothing about their model, so it is named after its folder.
-_GENERIC_STEMS = ("model", "checkpoint", "xgboost", "openvino_model")
+_GENERIC_STEMS = ("model", "checkpoint", "xgboost", "openvino_model", "saved_model", "frozen_graph")
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,8 @@ def identify(given: str) -> ModelFileSet:
 
 def _identify_file(path: Path) -> ModelFileSet:
     suffix, name = path.suffix.lower(), _default_model_name(path)
+    if path.name in SAVED_MODEL_FILES:
+        return _saved_model_source(path)
     if kind := _FORESTS.get(suffix):
         return ModelFileSet(FIL, name, {FOREST_FILES[kind]: path}, parameters={"model_type": kind})
     if suffix not in _BY_SUFFIX:
@@ -103,9 +119,18 @@ def _identify_file(path: Path) -> ModelFileSet:
 def _identify_folder(path: Path) -> ModelFileSet:
     if (path / "config.json").is_file():
         return _language_model_source(str(path))
+    if graph := next(filter(Path.is_file, (path / name for name in SAVED_MODEL_FILES)), None):
+        return _saved_model_source(graph)
     found = [each.name for each in list_folder(path) if each.suffix.lower() in _BY_SUFFIX]
     fix = f"give one of its files: {listing(found)}" if found else "give a model's file"
     raise invalid(f"{path} is a folder, and has no language model's config.json; {fix}")
+
+
+def _saved_model_source(graph: Path) -> ModelFileSet:
+    folder = graph.parent
+    files = [graph, *(file for part in ("variables", "assets") for file in sorted((folder / part).rglob("*")))]
+    copies = {f"model.savedmodel/{file.relative_to(folder)}": file for file in files if file.is_file()}
+    return ModelFileSet(TENSORFLOW, _default_model_name(graph if folder.name.isdigit() else folder), copies)
 
 
 def _language_model_source(name: str) -> ModelFileSet:

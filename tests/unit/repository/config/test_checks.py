@@ -140,7 +140,7 @@ def test_each_idle_field_is_warned_of_once(model):
 def test_accelerators_and_graph_levels_are_for_onnx_runtime(model, file, warnings):
     text = 'optimization { graph { level: 1 } execution_accelerators { cpu_execution_accelerator { name: "a" } } }'
     found = model.write(HEAD + text, [f"1/{file}"]).define().warnings
-    assert ["only ONNX Runtime uses it" in warning for warning in found] == [True] * warnings
+    assert ["only ONNX Runtime and TensorFlow use it" in warning for warning in found] == [True] * warnings
 
 
 def test_a_plan_may_have_shape_tensors_unless_it_batches_and_has_no_other_formats(model):

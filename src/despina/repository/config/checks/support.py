@@ -1,17 +1,13 @@
 """What a config can ask for that this server refuses, or accepts to no effect, as in docs/reference/config.md."""
 
-from despina.repository.backends.known import BUILT_IN, ONNX, PYTHON, is_compiled, is_python_based
+from despina.repository.backends.known import BUILT_IN, ONNX, PYTHON, TENSORFLOW, is_compiled, is_python_based
 from despina.repository.config.faults import Report
 from despina.repository.config.fields import dotted_name, walk_fields
 from despina.schema import ConfigMessage
 
-_WRAP = 'wrap it in a model.py with backend: "python"'
-_EXPORT = f"export the model to ONNX, or {_WRAP}"
-
 # Backends that a repository may name, each with what to use in its place.
 REFUSED = {
     "backend dali": 'write the same steps in a model.py with backend: "python"',
-    "backend tensorflow": _EXPORT,
     "backend tensorrtllm": 'name the Hugging Face model in a model.yaml, with backend: "llm"',
 }
 
@@ -28,14 +24,14 @@ NO_EFFECT = {
     "sequence_batching.state.use_growable_memory": "a state is kept in the host's memory, at the size that it has",
     "sequence_batching.state.use_same_buffer_for_input_output": "a request that fails must leave the state as it was",
 }
-NO_EFFECT_EXCEPT_ON_ONNX = dict.fromkeys(
+NO_EFFECT_ON_MOST_BACKENDS = dict.fromkeys(
     (
         "model_operations.op_library_filename",
         "optimization.execution_accelerators.cpu_execution_accelerator",
         "optimization.execution_accelerators.gpu_execution_accelerator",
         "optimization.graph",
     ),
-    "only ONNX Runtime uses it",
+    "only ONNX Runtime and TensorFlow use it",
 )
 NO_EFFECT_ON_EXECUTE = ("batch_input", "batch_output")
 NO_EFFECT_WITHOUT_PRIORITIES = dict.fromkeys(
@@ -57,8 +53,8 @@ def warn_of_ignored_fields(config: ConfigMessage, report: Report) -> None:
     reasons = dict(NO_EFFECT)
     in_python = config.backend == PYTHON or is_python_based(config.backend, config.runtime)
     # Another package's backend sees the whole config, and may use any of it.
-    if config.backend != ONNX and (in_python or config.backend in ("", *BUILT_IN)):
-        reasons |= NO_EFFECT_EXCEPT_ON_ONNX
+    if config.backend not in (ONNX, TENSORFLOW) and (in_python or config.backend in ("", *BUILT_IN)):
+        reasons |= NO_EFFECT_ON_MOST_BACKENDS
     if is_compiled(config.runtime):  # it sees the whole config too
         reasons = {field: why for field, why in NO_EFFECT.items() if not field.startswith("optimization")}
     if not config.dynamic_batching.priority_levels:

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 from despina.core.errors import quote
+from despina.repository.backends.known import SAVED_MODEL
 from despina.repository.config.checks.sequences import sequence_tensors
 from despina.repository.config.checks.tensors import declared_tensors, model_dims_of
 from despina.repository.config.complete.graph import Graph, GraphTensor
@@ -16,6 +18,11 @@ _DEFAULT_MAX_BATCH_SIZE = 4
 
 def lacks_inputs_or_outputs(config: ConfigMessage) -> bool:
     return not ((config.input or config.batch_input) and config.output)
+
+
+def is_completed_from_graph(config: ConfigMessage) -> bool:
+    """Returns whether auto-complete applies. As in Triton, for a SavedModel it does whatever the config declares."""
+    return config.platform == SAVED_MODEL or lacks_inputs_or_outputs(config)
 
 
 def complete_from_graph(
@@ -35,7 +42,14 @@ def complete_from_graph(
         if config.max_batch_size > 1 and splits and not config.WhichOneof("scheduling_choice"):
             config.dynamic_batching.SetInParent()
     supplied = {tensor.name for tensor in sequence_tensors(config) if tensor.kind == "input"}
-    if not config.input and not config.batch_input:
+    if config.platform == SAVED_MODEL:
+        _complete_declared_tensors(config, graph, report)
+        supplied |= {name for entry in config.batch_input for name in entry.target_name}
+        supplied |= {tensor.name for tensor in config.input}
+        adds_inputs = supplied <= graph["input"].keys()  # a wrong name is most likely meant for the missing input
+    else:
+        adds_inputs = not (config.input or config.batch_input)
+    if adds_inputs:
         for tensor in usable["input"]:
             if tensor.name not in supplied:
                 _add_tensor_to_config(config, "input", tensor, report)
@@ -69,10 +83,24 @@ def _default_max_batch_size(settings: Mapping[str, str], report: Report) -> int:
     return 0
 
 
+def _complete_declared_tensors(config: ConfigMessage, graph: Graph, report: Report) -> None:
+    """Fills in the data_type and dims that a declared tensor lacks."""
+    for path, declared in declared_tensors(config):
+        kind = str(path[0])
+        if (actual := graph[kind].get(declared.name)) and actual.config_type:
+            declared.data_type = declared.data_type or actual.config_type
+            if not declared.dims and not declared.HasField("reshape"):
+                _set_dims(declared, kind, actual, config.max_batch_size > 0, report)
+
+
 def _add_tensor_to_config(config: ConfigMessage, kind: str, tensor: GraphTensor, report: Report) -> None:
-    batched = config.max_batch_size > 0
+    declared = getattr(config, kind).add(name=tensor.name, data_type=tensor.config_type)
+    _set_dims(declared, kind, tensor, config.max_batch_size > 0, report)
+
+
+def _set_dims(declared: Any, kind: str, tensor: GraphTensor, batched: bool, report: Report) -> None:
     dims = tensor.config_dims(batched)
-    declared = getattr(config, kind).add(name=tensor.name, data_type=tensor.config_type, dims=dims or [1])
+    declared.dims.extend(dims or [1])
     if batched and not dims:
         declared.reshape.SetInParent()
     if tensor.shape is None:

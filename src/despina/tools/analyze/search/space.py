@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from despina.core.config import ModelConfig
-from despina.repository.backends.known import LLM, OPENVINO, PYTORCH, THREAD_PARAMETERS
+from despina.repository.backends.known import LLM, OPENVINO, PYTORCH, TENSORFLOW, THREAD_PARAMETERS
 from despina.tools.analyze.records import Changes
 
 BATCH, DELAY, INSTANCES, THREADS = "batch_size", "queue_delay_us", "instances", "threads"
@@ -151,7 +151,8 @@ def thread_count(config: ModelConfig, cpus: int) -> int:
     text = next((parameters[key].strip() for key in THREAD_PARAMETERS[backend] if key in parameters), "")
     if text.isdecimal() and int(text):
         return int(text)
-    return max(1, {OPENVINO: cpus, PYTORCH: cpus // sum(instances)}.get(backend, cpus - sum(instances) + 1))
+    defaults = {OPENVINO: cpus, TENSORFLOW: cpus, PYTORCH: cpus // sum(instances)}
+    return max(1, defaults.get(backend, cpus - sum(instances) + 1))
 
 
 def _make_knob(models: Sequence[str], name: str, values: Sequence[int], default: int) -> Knob:
