@@ -34,7 +34,7 @@ else:
 CHECKOUT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 OLDEST_PYTHON = PROJECT["requires-python"].removeprefix(">=")
-# The others bring CUDA, PyTorch or Ray.
+# The others bring CUDA, PyTorch, TensorFlow or Ray.
 EXTRAS = ["onnx", "forest", "openvino", "analyze", "redis", "otel", "s3", "gcs", "azure"]
 STORES = "despina.repository.stores.s3, despina.repository.stores.gcs, despina.repository.stores.azure"
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"DESPINA_COMPILE": "0"}

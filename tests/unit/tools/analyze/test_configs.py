@@ -17,6 +17,7 @@ TENSORS = (
     'input { name: "X" data_type: TYPE_FP32 dims: [1] }\noutput { name: "X_OUT" data_type: TYPE_FP32 dims: [1] }\n'
 )
 FILES = {"onnxruntime": "model.onnx", "pytorch": "model.pt", "openvino": "model.xml", "fil": "xgboost.model"}
+FILES["tensorflow"] = "model.graphdef"
 ENSEMBLE = f"""platform: "ensemble" max_batch_size: 16 {TENSORS}
 ensemble_scheduling {{ step {{ model_name: "m" model_version: -1
   input_map {{ key: "X" value: "X" }} output_map {{ key: "X_OUT" value: "X_OUT" }} }} }}"""
@@ -65,6 +66,7 @@ def test_only_knobs_that_suit_the_model_are_varied(tmp_path, backend, config, kn
         ("onnxruntime", "intra_op_thread_count", "3"),
         ("pytorch", "INTRA_OP_THREAD_COUNT", "2"),
         ("openvino", "INFERENCE_NUM_THREADS", "4"),
+        ("tensorflow", "TF_NUM_INTRA_THREADS", "4"),
         ("fil", "cpu_nthread", "3"),
     ],
 )

@@ -48,8 +48,8 @@ class TensorFlowBackend(Backend):
         super().__init__(model)
         self._tf = import_tensorflow()
         self._options = TensorFlowOptions(model)
-        self._load_op_libraries()
         with self._load_errors():
+            self._load_op_libraries()
             self._loaded = self._load_graph()
             self._sessions = [GraphSession(self._tf, self._loaded)]
         if model.kind == "GPU" and not self._sessions[0].has_gpu:
@@ -79,7 +79,9 @@ class TensorFlowBackend(Backend):
             inputs, outputs = tensors.graph_def_ports(graph, config)
         else:
             inputs, outputs = tensors.signature_ports(graph, file.signature, config)
-        self._description = Description(*([port.info for port in each.values()] for each in (inputs, outputs)))
+        self._description = Description(
+            [each.info for each in inputs.values()], [each.info for each in outputs.values()]
+        )
 
         served = tensors.declared_names(config)[1] if config.output else outputs
         outputs = {name: port for name, port in outputs.items() if name in served and port.is_servable}

@@ -17,7 +17,7 @@ _DECIDING = {
     r"CTC.*Decoder|Parse.*Example.*|.*SetOperation|Sparse(FillEmptyRows|Slice|Cross.*)|RaggedGather|.*PyFunc.*": _ALL,
     r"Fill|Empty|Random.*|StatelessRandom.*|TruncatedNormal|TensorArrayV3": _FIRST,
     r"Reshape|BroadcastTo|Tile|Pad|PadV2|MirrorPad|SplitV|TopKV2|Switch|RefSwitch|DynamicPartition": _SECOND,
-    r"Segment(Sum|Mean|Prod|Min|Max)|SparseToDense|Bincount|TensorListReserve": _SECOND,
+    r"Segment(Sum|Mean|Prod|Min|Max)|SparseToDense|(Dense)?Bincount|TensorListReserve": _SECOND,
     r"UnsortedSegment.*|SparseSegment(Sum|Mean|SqrtN)|ScatterNd|SparseTensorDenseMatMul": _THIRD,
     r"Slice|StridedSlice": _LATER,
 }

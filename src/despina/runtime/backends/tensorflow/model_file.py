@@ -55,11 +55,12 @@ def _read_graph_def(tf: Any, path: Path) -> Any:
     if data.startswith(_KERAS_STARTS):
         raise BackendError(f"{path} looks like a Keras file, which is not served; {EXPORT_KERAS}")
     text_format = importlib.import_module("google.protobuf.text_format")  # it comes with TensorFlow
-    for parse in (lambda graph: graph.ParseFromString(data), lambda graph: text_format.Parse(data, graph)):
-        with contextlib.suppress(Exception):  # each parser has errors of its own
-            parse(graph_def := tf.compat.v1.GraphDef())
-            if graph_def.node:
-                return graph_def
+    with contextlib.suppress(Exception):  # each parser has errors of its own
+        if (graph_def := tf.compat.v1.GraphDef.FromString(data)).node:
+            return graph_def
+    with contextlib.suppress(Exception):
+        if (graph_def := text_format.Parse(data, tf.compat.v1.GraphDef())).node:
+            return graph_def
     fix = "copy or export it again. A SavedModel is a folder, with saved_model.pb and variables in it"
     raise BackendError(f"{path} is no GraphDef, in binary or as text; {fix}")
 
@@ -97,7 +98,7 @@ def _choose_meta_graph(meta_graphs: Any, tags: set[str]) -> Any:
 
 
 def _choose_signature(signatures: Any, wanted: str) -> Any:
-    """Returns the signature that is asked for. Like Triton, it takes another if that is missing, but only a sole one."""
+    """Returns the wanted signature. Like Triton, it takes another if that is missing, but only a sole one."""
     names = sorted(set(signatures) - {_INIT_SIGNATURE, _TRAIN_SIGNATURE})
     wanted = wanted or _DEFAULT_SIGNATURE
     if wanted in names:

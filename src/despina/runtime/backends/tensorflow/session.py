@@ -19,7 +19,8 @@ from despina.runtime.backends.tensorflow.variables import VariableAccess
 _MAX_OUTPUT_CHOICES = 8  # later ones compute all outputs
 _MAX_CALLABLES = 32
 _CALLER_THREAD = -1
-_NODE_MARKUP = re.compile(r"\{\{function_node [^}]*\}\}|\[\[|\]\]|\{\{|\}\}")
+_NODE = re.compile(r"\[\[\{\{(node [^}]*)\}\}\]\]")
+_FUNCTION = re.compile(r"\{\{function_node [^}]*\}\}")
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,8 @@ def summarize_error(error: Any) -> str:
     text = str(getattr(error, "message", error))
     if text.startswith("Graph execution error"):  # the stack comes first
         text = "\n".join(line for line in text.splitlines()[1:] if not line.startswith(("  ", "Detected at", "Node:")))
-    return " ".join(_NODE_MARKUP.sub("", text.partition("Original stack trace")[0]).split())
+    text = _NODE.sub(r"(at \1)", _FUNCTION.sub("", text.partition("Original stack trace")[0]))
+    return " ".join(text.split())
 
 
 def _is_scalar(shape: Sequence[int] | None, tensor: Any) -> bool:

@@ -32,7 +32,7 @@ Ports = dict[str, Port]
 
 def declared_names(config: ModelConfig) -> tuple[list[str], list[str]]:
     """Returns the names of all that the config feeds, and of all that it fetches."""
-    inputs = [each.name for each in (*config.input, *config.control_inputs)]
+    inputs = [each.name for each in config.input] + [each.name for each in config.control_inputs]
     inputs += [name for entry in config.batch_input for name in entry.target_name]
     inputs += [state.input_name for state in config.states]
     return inputs, [*(each.name for each in config.output), *(state.output_name for state in config.states)]
