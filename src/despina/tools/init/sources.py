@@ -9,9 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from despina.backend import BackendError
-from despina.runtime.backends.onnx.external_weights import find_external_weights
 from despina.core.errors import invalid, listing, quote, suggestion
-from despina.core.system.paths import join_inside
 from despina.repository.backends.known import (
     FIL,
     FOREST_FILES,
@@ -24,6 +22,7 @@ from despina.repository.backends.known import (
     TENSORRT,
 )
 from despina.repository.layout import list_folder
+from despina.runtime.backends.onnx.external_weights import find_external_weights
 from despina.runtime.backends.tensorflow.model_file import EXPORT_KERAS, KERAS_SUFFIXES, SAVED_MODEL_FILES
 from despina.tools.check.model_files import is_lfs_pointer
 from despina.tools.check.python.files import PythonFiles
