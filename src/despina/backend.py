@@ -74,6 +74,7 @@ class TensorInfo:
     datatype: str  # as on the wire, such as "FP32" or "BYTES". Any other text marks a value that cannot be served.
     shape: Sequence[int] | None  # whole, with -1 for a size that varies; None if even the rank is unknown
     optional: bool = False
+    size_names: Sequence[str] = ()  # for each axis, the file's name for its size, or "". Equal names are equal sizes.
 
 
 @dataclass(frozen=True)

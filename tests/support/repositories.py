@@ -52,3 +52,10 @@ def onnx_bytes(graph):
 
 def onnx_model(repository, name, config, graph, version=1):
     return write_model(repository, name, config, {"model.onnx": onnx_bytes(graph)}, version)
+
+
+def parameters(**values):
+    """Returns config.pbtxt's `parameters`, one on each line."""
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{text}" }} }}\n' for key, text in values.items()
+    )

@@ -6,11 +6,20 @@ An enum is the name of its value. An absent block is None, and so is a member of
 These are NamedTuples because every worker imports them, and a dataclass takes several times as long to define.
 """
 
+import contextlib
 from collections.abc import Mapping
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from despina.core.parameters import MAX_EXECUTION_SECONDS, SWITCHES, WORKER_GROUP, parse_seconds
+from despina.core.parameters import (
+    MAX_CONCURRENT_BATCHES,
+    MAX_EXECUTION_SECONDS,
+    MOST_CONCURRENT_BATCHES,
+    SWITCHES,
+    WORKER_GROUP,
+    parse_count,
+    parse_seconds,
+)
 
 _Block = TypeVar("_Block")
 
@@ -336,6 +345,13 @@ class ModelConfig(NamedTuple):
     def worker_group(self) -> str:
         """The name of the model's worker group. Empty if it has none."""
         return self.parameters.get(WORKER_GROUP, "").strip()
+
+    @property
+    def max_concurrent_batches(self) -> int:
+        """How many batches an instance runs at once. A wrong value, which the config's check reports, counts as 1."""
+        with contextlib.suppress(ValueError):
+            return parse_count(self.parameters.get(MAX_CONCURRENT_BATCHES, "1"), MOST_CONCURRENT_BATCHES)
+        return 1
 
     @property
     def allows_direct_calls(self) -> bool:

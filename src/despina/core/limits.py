@@ -20,4 +20,5 @@ MAX_JSON_DIGITS: Final = 8 * MAX_JSON_VALUES  # of all numbers together
 MAX_RANK: Final = 32  # the most that NumPy 1.26 can hold
 MAX_DESCRIPTION_BYTES: Final = 4 * MIB  # all of a request that is not tensor data: names, shapes, parameters
 MAX_MESSAGE_FIELDS: Final = 65_536  # at the top level of a gRPC infer request
+MAX_PARTS: Final = 16_384  # that split_batches cuts one request into
 MAX_CONCURRENT_STREAMS: Final = 1024

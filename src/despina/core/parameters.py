@@ -5,11 +5,22 @@ MAX_QUEUE_SECONDS = "max_queue_seconds"
 MAX_EXECUTION_SECONDS = "max_execution_seconds"
 GPU_ISOLATION = "gpu_isolation"
 EXECUTION_ENV_PATH = "EXECUTION_ENV_PATH"
+SPLIT_BATCHES = "split_batches"
+PAD_INPUTS = "pad_inputs"
+TRIM_OUTPUTS = "trim_outputs"
+PAD_TO = "pad_to"
+PAD_BATCH_TO = "pad_batch_to"
+BRANCHING = "branching"
+MAX_CONCURRENT_BATCHES = "max_concurrent_batches"
 
-SERVER_PARAMETERS = (WORKER_GROUP, MAX_QUEUE_SECONDS, MAX_EXECUTION_SECONDS, GPU_ISOLATION, EXECUTION_ENV_PATH)
+SERVER_PARAMETERS = (
+    *(WORKER_GROUP, MAX_QUEUE_SECONDS, MAX_EXECUTION_SECONDS, GPU_ISOLATION, EXECUTION_ENV_PATH),
+    *(SPLIT_BATCHES, PAD_INPUTS, TRIM_OUTPUTS, PAD_TO, PAD_BATCH_TO, BRANCHING, MAX_CONCURRENT_BATCHES),
+)
 
 SWITCHES = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 
+MOST_CONCURRENT_BATCHES = 1024
 _MOST_SECONDS = 1e6
 
 
@@ -22,3 +33,10 @@ def parse_seconds(text: str) -> float:
     if not 0 <= seconds <= _MOST_SECONDS:
         raise ValueError(f"expected seconds from 0 (no limit) to {_MOST_SECONDS:.0f}, such as 0.5")
     return seconds
+
+
+def parse_count(text: str, most: int) -> int:
+    """Parses a parameter's whole number. Raises ValueError unless it is from 1 to `most`."""
+    if not (text.strip().isdecimal() and len(text) < 100 and 1 <= int(text) <= most):
+        raise ValueError(f"expected a whole number from 1 to {most}")
+    return int(text)

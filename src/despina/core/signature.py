@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from despina.core import datatypes
 from despina.core.config import ModelConfig, TensorConfig
 from despina.core.datatypes import ElementType
+from despina.core.parameters import SPLIT_BATCHES
 from despina.core.tensors import Shape
 
 
@@ -31,6 +32,7 @@ class Signature:
     max_batch_size: int
     inputs: Mapping[str, TensorSignature]
     outputs: Mapping[str, TensorSignature]
+    splits: bool = False  # it takes more rows than max_batch_size, in parts
 
     @staticmethod
     def from_config(config: ModelConfig, version: int) -> "Signature":
@@ -42,7 +44,8 @@ class Signature:
             return TensorSignature(tensor.name, datatype, *shapes, tensor.optional, tensor.allow_ragged_batch)
 
         inputs, outputs = ({each.name: describe(each) for each in side} for side in (config.input, config.output))
-        return Signature(config.name, str(version), config.max_batch_size, inputs, outputs)
+        splits = config.switch(SPLIT_BATCHES, False)
+        return Signature(config.name, str(version), config.max_batch_size, inputs, outputs, splits)
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:

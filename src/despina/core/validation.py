@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from despina.core import datatypes
 from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.limits import MAX_PARTS
+from despina.core.parameters import SPLIT_BATCHES
 from despina.core.requests import RequestHeader
 from despina.core.signature import Signature, TensorSignature, fits, reshaped
 from despina.core.tensors import TensorSpec
@@ -73,8 +75,10 @@ def _check_batch_size(inputs: Sequence[TensorSpec], signature: Signature) -> int
     for other in inputs:
         if other.shape[0] != rows:
             raise invalid(f"the inputs' batch sizes, their first dimensions, must be equal: got {first} and {other}")
-    if not 1 <= rows <= signature.max_batch_size:
-        rule = f"batch-size must be <= {signature.max_batch_size} and at least 1 for model '{signature.model_name}'"
+    most = signature.max_batch_size * (MAX_PARTS if signature.splits else 1)
+    if not 1 <= rows <= most:
+        rule = f"batch-size must be <= {most} and at least 1 for model '{signature.model_name}'"
         fix = "; split the request, or raise max_batch_size" if rows else ""
+        fix += f', or set the model\'s parameter {SPLIT_BATCHES} to "true"' if rows and not signature.splits else ""
         raise invalid(f"{rule}, but input {first} has {rows}{fix}")
     return rows

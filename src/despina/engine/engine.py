@@ -232,7 +232,7 @@ class Engine:
         return {
             "model_stats": [
                 {"name": model.name, "version": str(model.version), **model.statistics.report()}
-                | report_instances(model.instances)
+                | report_instances(model.whole_instances)
                 for model in models
             ]
         }

@@ -26,6 +26,7 @@ from despina.repository.config.checks.ensembles import check_ensemble_graph, is_
 from despina.repository.config.checks.instances import resolve_instance_groups
 from despina.repository.config.checks.model_file import check_against_graph
 from despina.repository.config.checks.parameters import EnvironmentSource, check_parameters, find_environment
+from despina.repository.config.checks.scheduling_parameters import check_scheduling_parameters, open_padded_sizes
 from despina.repository.config.checks.sequences import check_sequence_batching, drop_unused_entries
 from despina.repository.config.checks.tensors import check_tensors, drop_repeated_tensors
 from despina.repository.config.checks.warmup import check_warmup
@@ -35,7 +36,7 @@ from despina.repository.config.complete.from_graph import (
     lacks_inputs_or_outputs,
 )
 from despina.repository.config.complete.from_hook import BACKEND, HOOK, apply_hook_config
-from despina.repository.config.complete.graph import read_graph
+from despina.repository.config.complete.graph import Graph, read_graph
 from despina.repository.config.faults import ConfigError, ConfigSource, Fault, Report
 from despina.repository.config.fields import walk_fields
 from despina.repository.config.parse.pbtxt import new_config, read_config
@@ -124,6 +125,7 @@ class ModelDraft:
         """
         config = copy.deepcopy(self._message)
         report = report or Report(self._source, warnings=list(self._warnings))
+        graph: Graph = {}
         if self.is_ensemble:
             config.model_transaction_policy.decoupled = findings["decoupled"]
         elif "inputs" in findings:
@@ -132,7 +134,7 @@ class ModelDraft:
             if self._options.auto_complete and is_completed_from_graph(config):
                 report.completed_by = backend.file_noun
                 complete_from_graph(config, graph, most_rows, self._options.settings_for(self.backend), report)
-            check_against_graph(config, graph, report)
+            check_against_graph(config, open_padded_sizes(to_config(config), graph), report)
             if most_rows and config.max_batch_size > most_rows:
                 problem = f"max_batch_size is {config.max_batch_size}, but {backend.file_noun} allows only {most_rows}"
                 report.fault(("max_batch_size",), f"{problem}; lower it")
@@ -149,6 +151,8 @@ class ModelDraft:
             report.warn((), f"{NO_TENSORS}; declare its input and output in {CONFIG_FILE}, or with {HOOK}")
         set_default_preferred_size(config)
         labels, warmup_files = _check_completable_fields(config, self.path, report, final=True)
+        if not report.faults:  # it reads the tensors, which have to be sound
+            check_scheduling_parameters(to_config(config), graph, report)
         report.raise_faults()
         drop_repeated_tensors(config, report)
         drop_unused_entries(config, report)

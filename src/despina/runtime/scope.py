@@ -32,6 +32,7 @@ class _ThreadState(threading.local):
         self.stack: list[tuple[WorkerModel, int]] = []  # its own instance, then those that it is calling directly
         self.runner: Any = None  # the BatchRunner of this thread's own instance
         self.has_loop = False  # it runs an instance's event loop, and then has a stack but no runner
+        self.slots: Sequence[int] = ()  # whose batches that loop runs, under max_concurrent_batches
 
 
 class AsyncBatch:

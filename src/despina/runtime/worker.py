@@ -20,7 +20,7 @@ from despina.core.config import ModelConfig
 from despina.core.errors import quote
 from despina.core.ipc import wire
 from despina.core.ipc.arena import Heap
-from despina.core.ipc.frames import BatchFrame, ReplyFrame
+from despina.core.ipc.frames import BatchFrame, ReplyFrame, ResultsFrame
 from despina.core.ipc.headers import decode_work
 from despina.core.system.gpus import Gpu
 from despina.runtime import scope
@@ -29,11 +29,14 @@ from despina.runtime.backends import open_backend
 from despina.runtime.bls.calls import ServerLink
 from despina.runtime.bls.direct import DirectCallee
 from despina.runtime.channel.base import Channel
+from despina.runtime.execution.concurrent import ConcurrentBatches
 from despina.runtime.execution.runner import BatchRunner
 from despina.runtime.failures import report_exception
 from despina.runtime.gpu import captures, driver, pinning, waits
 from despina.runtime.gpu.faults import FaultMonitor
 from despina.runtime.pb_utils.context import LinkedWorkerModel
+
+_SLOT_STRIDE = 1 << 16  # between the numbers of one instance's slots, so that none is another instance's
 
 
 class WorkerRuntime:
@@ -44,9 +47,9 @@ class WorkerRuntime:
         self.heap = heap
         self.link = ServerLink(channel, heap)
         self.faults = FaultMonitor(channel, self.gpu_fault, self._end_after_batch)
-        self.runners: dict[int, BatchRunner] = {}  # by instance
+        self.runners: dict[int, BatchRunner] = {}  # by instance, or by slot
         self._threads: list[threading.Thread] = []
-        self._first = _InstanceSlot(self, 0)
+        self._first = _InstanceThread(self, 0)
 
     def run(self) -> None:
         """Serves until the channel ends, with instance 0 on the calling thread, and then ends the worker."""
@@ -88,13 +91,21 @@ class WorkerRuntime:
             captures.wrap_frameworks()
             findings = backend.inspect(source.auto_complete) if source.inspect else {}
         for number in call["numbers"]:
-            slot = _InstanceSlot(self, number) if number else self._first
-            slot.worker_model, slot.backend = worker_model, backend
+            instance = _InstanceThread(self, number) if number else self._first
+            instance.worker_model, instance.backend = worker_model, backend
             if number:
-                thread = threading.Thread(target=self._serve_or_end, args=[slot], name=worker_model.label, daemon=True)
+                thread = threading.Thread(
+                    target=self._serve_or_end, args=[instance], name=worker_model.label, daemon=True
+                )
                 thread.start()
                 self._threads.append(thread)
         return findings
+
+    def exit(self, request: SystemExit) -> None:
+        """Ends the worker as Python would for a model's `sys.exit`."""
+        if not isinstance(request.code, int | None):
+            log.logger.error("%s", request.code)
+        self.end(request.code if isinstance(request.code, int) else int(request.code is not None))
 
     def _end_after_batch(self) -> None:
         """Ends the worker now, or has a running instance end it after its batch, so that requests get their errors."""
@@ -104,20 +115,18 @@ class WorkerRuntime:
         if not any(runner.batch for runner in runners):
             self.end(1)
 
-    def _serve_or_end(self, slot: "_InstanceSlot") -> None:
+    def _serve_or_end(self, instance: "_InstanceThread") -> None:
         """Runs an instance's loop, and ends the worker if that fails, so that the server replaces the worker."""
         try:
-            slot.serve()
+            instance.serve()
         except SystemExit as request:
-            if not isinstance(request.code, int | None):
-                log.logger.error("%s", request.code)
-            self.end(request.code if isinstance(request.code, int) else int(request.code is not None))
+            self.exit(request)
         except BaseException as error:
             report_exception(error, "the worker failed")
             self.end(1)
 
 
-class _InstanceSlot:
+class _InstanceThread:
     """One instance, and the loop of the thread that runs it."""
 
     worker_model: scope.WorkerModel
@@ -130,6 +139,8 @@ class _InstanceSlot:
         self._worker = worker
         self._number = number
         self._instance: InstanceRunner | None = None
+        self._concurrent: ConcurrentBatches | None = None
+        self._slots = [number]
         self._lock = threading.Lock()  # a direct call takes it too
 
     def serve(self) -> None:
@@ -140,27 +151,42 @@ class _InstanceSlot:
             if isinstance(frame, BatchFrame):
                 if log.verbosity > 1:
                     log.logger.debug("instance '%s' runs %s", self._spec.name, _describe_batch(frame))
+                if self._concurrent:
+                    self._concurrent.start(frame)
+                    del frame
+                    continue
                 with self._lock:
                     results = self._runner.run(frame)
                 last_batch_size = self._runner.last_size
-                is_gpu_lost = self._runner.has_failed and self._is_gpu_lost()
+                is_gpu_lost = self._runner.has_failed and self._is_gpu_lost(self._runner)
                 del frame  # so that its loans go back with the results
                 channel.send(results, link.take_stats_frame() if link.has_stats_to_report() else None)
                 if is_gpu_lost:
                     raise SystemExit(1)
                 del results
-                channel.return_loans()
-                if waits.returned:
-                    waits.release_returned()
+                self._return_memory()
             else:
-                channel.send(ReplyFrame(number, self._run_command(wire.load_json(frame.body))))
+                channel.send(ReplyFrame(frame.number, self._run_command(wire.load_json(frame.body))))
         try:
             self._close_instance({})
         except Exception as error:
             report_exception(error, "finalize failed")
 
-    def _is_gpu_lost(self) -> bool:
-        self._runner.has_failed = False
+    def _send_slots_results(self, runner: BatchRunner, results: ResultsFrame) -> None:
+        """Does for a batch that has ended on the event loop what `serve` does after its own."""
+        channel, link = self._worker.channel, self._worker.link
+        is_gpu_lost = runner.has_failed and self._is_gpu_lost(runner)
+        channel.send(results, link.take_stats_frame() if link.has_stats_to_report() else None)
+        if is_gpu_lost:
+            self._worker.end(1)
+
+    def _return_memory(self) -> None:
+        self._worker.channel.return_loans()
+        if waits.returned:
+            waits.release_returned()
+
+    def _is_gpu_lost(self, runner: BatchRunner) -> bool:
+        runner.has_failed = False
         return self._worker.faults.is_gpu_lost()
 
     def _run_command(self, call: dict[str, Any]) -> bytes:
@@ -183,14 +209,23 @@ class _InstanceSlot:
         began = time.monotonic()
         self._spec = spec = InstanceSpec(**{**call["spec"], "gpu": _decode_gpu(call["spec"]["gpu"])})
         self._instance = instance = self.backend.create_instance(self._config, spec)
-        self._runner = BatchRunner(instance, self._config, worker.heap, worker.channel, self._number, worker.faults)
-        scope.running.runner = worker.runners[self._number] = self._runner
+        self._slots = [self._number + at * _SLOT_STRIDE for at in range(self._config.max_concurrent_batches)]
+        runners = {
+            slot: BatchRunner(instance, self._config, worker.heap, worker.channel, slot, worker.faults)
+            for slot in self._slots
+        }
+        worker.runners.update(runners)
+        scope.running.runner = self._runner = runners[self._number]
+        if len(runners) > 1:
+            worker.channel.share_mailbox(self._number, self._slots)
+            callbacks = self._send_slots_results, self._return_memory, worker.exit
+            self._concurrent = ConcurrentBatches(instance, self._config.name, runners, *callbacks)
         captures.wrap_frameworks()
         self.worker_model.decoupled = self._config.is_decoupled
         worker.after_start()
         seconds = time.monotonic() - began
         log.logger.debug("instance '%s' started in %.2f s, in process %d", spec.name, seconds, os.getpid())
-        return {"hooks": list(instance.hooks)}
+        return {"hooks": list(instance.hooks), "extra_slots": self._slots[1:]}
 
     def _call_hook(self, call: dict[str, Any]) -> dict[str, Any]:
         assert self._instance
@@ -206,8 +241,10 @@ class _InstanceSlot:
             with self._lock:
                 instance.close()
             if call:  # the process stays, so the model's memory has to be collected
-                del self._runner, self._worker.runners[self._number], self.backend, instance
-                scope.running.runner = None
+                for slot in self._slots:
+                    del self._worker.runners[slot]
+                del self._runner, self.backend, instance
+                scope.running.runner = self._concurrent = None
                 self._worker.after_close()
                 waits.release_returned()
         return {}

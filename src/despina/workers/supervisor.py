@@ -302,6 +302,10 @@ class Supervisor:
             self._initializing.discard(number)
             instances.append(InstanceHandle(worker, number, spec, reply["hooks"]))
             await assignment.warm_up(instances[-1])
+            for slot in reply["extra_slots"]:
+                worker.owners[slot] = assignment
+                instances.append(InstanceHandle(worker, slot, spec, ()))
+                instances[-1].is_extra_slot = True
         files, folder = assignment.files, assignment.folder
         if assignment.started and not await asyncio.to_thread(files.are_intact_in, folder, only_data=True):
             raise _FilesChanged

@@ -176,15 +176,30 @@ class Worker:
 
 
 class InstanceHandle:
-    """The server's handle on a started instance of a model, in a worker."""
+    """The server's handle on a started instance of a model, in a worker. It runs one batch at a time.
 
-    __slots__ = ("calls", "hooks", "next_serial", "number", "on_response", "retired", "running", "spec", "worker")
+    Under max_concurrent_batches an instance has a handle for each of its slots, and all but the first are extra.
+    """
+
+    __slots__ = (
+        "calls",
+        "hooks",
+        "is_extra_slot",
+        "next_serial",
+        "number",
+        "on_response",
+        "retired",
+        "running",
+        "spec",
+        "worker",
+    )
 
     def __init__(self, worker: Worker, number: int, spec: InstanceSpec, hooks: Sequence[str]) -> None:
         self.worker = worker
         self.number = number
         self.spec = spec
         self.hooks = hooks  # the optional methods that the model has
+        self.is_extra_slot = False
         self.next_serial = 1  # the number of its next request
         self.running = False  # it has a batch in progress
         self.retired = False  # it takes nothing new

@@ -137,6 +137,7 @@ class ModelCall(Request):
             path = " -> ".join([first.worker.owners[first.number].source.name, *names[:-1]])
             problem = f"this call to model '{self.header.model_name}' can never be served"
             fix = "break the cycle, or give one of these models more instances (and, under a rate limit, resources)"
+            fix += ", or max_concurrent_batches if it awaits its calls"
             self.abort(ServingError(Code.UNAVAILABLE, f"{problem}: each instance waits for the next in {path}; {fix}"))
 
     def _find_cycle(

@@ -197,7 +197,7 @@ class _CacheStage:
             self._answer_or_submit(request, key, store.get(key, self.callees.are_current), began_ns)
         else:
             request.on_cancel = self._cancel_lookup
-            self.model.cache_lookups += 1
+            self.model.requests_in_stages += 1
             lookup = self._look_up(request, began_ns)
             spawn(lookup, lambda error: self.model.responder.fail(request, error, FailureReason.OTHER))
 
@@ -206,7 +206,7 @@ class _CacheStage:
         try:
             key, entry = await self._find_key_and_entry(request)
         finally:
-            self.model.cache_lookups -= 1
+            self.model.requests_in_stages -= 1
         if not request.has_ended:
             self._answer_or_submit(request, key, entry, began_ns)
 

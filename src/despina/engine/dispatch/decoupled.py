@@ -106,7 +106,7 @@ class DecoupledStreams:
             self._responses.count(progress, outcomes.SUCCESS if header else outcomes.EMPTY)
             if final and failure:
                 self._statistics.count_failure(failure, progress.last_ns - request.arrival_ns)
-            elif final:
+            elif final and request.is_counted:
                 self._statistics.count_stream(request.arrival_ns, sender.sent_ns, progress.last_ns)
         if sender.owed_credits >= CREDIT_WINDOW // 4 and request in self.requests:
             sender.return_credits()

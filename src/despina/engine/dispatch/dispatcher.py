@@ -129,7 +129,7 @@ class Dispatcher(BatchSource):
 
     def refuse(self, request: Request, error: ServingError, cause: RefusalReason) -> None:
         """Rejects a request that is in no batch and no queue."""
-        self._statistics.refusals[cause] += 1
+        self._statistics.refusals[cause] += request.is_counted
         self.overload_log.suspect_overload()
         self.executor.fail(request, error, FailureReason.REJECTED)
 

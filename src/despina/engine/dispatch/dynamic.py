@@ -6,11 +6,13 @@ from time import monotonic_ns
 from typing import Final
 
 from despina.core.errors import overloaded
+from despina.core.ipc.frames import ResultsFrame
 from despina.engine.dispatch.dispatcher import LONG_WAIT_NS, Dispatcher
 from despina.engine.dispatch.executor import DispatcherConfig, InFlightBatch
 from despina.engine.inference.request import Request
 from despina.engine.stats.statistics import FailureReason, RefusalReason
 from despina.scheduling.dynamic_batching.batcher import DynamicBatcher
+from despina.scheduling.dynamic_batching.by_length import LengthBatcher, padded_size
 from despina.scheduling.dynamic_batching.policy import BatchPolicy
 from despina.workers.worker import InstanceHandle
 
@@ -25,7 +27,11 @@ class DynamicDispatcher(Dispatcher):
     def __init__(self, config: DispatcherConfig, policy: BatchPolicy) -> None:
         super().__init__(config)
         self._policy = policy
-        self._batcher: DynamicBatcher[Request] = DynamicBatcher(policy, self._statistics.timings.close_reasons)
+        reasons = self._statistics.timings.close_reasons
+        self._by_length: LengthBatcher[Request] | None = None
+        if policy.pads and policy.max_rows > 1:
+            self._by_length = LengthBatcher(policy, reasons)
+        self._batcher: DynamicBatcher[Request] = self._by_length or DynamicBatcher(policy, reasons)
         queues = [policy.default_queue, *policy.queues.values()]
         has_timeouts = any(queue.timeout_us for queue in queues)
         self._has_timers = has_timeouts or bool(policy.max_delay_ns)
@@ -97,6 +103,14 @@ class DynamicDispatcher(Dispatcher):
 
     def on_batch_answered(self, batch: InFlightBatch) -> None:
         self._recent_size = max(len(batch.requests), self._recent_size - 1)
+        if self._by_length is not None and batch.requests and isinstance(batch.answer, ResultsFrame):
+            size = padded_size([request.scheduling for request in batch.requests])
+            self._by_length.overhead.record(size, batch.returned_ns - batch.sent_ns)
+
+    def instances_up(self, instances: Sequence[InstanceHandle]) -> None:
+        super().instances_up(instances)
+        if any(instance.is_extra_slot for instance in instances):  # so that batches go to the instances in turn
+            self._idle = collections.deque(sorted(self._idle, key=lambda instance: instance.number))
 
     def instances_down(self, instances: Sequence[InstanceHandle]) -> None:
         super().instances_down(instances)

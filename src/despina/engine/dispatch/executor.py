@@ -314,7 +314,8 @@ class Executor:
                 header = header or self._outputs.decode_header(encoded)
                 self._succeed(batch, request, header, buffers)
                 if request.after_delivery is None:
-                    arrivals_ns.append(request.arrival_ns)
+                    if request.is_counted:
+                        arrivals_ns.append(request.arrival_ns)
                 else:
                     times = request.arrival_ns, batch.sent_ns, results.stages_ns()
                     request.after_delivery.append(functools.partial(self._count_late_success, *times))

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from despina.core.errors import ServingError, listing, quote
+from despina.core.parameters import BRANCHING
 from despina.engine.ensemble.run import EnsembleScheduler
 from despina.engine.inference.request import Infer, Request
 from despina.engine.inference.responder import OutputDecoder, Responder
@@ -39,7 +40,7 @@ class EnsembleModel(LoadedModel):
             wanted = "" if step.model_version == -1 else str(model.version)
             maps = step.input_map, step.output_map
             steps.append(GraphStep(number, model.signature, wanted, model.decoupled, *maps, model))
-        self._graph = EnsembleGraph(self.signature, steps)
+        self._graph = EnsembleGraph(self.signature, steps, definition.config.switch(BRANCHING, False))
         self.labels = {**self._inherited_labels(), **definition.labels}
         self.responder = Responder(OutputDecoder(self.signature), self.statistics)
         self.dispatcher = self._make_scheduler(self.responder, init.max_queue_seconds)
@@ -88,13 +89,14 @@ class EnsembleModel(LoadedModel):
         )
 
     def _inherited_labels(self) -> dict[str, tuple[str, ...]]:
-        """Returns the class labels that each output has in the step that makes it."""
-        origins = {name: self._graph.origins[name] for name in self.signature.outputs}
-        return {
-            name: self.steps[source].labels[there]
-            for name, (source, there) in origins.items()
-            if source in self.steps and there in self.steps[source].labels
-        }
+        """Returns the class labels that each output has in the step that makes it, or in all that may."""
+        inherited = {}
+        for name in self.signature.outputs:
+            origins = self._graph.origins[name]
+            labels, *others = {self.steps[source].labels.get(there) if source else None for source, there in origins}
+            if labels is not None and not others:
+                inherited[name] = labels
+        return inherited
 
     async def _warm_up(self) -> None:
         scheduler = self._make_scheduler(Responder(self.responder.outputs, Statistics()))  # so that nothing is counted

@@ -14,7 +14,7 @@ from despina.engine.inference.request import Backpressure, Infer, Request, cance
 from despina.engine.inference.responder import Responder
 from despina.engine.models.model import LoadedModel
 from despina.engine.stats.statistics import FailureReason
-from despina.scheduling.ensemble.graph import REQUEST, EnsembleGraph, EnsembleRoute, GraphStep
+from despina.scheduling.ensemble.graph import REQUEST, EnsembleGraph, EnsembleRoute, GraphStep, RouteNode
 from despina.scheduling.ensemble.headers import NodeBinder, NodeBinding
 
 Response = tuple[ResponseHeader, Buffers]
@@ -36,6 +36,7 @@ class EnsembleScheduler:
         infer: Infer,
     ) -> None:
         self.name = graph.signature.model_name
+        self.is_branching = graph.is_branching
         self.binder = NodeBinder(graph, namespace)
         self.responder = responder
         self.statistics = responder.statistics
@@ -48,6 +49,8 @@ class EnsembleScheduler:
         self._prune_at = _FEW_SEQUENCES
         self._graph = graph
         self._models = models
+        given = {name for name, tensor in graph.signature.inputs.items() if not tensor.optional}
+        self._first_steps = {number for number, step in graph.steps.items() if given.issuperset(step.inputs.values())}
         self._steps_have_limits = any(model.max_queue_seconds for model in models.values())
         self._all_outputs_counts = (0, len(graph.signature.outputs))  # how many outputs a request for all of them names
         self._max_queue_ns = int(max_queue_seconds * 1e9)
@@ -73,6 +76,8 @@ class EnsembleScheduler:
     def check(self, request: Request, ahead: int) -> AdmissionDecision | None:
         """Returns the refusal that any step would give, so that the earlier steps do not work for nothing."""
         for number, model in self._models.items():
+            if self.is_branching and number not in self._first_steps:  # it may well be skipped
+                continue
             held = len(self.limits[number].waiting) if self.limits else 0
             if decision := model.dispatcher.check(request, ahead + held):
                 assert decision.error
@@ -121,6 +126,8 @@ class EnsembleScheduler:
     def _submit_step(self, call: "_StepCall") -> None:
         if not call.run.is_open:
             call.fail(cancelled_error())
+        elif call.skipped is not None:
+            call.succeed(call.skipped, [b""] * len(call.skipped.outputs))
         elif self.limits:
             self.limits[call.step.number].submit(call)
         else:
@@ -166,7 +173,7 @@ class _TensorScope:
 class _EnsembleRun:
     """One request's way through the steps. Calls may go on after it has ended; their answers are then dropped."""
 
-    __slots__ = ("calls", "has_sent", "is_open", "request", "route", "scheduler")
+    __slots__ = ("calls", "has_sent", "is_open", "request", "route", "scheduler", "streamed")
 
     def __init__(self, scheduler: EnsembleScheduler, request: Request, route: EnsembleRoute) -> None:
         self.scheduler = scheduler
@@ -175,6 +182,7 @@ class _EnsembleRun:
         self.is_open = True
         self.has_sent = False
         self.calls: dict[_StepCall, None] = {}
+        self.streamed: dict[str, tuple[RouteNode, int]] | None = None  # under branching: who first wrote each output
 
     def advance(self, scope: _TensorScope, source: int, header: object) -> None:
         """Starts the steps, or builds the response, that waited only for `source`, whose buffers are in the scope."""
@@ -185,7 +193,9 @@ class _EnsembleRun:
             if waits[node.index] or not self.is_open:
                 continue
             binding = scheduler.binder.bindings.get((node, node.pick_upstream(headers)))
-            binding = binding or scheduler.binder.make_binding(node, headers)
+            binding = binding or self._bind(node, headers)
+            if binding is None:
+                return
             buffers: list[Buffer] = []
             for upstream, position in binding.picks:
                 buffers.append(held[upstream][position])
@@ -193,6 +203,8 @@ class _EnsembleRun:
                 held[upstream] = None
             step = node.step
             if step is None:
+                if scope.stream and scheduler.is_branching and not self._may_stream(node, binding):
+                    continue
                 if scope.stream and node.shares_inputs:  # other responses hold them too, and a reader may write
                     buffers = [*map(bytes, buffers)]
                 scope.response = scheduler.binder.response_header(binding, self.request.parameters), buffers
@@ -205,6 +217,23 @@ class _EnsembleRun:
             self.calls[call] = None
             scope.busy += 1
             scheduler.start_step(call)
+
+    def _bind(self, node: RouteNode, headers: list[Any]) -> NodeBinding | None:
+        """Makes a node's binding. If there can be none, it fails the request and returns None."""
+        try:
+            return self.scheduler.binder.make_binding(node, headers)
+        except ServingError as error:
+            self.abort(error.detached(), FailureReason.OTHER)
+            return None
+
+    def _may_stream(self, node: RouteNode, binding: NodeBinding) -> bool:
+        """Returns whether a branch's response has outputs. If another stream has written one, the request fails."""
+        written = self.streamed = self.streamed or {}
+        for name, source in binding.writers.items():
+            first_node, first = written.setdefault(name, (node, source))
+            if first_node is not node and first != source:
+                self.abort(self.scheduler.binder.two_writers_error(name, first, source), FailureReason.OTHER)
+        return bool(binding.picks)
 
     def release_scope(self, scope: _TensorScope) -> None:
         """Gives up one hold on a scope. The last one sends the scope's response, or ends the request."""
@@ -269,7 +298,11 @@ class _EnsembleRun:
                 self._count_first_response()
 
     def _count_success(self) -> None:
-        self.scheduler.statistics.count_ensemble(self.request.scheduling.rows, self.request.arrival_ns, monotonic_ns())
+        request, statistics, now_ns = self.request, self.scheduler.statistics, monotonic_ns()
+        if request.is_counted:
+            statistics.count_ensemble(request.scheduling.rows, request.arrival_ns, now_ns)
+        else:
+            statistics.count_batch(request.scheduling.rows, [], now_ns, now_ns, (0, now_ns - request.arrival_ns, 0))
 
     def _count_first_response(self) -> None:
         self.has_sent = True
@@ -279,7 +312,7 @@ class _EnsembleRun:
 class _StepCall(Request):
     """The request that an ensemble makes to one step's model."""
 
-    __slots__ = ("run", "scope", "step")
+    __slots__ = ("run", "scope", "skipped", "step")
 
     def __init__(
         self, run: _EnsembleRun, scope: _TensorScope, step: GraphStep, binding: NodeBinding, buffers: Buffers
@@ -290,6 +323,7 @@ class _StepCall(Request):
         self.run = run
         self.scope = scope
         self.step = step
+        self.skipped = binding.skipped
 
     def on_succeeded(self, header: ResponseHeader, buffers: Buffers) -> None:
         run, scope = self.run, self.scope
@@ -309,7 +343,7 @@ class _StepCall(Request):
         if error and run.is_open:
             reason = FailureReason.REJECTED if error.retry_after else FailureReason.OTHER
             run.abort(run.scheduler.binder.step_error(self.step, error), reason)
-        elif not error:
+        elif not error and self.skipped is None:
             times = run.scheduler.step_times[self.step.number]
             times[0] += 1
             times[1] += monotonic_ns() - self.arrival_ns
@@ -375,7 +409,7 @@ class _StreamCall(_StepCall):
         self._scopes.append(scope)
         if is_last:
             self._record_end()
-        if header.outputs:  # a response without any only marks the end
+        if header.outputs or self.skipped is not None:  # any other response without outputs only marks the end
             scope.buffers[self.step.number] = buffers
             run.advance(scope, self.step.number, header)
         run.release_scope(scope)

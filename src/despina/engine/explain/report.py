@@ -149,7 +149,7 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
         "max_batch_size": config.max_batch_size,
         "batching": "sequence" if case.sequence_strategy else None if case.batching is None else "dynamic",
         "worker_group": config.worker_group or None,
-        "instances": [*map(_describe_instance, model.instances)],
+        "instances": [*map(_describe_instance, model.whole_instances)],
         "steps": [*_describe_steps(config)],
         "restarts": model.statistics.restarts,
         "now": _describe_current_load([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, case),

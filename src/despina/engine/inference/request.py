@@ -77,6 +77,7 @@ class Request:
         "has_ended",
         "header",
         "id",
+        "is_counted",
         "on_cancel",
         "parameters",
         "scheduling",
@@ -103,6 +104,7 @@ class Request:
         self.work_header = b""  # the header, encoded for the worker
         self.on_cancel: Callable[[Request], None] | None = None  # set by the stage that holds the request
         self.has_ended = False
+        self.is_counted = True  # as a request, by the statistics; of a split request's parts, only one is
         # Callbacks for when the response is delivered. None unless a thread still works on it after `succeed`.
         self.after_delivery: list[Callable[[], None]] | None = None
 

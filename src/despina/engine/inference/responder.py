@@ -69,5 +69,6 @@ class Responder:
     def fail(self, request: Request, error: ServingError, reason: FailureReason) -> None:
         """Counts and fails a request, unless it has ended."""
         if not request.has_ended:
-            self.statistics.count_failure(reason, monotonic_ns() - request.arrival_ns)
+            if request.is_counted:
+                self.statistics.count_failure(reason, monotonic_ns() - request.arrival_ns)
             request.fail(error)

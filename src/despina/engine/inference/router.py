@@ -77,7 +77,7 @@ class Router:
         parameters = request.parameters
         if parameters.priority or parameters.timeout_us:
             request.scheduling = model.policy.scheduling_params(
-                scheduling.rows, scheduling.shape_key, parameters.priority, parameters.timeout_us
+                scheduling.rows, scheduling.shape_key, parameters.priority, parameters.timeout_us, scheduling.extents
             )
         if model.is_traced or context.trace:
             self._tracer.submit(model, request)

@@ -1,15 +1,17 @@
 """All that follows from a request's header and its model's config, worked out once."""
 
-from typing import Final
+from typing import Any, Final
 
 from despina.core.errors import ServingError, invalid
 from despina.core.ipc.headers import encode_work
+from despina.core.padding import Padding
 from despina.core.requests import RequestHeader
+from despina.core.tensors import TensorSpec
 from despina.core.validation import check_request
 from despina.engine.inference.classification import ClassificationStage
 from despina.engine.inference.request import Stage
 from despina.engine.models.model import LoadedModel
-from despina.scheduling.dynamic_batching.policy import SchedulingParams
+from despina.scheduling.dynamic_batching.policy import Extents, SchedulingParams
 
 ANY_SIZE: Final = -1  # the elements of BYTES inputs are counted by the worker, which has to walk them anyway
 
@@ -34,14 +36,36 @@ def validate(header: RequestHeader, model: LoadedModel) -> ValidatedRequest:
     signature = model.signature
     for_model, rows = check_request(header, signature)
     # A string, since a string remembers its hash. Requests with different optional inputs get different keys.
+    shapes: list[tuple[str, Any]]
     shapes = [(spec.name, signature.inputs[spec.name].ragged or spec.shape[1:]) for spec in header.inputs]
+    extents: Extents = ()
+    if model.padding is not None:
+        shapes, extents = _padded_shapes(for_model, model.padding)
     shape_key = repr(sorted(shapes)) if signature.max_batch_size else ""
     first_stage = model.first_stage
     if isinstance(first_stage, ClassificationStage) and not header.class_counts:
         first_stage = first_stage.next_stage
     sizes = [spec.element_count * spec.datatype.size if spec.datatype.size else ANY_SIZE for spec in header.inputs]
     work_header = encode_work(for_model, header.outputs or signature.outputs, rows, header.shares_inputs)
-    return ValidatedRequest(model, first_stage, sizes, model.policy.scheduling_params(rows, shape_key), work_header)
+    scheduling = model.policy.scheduling_params(rows, shape_key, extents=extents)
+    return ValidatedRequest(model, first_stage, sizes, scheduling, work_header)
+
+
+def _padded_shapes(inputs: list[TensorSpec], padding: Padding) -> tuple[list[tuple[str, Any]], Extents]:
+    """Returns the shapes that decide which requests may share a batch, with -1 for a padded size, and those sizes.
+
+    A size beyond the largest of `pad_to` is -2, so that it makes no other request take a shape that is not listed.
+    """
+    shapes: list[tuple[str, Any]] = []
+    extents = []
+    for name, _, shape in sorted(inputs, key=lambda spec: spec.name):
+        sizes = list(shape)
+        if name in padding.inputs:
+            extents.append(padding.rounded_sizes(name, shape))
+            for axis in padding.inputs[name].axes:
+                sizes[axis] = -2 if padding.lengths and shape[axis] > padding.lengths[-1] else -1
+        shapes.append((name, tuple(sizes[1:])))
+    return shapes, tuple(extents)
 
 
 def wrong_size_error(header: RequestHeader, validated: ValidatedRequest, position: int, size: int) -> ServingError:

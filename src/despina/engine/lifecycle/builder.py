@@ -12,6 +12,7 @@ from despina.core.system.machine import usable_cpus
 from despina.engine.cache.stage import ResponseCache
 from despina.engine.dispatch.rate_limits import RateLimits
 from despina.engine.dispatch.single_response import SingleResponseStage
+from despina.engine.dispatch.splitting import SplitStage
 from despina.engine.ensemble.model import EnsembleModel
 from despina.engine.inference.classification import ClassificationStage
 from despina.engine.inference.request import Infer
@@ -138,7 +139,9 @@ class ModelBuilder:
             model = await EnsembleModel.load(init, self._registry, self._infer, is_rewiring)
         else:
             model = await self._load_hosted(init, assignments)
-        stage = self.cache.make_stage(model, ClassificationStage(model, self.rate_limits.register_model(model)))
+        stage = self.rate_limits.register_model(model)
+        stage = SplitStage(model, stage) if model.signature.splits else stage
+        stage = self.cache.make_stage(model, ClassificationStage(model, stage))
         model.first_stage = SingleResponseStage(stage) if model.decoupled else stage
         model.load_seconds = time.monotonic() - began
         return model

@@ -9,6 +9,7 @@ from typing import Any
 from despina.core.config import ModelConfig
 from despina.core.errors import Code, ServingError
 from despina.core.log import logger
+from despina.core.padding import Padding
 from despina.core.parameters import MAX_EXECUTION_SECONDS
 from despina.engine.background import poll_until, spawn
 from despina.engine.dispatch.dispatcher import Dispatcher
@@ -53,6 +54,7 @@ class HostedModel(LoadedModel):
         super().__init__(init, definition)
         config = definition.config
         self._findings = findings
+        self.padding = Padding.from_config(config)
         self._worker_signature = sequence_tensors.signature if sequence_tensors else self.signature
         self.responder = Responder(OutputDecoder(self._worker_signature), self.statistics)
         setup = DispatcherConfig(self.responder, gate, max_queue_seconds=init.max_queue_seconds, unsent=init.unsent)

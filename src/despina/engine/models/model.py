@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from despina.core.budgets.unsent_responses import UnsentResponses
 from despina.core.compilation import mypyc_attr
 from despina.core.errors import ServingError
+from despina.core.padding import Padding
 from despina.core.signature import Signature, TensorSignature
 from despina.core.states import transition
 from despina.engine.inference.admission import AdmissionDecision
@@ -68,6 +69,7 @@ class LoadedModel:
         self.name = self.signature.model_name
         self.version = init.version
         self.policy = BatchPolicy.from_config(definition.config)
+        self.padding: Padding | None = None
         self.statistics = init.statistics
         self.timings = init.statistics.timings
         self.decoupled = definition.config.is_decoupled
@@ -75,7 +77,7 @@ class LoadedModel:
         self.steps: Mapping[int, LoadedModel] = {}  # of an ensemble, by number
         self.assignments: list[WorkerAssignment] = []  # one for each worker that runs its instances
         self.load_seconds = 0.0
-        self.cache_lookups = 0  # requests that wait for the cache, and may yet come to the dispatcher
+        self.requests_in_stages = 0  # that wait for the cache or a thread, outside the dispatcher
         self.is_traced = False
         self.state = ModelState.LOADING
 
@@ -88,14 +90,20 @@ class LoadedModel:
 
     @property
     def is_busy(self) -> bool:
-        return self.cache_lookups > 0 or self.dispatcher.is_busy
+        return self.requests_in_stages > 0 or self.dispatcher.is_busy
 
     def holds_sequence(self, id: int | str) -> bool:
         return self.dispatcher.holds_sequence(id)
 
     @property
     def instances(self) -> Sequence[InstanceHandle]:
+        """Whatever can run a batch: each instance that is up, and its extra slots."""
         return ()
+
+    @property
+    def whole_instances(self) -> list[InstanceHandle]:
+        """The instances as a user counts them, whatever their max_concurrent_batches."""
+        return [instance for instance in self.instances if not instance.is_extra_slot]
 
     @property
     def is_up(self) -> bool:

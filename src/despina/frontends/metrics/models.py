@@ -124,7 +124,7 @@ def _despina_metrics(versions: Sequence[_VersionMetrics]) -> Iterator[str]:
     name = "despina_worker_restarts_total"
     yield from _family(name, "counter", "Workers that died or hung", hosted, lambda v: v.statistics.restarts)
     name, serving = "despina_instances_up", [each for each in hosted if not each.is_draining]
-    yield from _family(name, "gauge", "Instances that take requests", serving, lambda v: len(v.model.instances))
+    yield from _family(name, "gauge", "Instances that take requests", serving, lambda v: len(v.model.whole_instances))
 
 
 def _family(

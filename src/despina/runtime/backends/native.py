@@ -10,7 +10,10 @@ from despina import backend as api
 from despina.core import datatypes
 from despina.core.config import ModelConfig
 from despina.core.errors import Code, ServingError, listing
+from despina.core.padding import SizeNames
+from despina.core.parameters import PAD_INPUTS
 from despina.runtime.backend import InstanceRunner, InstanceSpec, ModelSource, NamedArray
+from despina.runtime.execution.padding import with_padding
 from despina.runtime.execution.sequence_states import SequenceStates, StatefulInstance
 from despina.runtime.execution.stacking import StackedInstance
 from despina.runtime.gpu import pinning
@@ -57,7 +60,16 @@ class NativeBackend:
         instance.may_run_again |= not backend.keeps_state
         instance.takes_only_utf8 = backend.takes_only_utf8
         instance.rows.has_batch_rows = backend.has_batch_rows
-        return StatefulInstance(instance, states) if states else instance
+        if states:
+            return StatefulInstance(instance, states)
+        return with_padding(instance, config, self._size_names() if PAD_INPUTS in config.parameters else ({}, {}))
+
+    def _size_names(self) -> tuple[SizeNames, SizeNames]:
+        described = self._backend.describe() or api.Description((), ())
+        inputs, outputs = (
+            {each.name: each.size_names for each in side} for side in (described.inputs, described.outputs)
+        )
+        return inputs, outputs
 
     def _on_instance_closed(self) -> None:
         self._open_instances -= 1

@@ -135,6 +135,8 @@ class ServerLink:
                 elif not blocks:  # a call that blocks the loop holds up every batch of the instance
                     flags |= MAY_NOT_WAIT
                     waiters = [] if caller.decoupled else waiters
+                if blocks:
+                    waiters += scope.running.slots
         request_id = self._add_callers_trace(request.id)
         if request_id.startswith(TRACED):
             flags |= IN_TRACE

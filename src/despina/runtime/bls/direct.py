@@ -47,6 +47,7 @@ class DirectCallee:
         self.lock = lock
         self.faults = faults
         self.signature = Signature.from_config(config, worker_model.source.version)
+        self.most_rows = max(config.max_batch_size, 1)
         self.reshapes = any(output.model_shape != output.client_shape for output in self.signature.outputs.values())
         self.headers: Memo[tuple[Any, ...], WorkHeader] = Memo()
 
@@ -162,6 +163,8 @@ class DirectCalls:
                 arrays.append(array)
             parameters = call.checked_parameters()
             header = model.headers.get(tuple(key)) or model.validate(tuple(key), call)
+            if header.rows > model.most_rows:  # the engine splits it
+                return None
             outcome: Outcome = Deferred.RESCHEDULED
             while type(outcome) is Deferred:
                 batch = Batch([WorkerRequest(header, call.id, parameters, arrays)], self)

@@ -57,6 +57,10 @@ class Channel:
         """Waits for the next task of `instance`, or returns None at the end. The size guides busy polling."""
         raise NotImplementedError
 
+    def share_mailbox(self, instance: int, slots: list[int]) -> None:
+        """Has `receive` give an instance the tasks of its slots too. Call it before the server knows of them."""
+        raise NotImplementedError
+
     def wait_until(self, condition: Callable[[], object]) -> None:
         """Waits until a frame has made `condition` true, or until the channel has ended."""
         raise NotImplementedError

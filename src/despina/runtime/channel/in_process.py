@@ -47,6 +47,11 @@ class MemoryChannel(Channel):
     def receive(self, instance: int, last_batch_size: int) -> Task | None:
         return self._mailbox(instance).get()
 
+    def share_mailbox(self, instance: int, slots: list[int]) -> None:
+        mailbox = self._mailbox(instance)
+        with self._lock:
+            self._mailboxes.update(dict.fromkeys(slots, mailbox))
+
     def wait_until(self, condition: Callable[[], object]) -> None:
         with self._lock:
             self._changed.wait_for(lambda: self.ended or condition())

@@ -56,6 +56,11 @@ class SocketChannel(Channel):
                 self._read_or_wait(last_batch_size)
             return mailbox.popleft()
 
+    def share_mailbox(self, instance: int, slots: list[int]) -> None:
+        with self._lock:
+            for slot in slots:
+                self._mailboxes[slot] = self._mailboxes[instance]
+
     def wait_until(self, condition: Callable[[], object]) -> None:
         with self._lock:
             while not (self.ended or condition()):

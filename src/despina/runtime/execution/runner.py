@@ -47,14 +47,24 @@ class BatchRunner:
         self._work_headers: Memo[bytes, WorkHeader] = Memo()
         self._last_result: tuple[object, bytes] = None, b""  # its outputs, and its header
         self.batch: Batch | None = None  # while it runs
+        self._requests: list[WorkerRequest] = []  # of that batch, as they came
+        self._received_ns = 0
         self.last_size = 0  # in requests
         self.has_failed = False  # whether a request or the GPU has failed since this was last reset
 
     def run(self, frame: BatchFrame) -> ResultsFrame:
-        received_ns = monotonic_ns()
-        requests = self._decode(frame)
-        self.batch = batch = Batch(requests, self, frame.first_serial)
-        outcomes = execute(self._instance, batch, self._model_name)
+        return self.end(execute(self._instance, self.begin(frame), self._model_name))
+
+    def begin(self, frame: BatchFrame) -> Batch:
+        """Returns a frame's batch, which counts as running until `end`."""
+        self._received_ns = monotonic_ns()
+        self._requests = self._decode(frame)
+        self.batch = batch = Batch(self._requests, self, frame.first_serial)
+        return batch
+
+    def end(self, outcomes: Sequence[Outcome]) -> ResultsFrame:
+        batch, requests, received_ns = self.batch, self._requests, self._received_ns
+        assert batch is not None
         ended_ns = batch.ended_ns or monotonic_ns()
         started_ns = batch.started_ns or ended_ns
 
@@ -73,7 +83,7 @@ class BatchRunner:
                 results.headers.append(header)
                 results.outputs.append(tensors)
         results.output_ns = monotonic_ns() - ended_ns
-        self.batch, self.last_size = None, len(requests)
+        self.batch, self._requests, self.last_size = None, [], len(requests)
         batch.close()
         return results
 
@@ -143,7 +153,12 @@ def execute(instance: InstanceRunner, batch: Batch, model_name: str) -> Sequence
     except SystemExit:
         raise
     except BaseException as error:  # asyncio.CancelledError is no Exception
-        for sender in (batch.senders or {}).values():
-            sender.discard()
-        count = len(batch.requests)
-        return [report_exception(error, f"model '{model_name}' failed", shared=count > 1)] * count
+        return fail_batch(batch, error, model_name)
+
+
+def fail_batch(batch: Batch, error: BaseException, model_name: str) -> list[Outcome]:
+    """Returns the outcomes of a batch whose model has raised."""
+    for sender in (batch.senders or {}).values():
+        sender.discard()
+    count = len(batch.requests)
+    return [report_exception(error, f"model '{model_name}' failed", shared=count > 1)] * count

@@ -43,7 +43,7 @@ class StackedInstance:
         self.may_run_again = not config.has_sequences
         self.takes_only_utf8 = False
         self._config = config
-        self._run = run
+        self.run = run
         self._has_batch_dim = config.max_batch_size > 0
         self._ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         self._batch_inputs = config.batch_input
@@ -94,7 +94,7 @@ class StackedInstance:
             return None
         inputs = self._stack_inputs(requests, are_alike=len(headers) == 1)
         batch.mark_model_start()
-        outputs = self._run(inputs, wanted)
+        outputs = self.run(inputs, wanted)
         batch.mark_model_end()
         has_wrong_rows = self._has_batch_dim and self.rows.find_wrong_rows(
             outputs, sum([request.header.rows for request in requests])
@@ -126,7 +126,7 @@ class StackedInstance:
         for request in requests[:-1][: self.rows.checks_left]:  # the last one has the rows that remain
             self.rows.checks_left -= 1
             with contextlib.suppress(Exception):  # a model may refuse so small a batch
-                alone = self._run(self._stack_inputs([request], are_alike=True), wanted)
+                alone = self.run(self._stack_inputs([request], are_alike=True), wanted)
                 if self.rows.find_wrong_rows(alone, request.header.rows) or self.rows.row_shapes_differ(alone, shapes):
                     return False
         return True

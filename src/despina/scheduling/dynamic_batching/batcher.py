@@ -39,7 +39,7 @@ _SHAPES_KEPT: Final = 8
 _LANES_COUNTED: Final = 64  # a client may give each request a priority of its own
 
 
-class _ShapeGroup(Generic[T]):
+class ShapeGroup(Generic[T]):
     """The requests of one shape, by lane. No lane is empty.
 
     A priority level has two lanes: 2 * level, and behind it 2 * level + 1 for those whose timeout has passed under the
@@ -78,16 +78,17 @@ class DynamicBatcher(Generic[T]):
     def __init__(self, policy: BatchPolicy, close_reasons: BatchCloseReasons | None = None) -> None:
         self._policy = policy
         self._close_reasons = close_reasons or BatchCloseReasons()
+        self._last_reason = NONE_WAITING
         self._by_shape = policy.max_rows > 0 and not policy.preserve_ordering
         self._largest_preferred = max(policy.preferred_sizes, default=policy.max_rows)
         self._smallest_preferred = min([*policy.preferred_sizes, policy.max_rows])
         self._delay_ns = policy.max_delay_ns
-        self._groups: dict[Hashable, _ShapeGroup[T]] = {}
+        self._groups: dict[Hashable, ShapeGroup[T]] = {}
         self._groups_made = 0
         # Each group is in one of these three. They are ranked only when there are several.
-        self._changed: dict[_ShapeGroup[T], None] = {}
-        self._ranked: Timeouts[_ShapeGroup[T]] = Timeouts()
-        self._gathering: Timeouts[_ShapeGroup[T]] = Timeouts()  # by when their delay ends
+        self._changed: dict[ShapeGroup[T], None] = {}
+        self._ranked: Timeouts[ShapeGroup[T]] = Timeouts()
+        self._gathering: Timeouts[ShapeGroup[T]] = Timeouts()  # by when their delay ends
         self._lane_loads: dict[int, tuple[int, int]] = {}  # requests and rows; only with priorities
         self._level_sizes: dict[int, int] = defaultdict(int)  # only of levels with a limit
         self._timeouts: Timeouts[T] = Timeouts()
@@ -197,7 +198,7 @@ class DynamicBatcher(Generic[T]):
         for group in self._groups.values():
             self._invalidate_rank(group)
 
-    def _first_group(self) -> _ShapeGroup[T] | None:
+    def _first_group(self) -> ShapeGroup[T] | None:
         """Returns the most urgent group that is not known to be gathering, after ranking those that have changed."""
         if len(self._groups) == 1 and self._changed:
             return next(iter(self._changed))
@@ -207,21 +208,21 @@ class DynamicBatcher(Generic[T]):
         self._changed.clear()
         return self._ranked.first()
 
-    def _invalidate_rank(self, group: _ShapeGroup[T]) -> None:
+    def _invalidate_rank(self, group: ShapeGroup[T]) -> None:
         if group.is_ranked:
             group.is_ranked = False
             self._ranked.discard(group)
             self._gathering.discard(group)
             self._changed[group] = None
 
-    def _batch_length(self, group: _ShapeGroup[T], now_ns: int) -> int:
+    def _batch_length(self, group: ShapeGroup[T], now_ns: int) -> int:
         """Returns how many of the group's requests to run now, or 0 to wait, and counts why the batch is no larger."""
         max_rows, preferred_sizes = self._policy.max_rows, self._policy.preferred_sizes
         if not max_rows or (self.waiting == 1 and not self._delay_ns):
             return 1
         if self._by_shape and group.rows < self._smallest_preferred:  # the usual case: fewer than any size asks for
             if not self._delay_ns and len(self._groups) == 1:
-                self._close_reasons.counts[self._close_reason(group.rows, is_due=False)] += 1
+                self._count_reason(self._close_reason(group.rows, is_due=False))
                 return self.waiting
             if self._delay_ns and group.oldest_ns and now_ns < group.oldest_ns + self._delay_ns:
                 return 0
@@ -257,8 +258,12 @@ class DynamicBatcher(Generic[T]):
         elif self._delay_ns and not (is_due or closed_by or rows >= self._largest_preferred):
             group.oldest_ns = oldest_ns
             return 0
-        self._close_reasons.counts[closed_by or self._close_reason(rows, bool(is_due))] += 1
+        self._count_reason(closed_by or self._close_reason(rows, bool(is_due)))
         return count
+
+    def _count_reason(self, reason: str) -> None:
+        self._close_reasons.counts[reason] += 1
+        self._last_reason = reason
 
     def _close_reason(self, rows: int, is_due: bool) -> str:
         """Returns the close reason of a batch that takes all the requests of its shape."""
@@ -269,7 +274,7 @@ class DynamicBatcher(Generic[T]):
             return SHAPES
         return DELAY if is_due else PREFERRED_SIZE if self._delay_ns else NONE_WAITING
 
-    def _take(self, group: _ShapeGroup[T], count: int) -> list[T]:
+    def _take(self, group: ShapeGroup[T], count: int) -> list[T]:
         if count == self.waiting and not self._lane_loads:
             batch = list(group.in_order())
             self.rows = 0
@@ -298,7 +303,7 @@ class DynamicBatcher(Generic[T]):
         group = self._groups.get(key)
         if group is None:
             self._groups_made += 1
-            group = self._groups[key] = _ShapeGroup(key, self._groups_made)
+            group = self._groups[key] = ShapeGroup(key, self._groups_made)
             self._changed[group] = None
         lane = group.lanes.get(number)
         if lane is None:
@@ -320,7 +325,7 @@ class DynamicBatcher(Generic[T]):
             if not group.lanes:
                 self._drop_group(group)
 
-    def _update_counts(self, group: _ShapeGroup[T], lane: int, requests: int, rows: int) -> None:
+    def _update_counts(self, group: ShapeGroup[T], lane: int, requests: int, rows: int) -> None:
         self._invalidate_rank(group)
         group.rows += rows
         self.rows += rows
@@ -329,7 +334,7 @@ class DynamicBatcher(Generic[T]):
             if before[0] + requests:
                 self._lane_loads[lane] = before[0] + requests, before[1] + rows
 
-    def _drop_group(self, group: _ShapeGroup[T]) -> None:
+    def _drop_group(self, group: ShapeGroup[T]) -> None:
         self._invalidate_rank(group)
         del self._groups[group.key], self._changed[group]
 

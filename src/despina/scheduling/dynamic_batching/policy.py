@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from despina.core.config import DynamicBatching, ModelConfig, QueuePolicyConfig
+from despina.core.parameters import PAD_INPUTS
+
+# For each padded input of a request, the sizes of its variable axes, rounded up as `pad_to` says.
+Extents = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -29,17 +33,20 @@ class QueuePolicy:
 class SchedulingParams:
     """All that the batcher knows about a request. Requests share one."""
 
-    __slots__ = ("level", "queue", "rows", "shape_key", "timeout_ns")
+    __slots__ = ("extents", "level", "queue", "rows", "shape_key", "timeout_ns")
 
-    def __init__(self, rows: int, shape_key: Hashable, level: int, queue: QueuePolicy, timeout_ns: int) -> None:
+    def __init__(
+        self, rows: int, shape_key: Hashable, level: int, queue: QueuePolicy, timeout_ns: int, extents: Extents = ()
+    ) -> None:
         self.rows = rows
         self.shape_key = shape_key  # only requests with equal keys can share a batch
         self.level = level  # lower goes first
         self.queue = queue
         self.timeout_ns = timeout_ns
+        self.extents = extents
 
     def with_shape(self, rows: int, shape_key: Hashable) -> "SchedulingParams":
-        return SchedulingParams(rows, shape_key, self.level, self.queue, self.timeout_ns)
+        return SchedulingParams(rows, shape_key, self.level, self.queue, self.timeout_ns, self.extents)
 
 
 UNSCHEDULED: Final = SchedulingParams(1, None, 0, QueuePolicy(), 0)  # of a request that has not been checked
@@ -57,14 +64,16 @@ class BatchPolicy:
     default_level: int = 0
     default_queue: QueuePolicy = QueuePolicy()
     queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
+    pads: bool = False  # requests of different lengths may share a batch
 
     @staticmethod
     def from_config(config: ModelConfig) -> "BatchPolicy":
         batching = config.dynamic_batching
-        return BatchPolicy.from_block(batching, config.max_batch_size) if batching else BatchPolicy()
+        pads = bool(config.parameters.get(PAD_INPUTS, "").strip())
+        return BatchPolicy.from_block(batching, config.max_batch_size, pads) if batching else BatchPolicy()
 
     @staticmethod
-    def from_block(batching: DynamicBatching, max_batch_size: int) -> "BatchPolicy":
+    def from_block(batching: DynamicBatching, max_batch_size: int, pads: bool = False) -> "BatchPolicy":
         return BatchPolicy(
             max_rows=max_batch_size,
             preferred_sizes=frozenset(batching.preferred_batch_size or [max_batch_size]),
@@ -74,14 +83,16 @@ class BatchPolicy:
             default_level=batching.default_priority_level,
             default_queue=QueuePolicy.from_config(batching.default_queue_policy or QueuePolicyConfig()),
             queues={level: QueuePolicy.from_config(policy) for level, policy in batching.priority_queue_policy.items()},
+            pads=pads,
         )
 
     def scheduling_params(
-        self, rows: int, shape_key: Hashable, priority: int = 0, timeout_us: int = 0
+        self, rows: int, shape_key: Hashable, priority: int = 0, timeout_us: int = 0, extents: Extents = ()
     ) -> SchedulingParams:
         """Returns a request's priority level, queue policy and timeout, from what it asks for and the config allows."""
         level = priority if 0 < priority <= self.priority_levels else self.default_level
         queue = self.queues.get(level, self.default_queue)
         # As in Triton, a request can only shorten a timeout that the config sets.
         shortened = queue.allow_timeout_override and 0 < timeout_us < queue.timeout_us
-        return SchedulingParams(rows, shape_key, level, queue, (timeout_us if shortened else queue.timeout_us) * 1000)
+        timeout_ns = (timeout_us if shortened else queue.timeout_us) * 1000
+        return SchedulingParams(rows, shape_key, level, queue, timeout_ns, extents)

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from despina.core.config import ModelConfig
 from despina.core.datatypes import ElementType
 from despina.core.errors import listing, quote, suggestion
+from despina.core.parameters import BRANCHING, SPLIT_BATCHES
 from despina.core.signature import Signature
 from despina.core.tensors import Shape
 from despina.repository.config.checks.tensors import shapes_agree
 from despina.repository.config.faults import Report
 from despina.repository.config.fields import FieldPath, MapKey
+from despina.repository.config.to_json import to_config
 from despina.schema import ConfigMessage
 
 ENSEMBLE = "ensemble"
@@ -62,20 +64,26 @@ def check_ensemble_graph(config: ConfigMessage, report: Report) -> None:
     _check_for_cycles(steps, producers, report)
 
 
-def _find_producers(config: ConfigMessage, report: Report) -> dict[str, int]:
-    """Returns the number of the step that produces each tensor, 0 for an input. Reports any that is produced twice."""
-    producers = dict.fromkeys((tensor.name for tensor in config.input), 0)
+def _find_producers(config: ConfigMessage, report: Report) -> dict[str, list[int]]:
+    """Returns the numbers of the steps that produce each tensor, 0 for an input. Only with branching may two."""
+    is_branching = to_config(config).switch(BRANCHING, False)
+    producers = {tensor.name: [0] for tensor in config.input}
     for number, step in enumerate(config.ensemble_scheduling.step, 1):
         for name, tensor in sorted(step.output_map.items()):
-            if (first := producers.get(tensor)) is not None:
-                other = f"step {first} makes it too" if first else "it is an input of the ensemble"
+            earlier = producers.setdefault(tensor, [])
+            may_branch = not {0, number}.intersection(earlier)
+            if earlier and not (may_branch and is_branching):
+                other = f"step {earlier[-1]} makes it too" if earlier[0] else "it is an input of the ensemble"
                 problem = f"step {number} makes the tensor {quote(tensor)}, but {other}"
-                report.fault(step_path(number, "output_map", MapKey(name)), f"{problem}; give each a name of its own")
-            producers.setdefault(tensor, number)
+                fix = "give each a name of its own"
+                fix += f' or, if only one of them runs, set the parameter {BRANCHING} to "true"' * may_branch
+                report.fault(step_path(number, "output_map", MapKey(name)), f"{problem}; {fix}")
+            else:
+                earlier.append(number)
     return producers
 
 
-def _check_connections(config: ConfigMessage, producers: Mapping[str, int], report: Report) -> None:
+def _check_connections(config: ConfigMessage, producers: Mapping[str, list[int]], report: Report) -> None:
     """Reports tensors that are used but never produced, or produced but never used."""
     steps = config.ensemble_scheduling.step
     used = {tensor.name for tensor in config.output} | {tensor for step in steps for tensor in step.input_map.values()}
@@ -99,20 +107,18 @@ def _check_connections(config: ConfigMessage, producers: Mapping[str, int], repo
                 report.fault(step_path(number, "output_map", MapKey(name)), f"{problem}; {fix}")
 
 
-def _check_for_cycles(steps: Any, producers: Mapping[str, int], report: Report) -> None:
+def _check_for_cycles(steps: Any, producers: Mapping[str, list[int]], report: Report) -> None:
     needs = {
-        tensor: sorted(step.input_map.values())
-        for number, step in enumerate(steps, 1)
-        for tensor in sorted(step.output_map.values())
-        if producers[tensor] == number
+        tensor: sorted({each for number in numbers if number for each in steps[number - 1].input_map.values()})
+        for tensor, numbers in producers.items()
     }
     try:
         graphlib.TopologicalSorter(needs).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1]
-        path = " -> ".join(f"{quote(tensor)} (step {producers[tensor]})" for tensor in cycle)
+        path = " -> ".join(f"{quote(tensor)} (step {producers[tensor][-1]})" for tensor in cycle)
         fix = "write a loop in a model.py instead"
-        report.fault(step_path(producers[cycle[0]]), f"the steps form a cycle: {path}; {fix}")
+        report.fault(step_path(producers[cycle[0]][-1]), f"the steps form a cycle: {path}; {fix}")
 
 
 class _TensorUse(NamedTuple):
@@ -132,9 +138,10 @@ def check_steps(config: ModelConfig, signatures: Mapping[int, Signature], report
     for number, signature in signatures.items():
         step = config.steps[number - 1]
         title = f"step {number} (model {quote(signature.model_name)})"
-        if 0 < signature.max_batch_size < config.max_batch_size:
+        if 0 < signature.max_batch_size < config.max_batch_size and not signature.splits:
             problem = f"{title} has max_batch_size {signature.max_batch_size}, less than {config.max_batch_size}"
-            report.fault(step_path(number, "model_name"), f"{problem}; raise it, or lower that of the ensemble")
+            fix = f'raise it, lower that of the ensemble, or set that model\'s parameter {SPLIT_BATCHES} to "true"'
+            report.fault(step_path(number, "model_name"), f"{problem}; {fix}")
         for declared in signature.inputs.values():
             if not declared.optional and declared.name not in step.input_map:
                 fix = f'add input_map {{ key: "{declared.name}" value: "TENSOR" }}'

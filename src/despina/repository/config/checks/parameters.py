@@ -2,17 +2,23 @@
 
 import os
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from despina.core.errors import quote
 from despina.core.parameters import (
+    BRANCHING,
     EXECUTION_ENV_PATH,
     GPU_ISOLATION,
+    MAX_CONCURRENT_BATCHES,
     MAX_EXECUTION_SECONDS,
     MAX_QUEUE_SECONDS,
+    MOST_CONCURRENT_BATCHES,
     SERVER_PARAMETERS,
+    SPLIT_BATCHES,
     SWITCHES,
+    parse_count,
     parse_seconds,
 )
 from despina.core.spelling import spelling_hint
@@ -22,6 +28,11 @@ from despina.repository.config.fields import MapKey
 from despina.schema import ConfigMessage
 
 _KNOWN = (*SERVER_PARAMETERS, "FORCE_CPU_ONLY_INPUT_TENSORS")  # no backend warns of their misspellings
+_PARSERS: dict[str, Callable[[str], object]] = {
+    MAX_QUEUE_SECONDS: parse_seconds,
+    MAX_EXECUTION_SECONDS: parse_seconds,
+    MAX_CONCURRENT_BATCHES: lambda text: parse_count(text, MOST_CONCURRENT_BATCHES),
+}
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 
 
@@ -43,12 +54,12 @@ class EnvironmentSource:
 def check_parameters(config: ConfigMessage, report: Report) -> None:
     for key, value in config.parameters.items():
         path = ("parameters", MapKey(key))
-        if key in (MAX_QUEUE_SECONDS, MAX_EXECUTION_SECONDS):
+        if key in _PARSERS:
             try:
-                parse_seconds(value.string_value)
+                _PARSERS[key](value.string_value)
             except ValueError as error:
                 report.fault(path, f"the parameter {key} is {quote(value.string_value)}; {error}")
-        elif key == GPU_ISOLATION and value.string_value.strip().lower() not in SWITCHES:
+        elif key in (GPU_ISOLATION, SPLIT_BATCHES, BRANCHING) and value.string_value.strip().lower() not in SWITCHES:
             report.fault(path, f"the parameter {key} is {quote(value.string_value)}; write true or false")
         elif key not in _KNOWN and (hint := spelling_hint(key, _KNOWN)):
             report.warn(path, f"the server ignores the parameter {quote(key)}{hint}")

@@ -1,6 +1,6 @@
 """The inputs and outputs of a model's file, as a worker reports them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ class GraphTensor:
     shape: list[int] | None  # None if even the rank is unknown
     optional: bool
     has_own_rows: bool = False  # an output whose first dimension is not the batch, though it may vary
+    size_names: Sequence[str] = ()  # by axis, where the file names its sizes
 
     @property
     def config_type(self) -> str | None:
@@ -42,4 +43,4 @@ def _read_tensor(item: Mapping[str, Any]) -> GraphTensor:
     # A config cannot say 0, so an empty dimension counts as a variable one.
     shape = None if item["shape"] is None else [size if size > 0 else -1 for size in item["shape"]]
     optional, has_own_rows = bool(item.get("optional")), bool(item.get("has_own_rows"))
-    return GraphTensor(item["name"], item["datatype"], shape, optional, has_own_rows)
+    return GraphTensor(item["name"], item["datatype"], shape, optional, has_own_rows, item.get("size_names", ()))

@@ -10,10 +10,11 @@ from typing import Any
 from despina.core import log
 from despina.core.config import ModelConfig
 from despina.core.errors import ServingError
-from despina.runtime.backend import InstanceSpec, ModelSource
+from despina.runtime.backend import InstanceRunner, InstanceSpec, ModelSource
 from despina.runtime.backends.compiled.instance import CompiledInstance
 from despina.runtime.backends.compiled.library import EXECUTE, BackendLibrary
 from despina.runtime.backends.compiled.server import Server
+from despina.runtime.execution.padding import with_padding
 from despina.runtime.gpu import pinning
 
 _KINDS = {"CPU": 1, "GPU": 2, "MODEL": 3}  # as in TRITONSERVER_InstanceGroupKind
@@ -46,7 +47,7 @@ class CompiledBackend:
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         return {"config": self._server.config} if self._server.config != self._source.config.json else {}
 
-    def create_instance(self, config: ModelConfig, spec: InstanceSpec) -> CompiledInstance:
+    def create_instance(self, config: ModelConfig, spec: InstanceSpec) -> InstanceRunner:
         library, self._server.config = self._library, config.json
         kind = "CPU" if spec.gpu and self._prefers_cpu and self._source.gpu_is_optional else spec.kind
         device = pinning.device_of(spec.gpu) if spec.gpu and kind == "GPU" else 0
@@ -77,7 +78,7 @@ class CompiledBackend:
         )
         if library.has(_READY):
             instance.hooks = {"is_ready": functools.partial(self._check_ready, address)}
-        return instance
+        return with_padding(instance, config)
 
     def _check_ready(self, address: int) -> bool:
         """Returns True, or raises the backend's reason why the instance is not ready."""

@@ -216,4 +216,6 @@ def _datatype_of(node: Any) -> ElementType | None:
 def _tensor_info(node: Any, optional: bool) -> TensorInfo:
     datatype = _datatype_of(node)
     shape = [size if isinstance(size, int) and size >= 0 else -1 for size in node.shape]
-    return TensorInfo(node.name, datatype.name if datatype else node.type, shape, optional)
+    # Some exporters give every size one name, such as "?".
+    names = [size if isinstance(size, str) and size.isidentifier() else "" for size in node.shape]
+    return TensorInfo(node.name, datatype.name if datatype else node.type, shape, optional, names)

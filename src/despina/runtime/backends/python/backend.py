@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from despina.core.config import ModelConfig
 from despina.core.errors import Code, ServingError
+from despina.core.parameters import MAX_CONCURRENT_BATCHES, PAD_BATCH_TO, PAD_INPUTS
 from despina.runtime.backend import Batch, Deferred, InstanceRunner, InstanceSpec, ModelSource, Outcome
 from despina.runtime.backends.python.model_import import import_model
 from despina.runtime.backends.python.overlapped import OverlappedBatch
@@ -68,11 +69,18 @@ class PythonBackend:
                 "model_name": self._source.name,
             }
             model.initialize(arguments)
-        if hasattr(model, _STACKED) and not config.is_decoupled:
-            return _stacked_instance(model, config)
-        if not hasattr(model, "execute"):
+        is_stacked = hasattr(model, _STACKED) and not config.is_decoupled
+        if not (is_stacked or hasattr(model, "execute")):
             raise _internal_error(f"{_STACKED} gives one response, so a decoupled model needs execute(self, requests)")
-        return PythonInstance(model, config)
+        if config.max_concurrent_batches > 1 and (is_stacked or not inspect.iscoroutinefunction(model.execute)):
+            fix = "write that, or raise the count in instance_group instead"
+            raise _internal_error(f"the parameter '{MAX_CONCURRENT_BATCHES}' needs `async def execute`; {fix}")
+        instance = _stacked_instance(model, config) if is_stacked else PythonInstance(model, config)
+        if PAD_INPUTS in config.parameters or PAD_BATCH_TO in config.parameters:
+            from despina.runtime.execution.padding import with_padding  # it brings all that stacks batches
+
+            return with_padding(instance, config)
+        return instance
 
 
 class PythonInstance:
@@ -95,13 +103,7 @@ class PythonInstance:
 
     def execute(self, batch: Batch) -> Sequence[Outcome]:
         """Calls the model's `execute` on the requests that can be decoded. Returns an outcome for every request."""
-        requests = []
-        refusals: dict[int, ServingError] = {}
-        for position, work in enumerate(batch.requests):
-            try:
-                requests.append(build_request(work, batch, position))
-            except ServingError as error:
-                refusals[position] = error.detached()
+        requests, refusals = _build_requests(batch)
         count = len(requests)  # the model may change the list
 
         batch.mark_model_start()
@@ -114,8 +116,28 @@ class PythonInstance:
                 _give_senders_to(kept)
             if type(responses) is not list:
                 responses = self._resolve_responses(responses, count, batch)
-        batch.mark_model_end()
+        return self._to_outcomes(responses, count, refusals, batch)
 
+    async def execute_on_loop(self, batch: Batch) -> Sequence[Outcome]:
+        """Does what `execute` does, as one of several tasks on the instance's event loop."""
+        requests, refusals = _build_requests(batch)
+        count = len(requests)
+        batch.mark_model_start()
+        for request in requests if self._decoupled else ():
+            open_decoupled_sender(request)
+        result = await self._model.execute(requests) if requests else []
+        responses = [None] * count if self._decoupled else self._resolve_responses(result, count, batch)
+        return self._to_outcomes(responses, count, refusals, batch)
+
+    def start_loop(self, slots: Sequence[int]) -> "EventLoopThread":
+        """Starts and returns the event loop, which is to run the batches of `slots`."""
+        return self._ensure_loop(slots)
+
+    def _to_outcomes(
+        self, responses: Sequence[Any], count: int, refusals: dict[int, ServingError], batch: Batch
+    ) -> list[Outcome]:
+        """Returns the outcomes of a batch whose model has returned `responses` for the `count` that it was given."""
+        batch.mark_model_end()
         if len(responses) != count:
             raise self._wrong_result_error(f"{len(responses)} responses to {count} requests")
         if refusals:
@@ -137,11 +159,11 @@ class PythonInstance:
         else:
             finalize()
 
-    def _ensure_loop(self) -> "EventLoopThread":
+    def _ensure_loop(self, slots: Sequence[int] = ()) -> "EventLoopThread":
         if self._loop is None:
             from despina.runtime.backends.python.event_loop import EventLoopThread
 
-            self._loop = EventLoopThread()
+            self._loop = EventLoopThread(slots)
         return self._loop
 
     def _unusual_outcome(self, response: object, batch: Batch, position: int) -> Outcome:
@@ -218,6 +240,18 @@ def _stacked_instance(model: Any, config: ModelConfig) -> InstanceRunner:
     instance = make_stacked_instance(config, run, finalize, keeps_outputs=True, takes_gpu_inputs=False)
     instance.hooks = _find_hooks(model)
     return instance
+
+
+def _build_requests(batch: Batch) -> tuple[list[InferenceRequest], dict[int, ServingError]]:
+    """Returns the requests that can be decoded, and the errors of the others by their positions."""
+    requests = []
+    refusals: dict[int, ServingError] = {}
+    for position, work in enumerate(batch.requests):
+        try:
+            requests.append(build_request(work, batch, position))
+        except ServingError as error:
+            refusals[position] = error.detached()
+    return requests, refusals
 
 
 def _give_senders_to(requests: "Sequence[weakref.ref[InferenceRequest]]") -> None:

@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 from despina.core.ipc.wire import TRACED
 from despina.runtime import scope
+from despina.runtime.backend import Batch
 
 _STOP_SECONDS = 1.0  # a task that the model has left may never yield
 
+OnEnd = Callable[[Any, BaseException | None], None]
 OnDone = Callable[["asyncio.Task[Any]"], object]
 
 
@@ -21,10 +23,12 @@ class EventLoopThread:
     Each batch is a task. What belongs to the batch is in that task's context, as `scope.async_batch`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slots: Sequence[int] = ()) -> None:
+        """`slots` are those of an instance with max_concurrent_batches."""
+        self._slots = slots
         self.loop = asyncio.new_event_loop()
         self._is_closing = False
-        self._unfinished: set[threading.Event] = set()  # one for each batch that `start` has started
+        self._unfinished: set[threading.Event] = set()  # one for each batch that no thread waits for
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
         self._thread = threading.Thread(target=self._run_loop, args=[scope.running.stack[-1:]], daemon=True)
         self._thread.start()
@@ -43,18 +47,19 @@ class EventLoopThread:
 
     def start(self, awaitable: Awaitable[Any], on_end: Callable[[BaseException | None], None]) -> None:
         """Starts the calling thread's batch on the loop, which later calls `on_end` with its exception, or None."""
-        finished = threading.Event()
-        self._unfinished.add(finished)
-
-        def on_done(task: "asyncio.Task[Any]") -> None:
-            try:
-                on_end(asyncio.CancelledError() if task.cancelled() else task.exception())
-            finally:
-                self._unfinished.discard(finished)
-                finished.set()
-
         origin = _describe_running_batch(is_awaited=False)
-        self.loop.call_soon_threadsafe(self._create_task, awaitable, origin, on_done)
+        self._start_task(awaitable, origin, lambda result, error: on_end(error))
+
+    def start_in_slot(self, awaitable: Awaitable[Any], batch: Batch, slot: int, on_end: OnEnd) -> None:
+        """Starts a batch that its slot waits for. The loop later calls `on_end` with its result and its exception."""
+        origin = _describe_batch(batch, slot)
+        origin.batch, origin.waiters = batch, [slot]
+
+        def end(result: Any, error: BaseException | None) -> None:
+            origin.end()
+            on_end(result, error)
+
+        self._start_task(awaitable, origin, end)
 
     def close(self, finalize: Callable[[], object]) -> None:
         """Waits for the batches, calls `finalize` while the loop still runs, and then cancels the remaining tasks."""
@@ -69,6 +74,20 @@ class EventLoopThread:
                 self.loop.call_soon_threadsafe(self.loop.stop)
             self._thread.join(2 * _STOP_SECONDS)
 
+    def _start_task(self, awaitable: Awaitable[Any], origin: scope.AsyncBatch, on_end: OnEnd) -> None:
+        finished = threading.Event()
+        self._unfinished.add(finished)
+
+        def on_done(task: "asyncio.Task[Any]") -> None:
+            error = asyncio.CancelledError() if task.cancelled() else task.exception()
+            try:
+                on_end(None if error else task.result(), error)
+            finally:
+                self._unfinished.discard(finished)
+                finished.set()
+
+        self.loop.call_soon_threadsafe(self._create_task, awaitable, origin, on_done)
+
     def _create_task(self, awaitable: Awaitable[Any], origin: scope.AsyncBatch, on_done: OnDone) -> None:
         scope.async_batch.set(origin)  # in this callback's own context, which the task inherits
         task = self.loop.create_task(awaitable if asyncio.iscoroutine(awaitable) else _as_coroutine(awaitable))
@@ -77,7 +96,7 @@ class EventLoopThread:
         task.add_done_callback(on_done)
 
     def _run_loop(self, stack: list[tuple[scope.WorkerModel, int]]) -> None:
-        scope.running.stack, scope.running.has_loop = stack, True
+        scope.running.stack, scope.running.has_loop, scope.running.slots = stack, True, self._slots
         while not self._is_closing:  # a model may stop the loop, and later batches still need it
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # the task that raised it has it too
                 self.loop.run_forever()
@@ -88,15 +107,18 @@ class EventLoopThread:
 
 def _describe_running_batch(is_awaited: bool) -> scope.AsyncBatch:
     """Describes the batch that this thread runs. With `is_awaited`, the thread's instances wait for its task."""
-    origin, stack = scope.AsyncBatch(), scope.running.stack
-    if batch := scope.running_batch():
-        outer = scope.async_batch.get()  # if a coroutine of another model calls this one directly
-        origin.instance = outer.instance if outer else stack[0][1]
-        origin.serials = range(batch.first_serial, batch.first_serial + len(batch.requests))
-        ids = [request.id for request in batch.requests]
-        origin.traced_ids = ids if TRACED in b"".join(ids) else ()
+    stack, outer = scope.running.stack, scope.async_batch.get()  # if a coroutine of another model calls this directly
+    batch = scope.running_batch()
+    origin = _describe_batch(batch, outer.instance if outer else stack[0][1]) if batch else scope.AsyncBatch()
     if is_awaited:
         origin.batch, origin.waiters = batch, [number for _, number in stack]
+    return origin
+
+
+def _describe_batch(batch: Batch, instance: int) -> scope.AsyncBatch:
+    origin, ids = scope.AsyncBatch(), [request.id for request in batch.requests]
+    origin.instance, origin.serials = instance, range(batch.first_serial, batch.first_serial + len(ids))
+    origin.traced_ids = ids if TRACED in b"".join(ids) else ()
     return origin
 
 

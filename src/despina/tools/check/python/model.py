@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from despina.core.config import ModelConfig
 from despina.core.errors import quote, suggestion
-from despina.core.parameters import GPU_ISOLATION
+from despina.core.parameters import GPU_ISOLATION, MAX_CONCURRENT_BATCHES
 from despina.repository.config.faults import Fault
 from despina.repository.definition import ModelDraft
 from despina.tools.check.findings import Findings, Severity
@@ -86,6 +86,10 @@ def check_class(files: PythonFiles, config: ModelConfig, auto_complete: bool, fi
             findings.error(source.fault(stacked, f"{problem}; add def execute(self, requests), or remove decoupled"))
         elif isinstance(stacked, ast.AsyncFunctionDef) and not (stacked.decorator_list or config.is_decoupled):
             findings.error(source.fault(stacked, f"{STACKED} cannot be async; write def {STACKED}(self, inputs)"))
+    run = stacked or methods.get("execute")
+    if config.max_concurrent_batches > 1 and isinstance(run, ast.FunctionDef) and not run.decorator_list:
+        problem = f"the parameter {MAX_CONCURRENT_BATCHES} needs `async def execute`"
+        findings.error(source.fault(run, f"{problem}; write that, or raise the count in instance_group instead"))
     if auto_complete and (hook := methods.get(HOOK)) and not (hook.decorator_list or _accepts_arguments(hook, 1)):
         findings.error(source.fault(hook, f"{HOOK} is called on the class; write @staticmethod def {HOOK}(config)"))
 

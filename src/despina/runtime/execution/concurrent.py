@@ -1,0 +1,47 @@
+"""Runs several batches of one instance at once, as tasks on its event loop: the parameter max_concurrent_batches.
+
+The server sees a *slot* for each batch that may run, with a number of its own. It treats a slot as an instance, so
+results, cancellations, watchdogs and the search for deadlocks need to know nothing more.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from despina.core.ipc.frames import BatchFrame, ResultsFrame
+from despina.runtime.execution.runner import BatchRunner, fail_batch
+
+
+class ConcurrentBatches:
+    """Starts each of an instance's batches in its slot, and hands on the results when the batch's task ends."""
+
+    def __init__(
+        self,
+        instance: Any,
+        model_name: str,
+        runners: Mapping[int, BatchRunner],  # by slot
+        on_results: Callable[[BatchRunner, ResultsFrame], None],
+        after_batch: Callable[[], None],  # once its tensors have been let go of
+        end_worker: Callable[[SystemExit], None],
+    ) -> None:
+        """`instance` is a PythonInstance, or a PaddedInstance around one."""
+        self._instance = instance
+        self._model_name = model_name
+        self._runners = runners
+        self._on_results = on_results
+        self._after_batch = after_batch
+        self._end_worker = end_worker
+        self._loop = instance.start_loop(list(runners))
+
+    def start(self, frame: BatchFrame) -> None:
+        runner = self._runners[frame.instance]
+        batch = runner.begin(frame)
+        on_end = functools.partial(self._end, runner)
+        self._loop.start_in_slot(self._instance.execute_on_loop(batch), batch, frame.instance, on_end)
+
+    def _end(self, runner: BatchRunner, outcomes: Any, error: BaseException | None) -> None:
+        if isinstance(error, SystemExit):
+            self._end_worker(error)
+        assert runner.batch
+        self._on_results(runner, runner.end(fail_batch(runner.batch, error, self._model_name) if error else outcomes))
+        self._loop.loop.call_soon(self._after_batch)

@@ -1,0 +1,144 @@
+"""The parameters pad_inputs, trim_outputs, pad_to and pad_batch_to."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.e2e.ensembles.step_models import function, ints, ports, tensors
+from tests.support.repositories import onnx_model, parameters, python_model
+
+# A batch leaves only when it has four rows.
+FOUR = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }\n"
+SEEN = tensors("output", "SEEN", dims="[1]", datatype="STRING")
+
+# Returns each input, and as SEEN the inputs of its whole batch.
+WITNESS = """
+class TritonPythonModel:
+    %sdef execute(self, requests):
+        inputs = [tensor.as_numpy().tolist() for request in requests for tensor in request.inputs()]
+        seen = json.dumps(inputs, default=bytes.decode)
+        responses = []
+        for request in requests:
+            x = request.inputs()[0].as_numpy()
+            made = {"Y": x, "SEEN": np.array([[seen]] * len(x), object), "OTHER": np.zeros(x.shape[:2], np.int32)}
+            responses.append(pb_utils.InferenceResponse([pb_utils.Tensor(*each) for each in made.items()]))
+            if request.request_id() == "sender":
+                request.get_response_sender().send(responses.pop(), 1)
+                responses.append(None)
+        return responses
+"""
+CALL = """call = pb_utils.InferenceRequest(model_name="rounded", inputs=request.inputs())
+return {each.name(): each.as_numpy() for each in call.exec().output_tensors()}"""
+# WIDTH has the length that the model saw. SIX has six columns by chance.
+GRAPH = """g (int32[batch, length] X) => (int32[batch, %s] Y, int32[batch, 1] WIDTH, int32[batch, 6] SIX) {
+    Y = Neg(X)
+    one = Constant <value = int32 {1}> ()
+    axes = Constant <value = int64[1] {1}> ()
+    zeros = Sub(X, X)
+    ones = Add(zeros, one)
+    WIDTH = ReduceSum(ones, axes)
+    six = Constant <value = int32[1, 6] {1, 1, 1, 1, 1, 1}> ()
+    SIX = Mul(WIDTH, six) }"""
+FIXED = """g (int32[4, 8] X) => (int32[4, 8] Y) {
+    table = Constant <value = int32[10] {0, 10, 20, 30, 40, 50, 60, 70, 80, 90}> ()
+    Y = Gather(table, X) }"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, serve_for_module):
+    root = tmp_path_factory.mktemp("models")
+    trimmed, plain, awaited = parameters(pad_inputs="X:-7", trim_outputs="Y"), WITNESS % "", WITNESS % "async "
+    python_model(root, "python", FOUR + ports("X", "Y OTHER") + SEEN + trimmed, plain)
+    python_model(root, "async", FOUR + ports("X", "Y") + SEEN + trimmed + parameters(max_concurrent_batches=2), awaited)
+    python_model(root, "image", FOUR + ports("X", "Y", dims="[-1, 1, -1]") + SEEN + trimmed, plain)
+    text = ports("X", "Y", datatype="STRING") + SEEN + parameters(pad_inputs="X:<pad>", trim_outputs="Y")
+    python_model(root, "text", FOUR + text, plain)
+    rounding = parameters(pad_to="8, 4", pad_batch_to="2,4", split_batches="true", worker_group="g")
+    python_model(root, "rounded", "max_batch_size: 4\n" + ports("X", "Y") + SEEN + trimmed + rounding, plain)
+    function(root, "caller", "max_batch_size: 4\n" + ports("X", "Y") + SEEN + parameters(worker_group="g"), CALL)
+    onnx_model(root, "onnx", FOUR + parameters(pad_inputs="X:0"), GRAPH % "length")
+    renamed = (GRAPH % "length").replace("Y = Neg(X)", "z = Neg(X) s = Shape(X) t = Abs(s) Y = Reshape(z, t)")
+    onnx_model(root, "renamed", FOUR + parameters(pad_inputs="X:0"), renamed.replace("length] Y", "other] Y"))
+    onnx_model(
+        root,
+        "fixed",
+        FOUR + ports("X", "Y") + parameters(pad_inputs="X:0", pad_to=8, pad_batch_to=4, trim_outputs="Y"),
+        FIXED,
+    )
+    return serve_for_module(root)
+
+
+def together(server, model, inputs, **members):
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        return list(pool.map(lambda each: server.infer(model, each, **members), inputs))
+
+
+def output(reply, name):
+    (shape,) = (each["shape"] for each in reply.json()["outputs"] if each["name"] == name)
+    return np.reshape(reply.data(name), shape).tolist()
+
+
+def seen(reply):
+    return sorted(json.loads(reply.data("SEEN")[0]))
+
+
+@pytest.mark.parametrize(("model", "request_id"), [("python", ""), ("python", "sender"), ("async", "")])
+def test_lengths_share_a_batch_and_come_back_as_they_were(server, model, request_id):
+    rows = [[[1, 2, 3]], [[4], [5]], [[]]]
+    replies = together(server, model, [ints("X", each) for each in rows], id=request_id)
+    assert [output(reply, "Y") for reply in replies] == rows
+    assert seen(replies[0]) == [[[-7, -7, -7]], [[1, 2, 3]], [[4, -7, -7], [5, -7, -7]]]
+    if model == "python":  # it is not listed, though it has the padded length
+        assert output(replies[1], "OTHER") == [[0, 0, 0]] * 2
+
+
+def test_each_variable_axis_is_padded(server):
+    images = [np.arange(6).reshape(2, 3, 1, 1).tolist(), np.arange(4).reshape(2, 1, 1, 2).tolist()]
+    replies = together(server, "image", [ints("X", each) for each in images])
+    assert [output(reply, "Y") for reply in replies] == images
+    assert np.shape(seen(replies[0])) == (2, 2, 3, 1, 2)
+
+
+def test_strings_are_padded(server):
+    replies = together(
+        server, "text", [("X", "BYTES", [2, 1], ["a", "b"]), ("X", "BYTES", [2, 2], ["c", "", "e", "f"])]
+    )
+    assert [reply.data("Y") for reply in replies] == [["a", "b"], ["c", "", "e", "f"]]
+    assert seen(replies[0])[0] == [["a", "<pad>"], ["b", "<pad>"]]
+
+
+@pytest.mark.parametrize("model", ["rounded", "caller"])
+@pytest.mark.parametrize(("shape", "rounded"), [((1, 1), (2, 4)), ((2, 4), (2, 4)), ((3, 5), (4, 8)), ((1, 9), (2, 9))])
+def test_lengths_and_rows_are_rounded_up(server, model, shape, rounded):
+    values = np.arange(np.prod(shape)).reshape(shape)
+    reply = server.infer(model, ints("X", values))
+    assert (output(reply, "Y"), len(reply.data("SEEN"))) == (values.tolist(), shape[0])
+    assert np.shape(seen(reply)) == (1, *rounded)
+
+
+def test_the_parts_of_a_split_request_are_padded(server):
+    values = np.arange(27).reshape(9, 3)
+    reply = server.infer("rounded", ints("X", values))
+    assert output(reply, "Y") == values.tolist()
+    assert json.loads(reply.data("SEEN")[-1]) == [[[24, 25, 26, -7]] * 2]
+
+
+def test_an_onnx_file_tells_which_outputs_to_cut(server):
+    rows = [[[1] * length] for length in (6, 2, 3, 4)]
+    replies = together(server, "onnx", [ints("X", each) for each in rows])
+    assert [output(reply, "Y") for reply in replies] == [np.negative(each).tolist() for each in rows]
+    assert [reply.data("SIX") for reply in replies] == [[6] * 6] * 4
+
+
+def test_an_output_that_may_be_padded_is_never_sent_so(server):
+    assert "output 'Y' has a size that varies under another name" in server.log
+    short, long = together(server, "renamed", [ints("X", [[1]] * 2), ints("X", [[1, 2]] * 2)])
+    assert long.status == 200 and 'set the parameter trim_outputs to "Y"' in short.error
+
+
+def test_a_file_with_fixed_shapes_serves_any_and_a_bad_request_fails_alone(server):
+    replies = together(server, "fixed", [ints("X", each) for each in ([[1, 2]], [[3], [4]], [[99]])])
+    assert [output(reply, "Y") for reply in replies[:2]] == [[[10, 20]], [[30], [40]]]
+    assert "out of data bounds" in replies[2].error
