@@ -3,16 +3,11 @@
 from despina.runtime.pb_utils.context import is_model_ready, load_model, unload_model
 from despina.runtime.pb_utils.errors import TritonError, TritonModelException
 from despina.runtime.pb_utils.logger import Logger
-from despina.runtime.pb_utils.messages import (
-    InferenceRequest,
-    InferenceResponse,
-    InferenceResponseSender,
-    InferenceTrace,
-    MemoryType,
-    PreferredMemory,
-    ResponseIterator,
-)
+from despina.runtime.pb_utils.memory import MemoryType, PreferredMemory
 from despina.runtime.pb_utils.metrics import Metric, MetricFamily, MetricKind
+from despina.runtime.pb_utils.request import InferenceRequest, InferenceTrace
+from despina.runtime.pb_utils.response import InferenceResponse
+from despina.runtime.pb_utils.streams import InferenceResponseSender, ResponseIterator
 from despina.runtime.pb_utils.stub_internals import SharedMemory, async_event_future_done_callback
 from despina.runtime.pb_utils.tensor import Tensor
 

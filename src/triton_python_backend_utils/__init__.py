@@ -6,7 +6,8 @@ import struct
 import numpy as np
 
 from despina.core import requests as _requests
-from despina.runtime.pb_utils import messages as _messages
+from despina.runtime.pb_utils import memory as _memory
+from despina.runtime.pb_utils import request as _request
 from despina.runtime.pb_utils.context import get_model_dir, is_model_ready, load_model, unload_model
 from despina.runtime.pb_utils.conversions import (
     TRITON_STRING_TO_NUMPY,
@@ -18,15 +19,7 @@ from despina.runtime.pb_utils.conversions import (
 )
 from despina.runtime.pb_utils.errors import TritonError, TritonModelException
 from despina.runtime.pb_utils.logger import Logger
-from despina.runtime.pb_utils.messages import (
-    InferenceRequest,
-    InferenceResponse,
-    InferenceResponseSender,
-    PreferredMemory,
-    ResponseIterator,
-    get_input_tensor_by_name,
-    get_output_tensor_by_name,
-)
+from despina.runtime.pb_utils.memory import PreferredMemory
 from despina.runtime.pb_utils.metrics import MetricFamily
 from despina.runtime.pb_utils.model_config import (
     ModelConfig,
@@ -34,14 +27,17 @@ from despina.runtime.pb_utils.model_config import (
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
+from despina.runtime.pb_utils.request import InferenceRequest, get_input_tensor_by_name
+from despina.runtime.pb_utils.response import InferenceResponse, get_output_tensor_by_name
+from despina.runtime.pb_utils.streams import InferenceResponseSender, ResponseIterator
 from despina.runtime.pb_utils.tensor import Tensor
 
-TRITONSERVER_MEMORY_CPU = _messages.MemoryType.TRITONSERVER_MEMORY_CPU
-TRITONSERVER_MEMORY_GPU = _messages.MemoryType.TRITONSERVER_MEMORY_GPU
+TRITONSERVER_MEMORY_CPU = _memory.MemoryType.TRITONSERVER_MEMORY_CPU
+TRITONSERVER_MEMORY_GPU = _memory.MemoryType.TRITONSERVER_MEMORY_GPU
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = _requests.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = _requests.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
-TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = _messages.RELEASE_RESCHEDULE
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = _request.RELEASE_RESCHEDULE
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 __all__ = [

@@ -1,4 +1,4 @@
 """The classes and functions behind `triton_python_backend_utils`. They work without a server, too.
 
-Read `messages` (requests and responses) and `tensor` first.
+Read `request`, `response` and `tensor` first.
 """

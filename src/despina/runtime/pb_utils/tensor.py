@@ -1,6 +1,7 @@
 """`pb_utils.Tensor`, and the conversion of a model's values to tensors."""
 
 import importlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy import ndarray
 from despina.core import datatypes
 from despina.core.datatypes import ElementType
 from despina.core.tensors import NUMPY_TYPES, Array
+from despina.runtime.backend import NamedArray
 from despina.runtime.gpu.arrays import GpuArray
 from despina.runtime.pb_utils import dlpack
 from despina.runtime.pb_utils.arguments import Text, to_text
@@ -103,6 +105,26 @@ def as_tensor_value(name: str, value: Any) -> tuple[ElementType, Any]:
         return _convert_array(name, value)
     tensor = Tensor.from_dlpack(name, value)
     return tensor._datatype, tensor._array
+
+
+def check_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
+    tensors = [*given]
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{argument} must be a list of pb_utils.Tensor, but holds {type(tensor).__name__}")
+    return tensors
+
+
+def find_by_name(tensors: Iterable[Tensor], name: str) -> Tensor | None:
+    """Finds a tensor by name through public methods alone, which is all that a unit test's stand-ins have."""
+    return next((tensor for tensor in tensors if tensor.name() == name), None)
+
+
+def to_named_arrays(tensors: list[Tensor]) -> list[NamedArray]:
+    outputs = []
+    for tensor in tensors:  # for a few tensors, `map` and comprehensions take twice as long
+        outputs.append((tensor._name, tensor._datatype, tensor._array))
+    return outputs
 
 
 def _convert_array(name: str, value: object) -> tuple[ElementType, Any]:

@@ -14,7 +14,7 @@ from despina.runtime.backends import import_framework
 from despina.runtime.backends.llm import io_tensors
 from despina.runtime.backends.llm.options import read_options, refuse_max_batch_size
 from despina.runtime.failures import report_exception
-from despina.runtime.pb_utils.messages import InferenceRequest
+from despina.runtime.pb_utils.request import InferenceRequest
 
 T = TypeVar("T")
 

@@ -16,7 +16,9 @@ from despina.runtime.backends.llm.loading import LoadedLlm
 from despina.runtime.backends.llm.parameters import SamplingParams, parse_json, read_parameters
 from despina.runtime.backends.llm.text import token_text
 from despina.runtime.pb_utils.errors import TritonError
-from despina.runtime.pb_utils.messages import InferenceRequest, InferenceResponse, InferenceResponseSender
+from despina.runtime.pb_utils.request import InferenceRequest
+from despina.runtime.pb_utils.response import InferenceResponse
+from despina.runtime.pb_utils.streams import InferenceResponseSender
 from despina.runtime.pb_utils.tensor import Tensor
 
 _PROMPTS = ("text_input", "messages", "input_ids")

@@ -6,7 +6,7 @@ from despina.runtime.backend import Batch
 from despina.runtime.execution.senders import ChannelSender
 from despina.runtime.failures import report_exception
 from despina.runtime.pb_utils.errors import TritonModelException
-from despina.runtime.pb_utils.messages import InferenceResponseSender
+from despina.runtime.pb_utils.streams import InferenceResponseSender
 
 
 class OverlappedBatch:
