@@ -71,6 +71,13 @@ class TritonPythonModel:
     def execute(self, requests):
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", r.inputs()[0].as_numpy())]) for r in requests]
 """
+HOOK = """
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "X", "data_type": "type_fp32", "dims": (-1)})
+        config.add_output({"name": "Y", "data_type": 11, "dims": (2, "3")})
+        return config
+"""
 
 # What the server, and not the stub, refuses about a metric is left out: Triton may crash on that.
 SAME = r"""
@@ -103,6 +110,14 @@ R(requested_output_names=None)
 said(inputs=(X,))
 R(inputs=X)
 R(inputs=None)
+R(inputs=[X, None])
+InferenceResponse([None])
+R(flags=np.int32([1, 1]))
+R(timeout=np.int32([1, 1]))
+R(correlation_id=np.uint64([0, 0]))
+R(parameters=np.int8([1, 2]))
+Logger.log("a", np.int8([1, 2]))
+is_model_ready("echo", None)
 R(inputs=[np.float32([1])])
 said(model_version=np.int32(1))
 said(model_version=np.int64([1]))
@@ -267,6 +282,7 @@ def clients(tmp_path_factory, serve_for_module):
     python_model(repository, "counter", FLOATS + "model_transaction_policy { decoupled: true }", COUNTER)
     python_model(repository, "caller", SCRIPTED_CONFIG, SCRIPTED + PRELUDE)
     python_model(repository, "sender", SCRIPTED_CONFIG, SENDER)
+    python_model(repository, "completed", "", ECHO + HOOK)
     flags = ["--model-control-mode=explicit", "--load-model=*"]
     with harness.both(serve_for_module, repository, tmp_path_factory.mktemp("triton") / "log", *flags) as clients:
         yield clients
@@ -300,6 +316,12 @@ def test_every_name_of_the_two_modules_and_their_classes_is_there(clients):
     ours, theirs = (set(run(client, code)) for client in clients)
     assert "c_python_backend_utils.Tensor" in theirs
     assert theirs - ours == set()
+
+
+def test_auto_complete_takes_a_tensor_in_any_form_of_protobufs_json(clients):
+    ours, theirs = (client.get("/v2/models/completed") for client in clients)
+    assert ours == theirs
+    assert ours["inputs"] == [{"name": "X", "datatype": "FP32", "shape": [-1]}]
 
 
 @pytest.mark.parametrize("calls", SENDS)

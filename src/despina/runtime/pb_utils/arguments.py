@@ -9,6 +9,7 @@ from despina.core.requests import exact_text
 Text = str | bytes | bytearray
 
 UINT32 = range(2**32)
+UINT64 = range(2**64)
 INT64 = range(-(2**63), 2**63)
 
 E = TypeVar("E", bound=enum.Enum)
@@ -35,16 +36,18 @@ def to_message(value: object) -> str:
 def to_integer(argument: str, value: Any, allowed: range) -> int:
     """Returns a plain `int` for anything that converts to one, such as a NumPy integer or an array of one element."""
     try:
-        number = int(_unwrap(value))
+        number = value if type(value) is int else int(_unwrap(value))
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"{argument} must be an integer, got {quote(value)}") from None
-    if number not in allowed:
+    if not allowed.start <= number < allowed.stop:  # `in` divides, which is slow for 64 bits
         raise TypeError(f"{argument} must be from {allowed.start} to {allowed.stop - 1}, got {number}")
     return number
 
 
 def to_float(argument: str, value: Any) -> float:
     try:
+        if type(value) is int:
+            return float(value)
         if not isinstance(value, (str, bytes, bytearray)):
             return float(_unwrap(value))
     except (TypeError, ValueError, OverflowError):
@@ -54,6 +57,8 @@ def to_float(argument: str, value: Any) -> float:
 
 def to_member(argument: str, value: object, members: type[E]) -> E:
     """Returns the member of an enumeration that `value` is, or is the number of."""
+    if type(value) is members:
+        return value
     try:
         return members(value)
     except ValueError:

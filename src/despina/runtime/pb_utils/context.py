@@ -2,12 +2,13 @@
 
 import base64
 from collections.abc import Mapping
+from numbers import Integral
 
 from despina.core.errors import ServingError
 from despina.runtime import scope
 from despina.runtime.backend import ModelSource
 from despina.runtime.bls.calls import ServerLink
-from despina.runtime.pb_utils.arguments import Text, to_message, to_text
+from despina.runtime.pb_utils.arguments import Text, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 
 link: ServerLink | None = None  # in a worker that has the process to itself
@@ -42,7 +43,8 @@ def get_model_dir() -> str:
 
 def is_model_ready(model_name: Text, model_version: Text | int = "") -> bool:
     """Returns whether a model of this server is ready for requests."""
-    return bool(_ask_server("is_model_ready", [to_text("model_name", model_name), to_message(model_version)]))
+    version = str(model_version) if isinstance(model_version, Integral) else to_text("model_version", model_version)
+    return bool(_ask_server("is_model_ready", [to_text("model_name", model_name), version]))
 
 
 def load_model(model_name: Text, config: Text = "", files: Mapping[str, Text] | None = None) -> None:

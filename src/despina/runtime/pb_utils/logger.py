@@ -30,7 +30,8 @@ class Logger:
 
     @staticmethod
     def log(message: object, level: LogLevel = LogLevel.INFO) -> None:
-        standard = level if level in _STANDARD_LEVELS else _STANDARD_LEVELS[to_member("level", level, LogLevel)]
+        is_standard = isinstance(level, int) and level in _STANDARD_LEVELS
+        standard = level if is_standard else _STANDARD_LEVELS[to_member("level", level, LogLevel)]
         write(standard, to_message(message))
 
     @staticmethod

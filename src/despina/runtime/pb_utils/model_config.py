@@ -1,7 +1,7 @@
 """A model's config: reading it, and completing it in `auto_complete_config`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from despina.core import datatypes
@@ -60,11 +60,17 @@ class ModelConfig:
             raise ValueError(f"{subject} has {listing(unknown)}; only {listing(required + optional_keys)} can be set")
         if missing := [key for key in required if key not in tensor]:
             raise ValueError(f"{subject} lacks {listing(missing)}")
-        if tensor["data_type"] not in datatypes.BY_CONFIG_NAME:
+        # Triton reads these as protobuf's JSON: an enum in any case or by its number, and a lone item as a list.
+        written, dims = tensor["data_type"], tensor["dims"]
+        datatype = datatypes.BY_CONFIG_NAME.get(str(written).upper())
+        if datatype is None and type(written) is int:
+            datatype = datatypes.BY_CODE.get(written)
+        if datatype is None:
             raise ValueError(
                 f"{subject} has the data_type {tensor['data_type']!r}; use one of {listing(datatypes.BY_CONFIG_NAME)}"
             )
-        added = {**tensor, "dims": [int(size) for size in tensor["dims"]]}
+        sizes = [int(size) for size in (dims if isinstance(dims, Iterable) else [dims])]
+        added = {**tensor, "data_type": datatype.config_name, "dims": sizes}
         tensors = self._model_config.setdefault(role, [])
         configured = _find_by_name(tensors, tensor["name"])
         if configured is None:

@@ -13,7 +13,7 @@ _encode_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encod
 
 
 def check_parameters(parameters: Parameters | None) -> dict[str, Scalar]:
-    if not parameters:
+    if parameters is None or (isinstance(parameters, (dict, str)) and not parameters):
         return {}
     try:
         checked = dict(json.loads(parameters) if isinstance(parameters, str) else parameters)

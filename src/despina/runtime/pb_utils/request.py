@@ -11,7 +11,7 @@ from despina.runtime.backend import Batch, WorkerRequest, to_array
 from despina.runtime.bls.calls import ServerLink
 from despina.runtime.bls.request import CallRequest
 from despina.runtime.pb_utils import context
-from despina.runtime.pb_utils.arguments import INT64, UINT32, Text, to_integer, to_text
+from despina.runtime.pb_utils.arguments import INT64, UINT32, UINT64, Text, to_integer, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 from despina.runtime.pb_utils.memory import PreferredMemory
 from despina.runtime.pb_utils.parameters import Parameters, check_parameters, dump_parameters
@@ -23,6 +23,7 @@ RELEASE_RESCHEDULE = 2
 
 _TIMEOUTS = range(-(2**63), 2**64)  # a negative one is none
 _opening_sender = threading.RLock()  # a thread of the model's may ask just as `execute` returns
+_ZERO = 0
 _new = object.__new__
 
 
@@ -74,13 +75,14 @@ class InferenceRequest:
         parameters: Parameters | None = None,
     ) -> None:
         self._parameters = NO_PARAMETERS
-        if parameters is not None or timeout or flags or correlation_id != 0:
+        # Identity is quickest, and unlike `==` it works on an array. Any other zero gives the same parameters.
+        if parameters is not None or timeout is not _ZERO or flags is not _ZERO or correlation_id is not _ZERO:
             self._parameters = RequestParameters(
                 check_parameters(parameters),
                 0,
-                to_integer("timeout", timeout or 0, _TIMEOUTS),
+                to_integer("timeout", 0 if timeout is None else timeout, _TIMEOUTS),
                 _check_correlation_id(correlation_id),
-                to_integer("flags", flags or 0, UINT32),
+                to_integer("flags", 0 if flags is None else flags, UINT32),
             )
         if isinstance(requested_output_names, str) and requested_output_names:
             raise TypeError(f"requested_output_names must be a list, such as [{requested_output_names!r}]")
@@ -262,9 +264,8 @@ def _check_correlation_id(given: Any) -> int | str:
     """Returns a plain string or number. Each mistake raises the type of exception that it does in Triton."""
     if isinstance(given, Text):
         return to_text("correlation_id", given)
-    problem = "correlation_id must be a string, or a number from 0 to 2^64-1, got "
     try:
-        return to_integer("correlation_id", given, range(2**64))
+        return to_integer("correlation_id", given, UINT64)
     except TypeError:
         kind = TypeError if given is None else RuntimeError if isinstance(given, int) else TritonModelException
-        raise kind(problem + quote(given)) from None
+        raise kind(f"correlation_id must be a string, or a number from 0 to 2^64-1, got {quote(given)}") from None

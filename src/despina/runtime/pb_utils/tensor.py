@@ -111,6 +111,8 @@ def check_tensors(argument: str, given: Iterable[Tensor]) -> list[Tensor]:
     tensors = [*given]
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
+            if tensor is None:  # pybind11 lets None through, so Triton refuses it with its own exception
+                raise TritonModelException(f"{argument} holds None; leave out a tensor that was not found")
             raise TypeError(f"{argument} must be a list of pb_utils.Tensor, but holds {type(tensor).__name__}")
     return tensors
 
