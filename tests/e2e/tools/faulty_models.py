@@ -114,6 +114,7 @@ CASES = {
     # The config's text.
     "field": mistake("max_batch_size", "max_batch_sze", MEANT),
     "alias": mistake("dims", "shape"),
+    "abbreviation": Case(PORTS + "params { key: 'a' }", WRITE, put("params")),
     "enum": mistake("TYPE_FP32", "float32"),
     "quoted_number": mistake("8", '"8"'),
     "unquoted_text": mistake('name: "X"', "name: X"),
@@ -164,6 +165,14 @@ CASES = {
     # Python.
     "class": code(ECHO.replace("TritonPython", "My"), r"rename MyModel to (\w+)", "MyModel"),
     "initialize": code(ECHO + "    def initialize(self): pass", r"write (.+)", "def initialize(self)"),
+    "constructor": code(ECHO + "    def __init__(self, args): pass", r"write (.+)", "def __init__(self, args)"),
+    "async_initialize": code(
+        ECHO + "    async def initialize(self, args): pass",
+        r"write (.+)",
+        "async def initialize(self, args)",
+        server_says=False,
+    ),
+    "utility": code("from triton_python_backend_utils import Tensr\n" + ECHO, MEANT, "Tensr"),
     "async_stacked": code(
         STACKED.replace("def", "async def"), r"write (.+)", "async def execute_stacked(self, inputs)"
     ),

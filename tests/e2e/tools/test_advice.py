@@ -76,11 +76,13 @@ def test_what_only_a_gpu_or_the_whole_repository_would_show(tmp_path):
     accelerator = "optimization { execution_accelerators { gpu_execution_accelerator { name: 'tensort' } } }"
     Case(PORTS + "instance_group { kind: KIND_GPU }" + accelerator, "", None, ONNX).write(tmp_path / "fast")
     python_model(tmp_path, "greedy", PORTS + "instance_group { rate_limiter { resources { name: 'R' count: 2 } } }")
+    python_model(tmp_path, "idle", PORTS + "instance_group { passive: true }")
     python_model(tmp_path, "depth0", PORTS)
     for depth in range(1, 34):
         Case(PORTS + STEP.replace("sound", f"depth{depth - 1}"), "", None, {}).write(tmp_path / f"depth{depth}")
     checked = Checked(tmp_path, "--rate-limit=execution_count", "--rate-limit-resource=R:1")
     assert {name for name, ok in checked.ok.items() if not ok} == {"fast", "greedy", "depth33"}
+    assert "remove passive" in checked.of("idle", "warning")[0]
     assert "did you mean 'tensorrt'" in checked.of("fast")[0]
     assert "--rate-limit-resource=R:2" in checked.of("greedy")[0]
     assert "more than 32 deep" in checked.of("depth33")[0]

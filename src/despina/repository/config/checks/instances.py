@@ -50,7 +50,8 @@ def resolve_instance_groups(
         if group.profile and config.backend != TENSORRT:
             report.fault((*path, "profile"), f"{subject} has a profile, which only TensorRT models can; remove it")
     if all(group.passive for group in config.instance_group):
-        report.warn(("instance_group", 0, "passive"), "every instance is passive, so none takes requests")
+        problem = "every instance is passive, so none takes requests"
+        report.warn(("instance_group", 0, "passive"), f"{problem}; remove passive from one group, or add another")
 
 
 def _why_no_gpu(config: ConfigMessage, backend: KnownBackend, gpus: Sequence[Gpu], gpu_fault: str) -> str:

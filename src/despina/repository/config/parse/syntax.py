@@ -33,6 +33,7 @@ _FIELD_ALIASES = {
     "model_name": "name",
     "version": "model_version",
     "model_filename": "default_model_filename",
+    "params": "parameters",
     "is_optional": "optional",
     "max_queue_delay_us": "max_queue_delay_microseconds",
 }

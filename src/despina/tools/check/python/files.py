@@ -11,7 +11,8 @@ from despina.repository.config.faults import ConfigError, Fault
 from despina.repository.layout import list_folder
 from despina.tools.check.python.source import PythonSource
 
-_ALWAYS_THERE = ("triton_python_backend_utils", "c_python_backend_utils", "despina")
+UTILITY_MODULES = ("triton_python_backend_utils", "c_python_backend_utils")
+_ALWAYS_THERE = (*UTILITY_MODULES, "despina")
 
 
 class PythonFiles:

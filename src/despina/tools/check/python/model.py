@@ -1,17 +1,19 @@
 """Checks a Python model by its syntax tree. Only what is certain is an error."""
 
 import ast
+import importlib
 from collections.abc import Collection, Iterator
 
 from despina.core.config import ModelConfig
 from despina.core.errors import quote, suggestion
 from despina.core.parameters import GPU_ISOLATION, MAX_CONCURRENT_BATCHES
+from despina.core.spelling import spelling_hint
 from despina.repository.config.faults import Fault
 from despina.repository.definition import ModelDraft
 from despina.tools.check.findings import Findings, Severity
 from despina.tools.check.python.devices import fixed_device_faults, visible_devices_faults
 from despina.tools.check.python.environment import EnvironmentFacts
-from despina.tools.check.python.files import PythonFiles
+from despina.tools.check.python.files import UTILITY_MODULES, PythonFiles
 from despina.tools.check.python.source import PythonSource
 
 CLASS = "TritonPythonModel"
@@ -21,6 +23,7 @@ STACKED = "execute_stacked"
 _RUNS_REQUESTS = ("execute", STACKED)
 # How the server calls each method, and what comes of it if the method cannot be called so.
 _CALLS = {
+    "__init__": (("self",), Severity.ERROR),
     "initialize": (("self", "args"), Severity.ERROR),
     "execute": (("self", "requests"), Severity.WARNING),  # it loads, and fails every request
     "execute_stacked": (("self", "inputs"), Severity.WARNING),
@@ -47,6 +50,7 @@ def check_code(
         is_certain = file in files.needed and not has_own_python
         if file not in refused:
             findings.add(Severity.ERROR if is_certain else Severity.WARNING, fault)
+    findings.error(*_unknown_utilities(files))
     if facts or not has_own_python:
         findings.warning(*files.missing_imports(facts.installed if facts else None))
     places_itself = draft and any(group.kind == "KIND_MODEL" for group in draft.config.instance_group)
@@ -80,6 +84,9 @@ def check_class(files: PythonFiles, config: ModelConfig, auto_complete: bool, fi
         if (method := methods.get(name)) and not (method.decorator_list or _accepts_arguments(method, len(arguments))):
             fix = f"write def {name}({', '.join(arguments)})"
             findings.add(severity, source.fault(method, f"{name} cannot take the arguments that it gets; {fix}"))
+        elif isinstance(method, ast.AsyncFunctionDef) and not (method.decorator_list or name in _RUNS_REQUESTS):
+            problem = f"{name} is async, and never runs, since only execute is awaited"
+            findings.warning(source.fault(method, f"{problem}; write def {name}({', '.join(arguments)})"))
     if stacked := methods.get(STACKED):
         if config.is_decoupled and not files.mentions("'execute'"):
             problem = f"{STACKED} gives one response, but the model is decoupled"
@@ -113,6 +120,16 @@ def unknown_callees(files: PythonFiles, names: Collection[str]) -> Iterator[Faul
                 if given and isinstance(name := given[0], str) and name not in names:
                     problem = f"this calls the model {quote(name)}, which no repository has{suggestion(name, names)}"
                     yield source.fault(call, f"{problem}; correct the name, or add the model or its repository")
+
+
+def _unknown_utilities(files: PythonFiles) -> Iterator[Fault]:
+    """Yields a fault for each name that the model surely imports from `pb_utils`, and that is not there."""
+    for source, node, package in files.required_imports():
+        if isinstance(node, ast.ImportFrom) and package in UTILITY_MODULES:
+            module = importlib.import_module(package)
+            for name in (each.name for each in node.names if each.name != "*" and not hasattr(module, each.name)):
+                problem = f"{package} has no {quote(name)}{spelling_hint(name, module.__all__)}"
+                yield source.fault(node, f"{problem}; correct the name, or remove it")
 
 
 def _is_written_in(files: PythonFiles, name: str, subclasses: tuple[str, ...] = ()) -> bool:
