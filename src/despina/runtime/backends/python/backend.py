@@ -15,14 +15,9 @@ from despina.runtime.backend import Batch, Deferred, InstanceRunner, InstanceSpe
 from despina.runtime.backends.python.model_import import import_model
 from despina.runtime.backends.python.overlapped import OverlappedBatch
 from despina.runtime.gpu import pinning
-from despina.runtime.pb_utils.messages import (
-    InferenceRequest,
-    InferenceResponse,
-    build_request,
-    open_decoupled_sender,
-    outcome_of,
-)
 from despina.runtime.pb_utils.model_config import ModelConfig as HookConfig
+from despina.runtime.pb_utils.request import InferenceRequest, build_request, open_decoupled_sender
+from despina.runtime.pb_utils.response import InferenceResponse, outcome_of
 
 if TYPE_CHECKING:
     from despina.runtime.backends.python.event_loop import EventLoopThread
