@@ -17,9 +17,11 @@ class Figure(Enum):
     LATENCY = "median_latency_us"
     ADDED = "us_added_to_bare"
     TIME_PER_PROMPT = "ms_per_prompt"
+    TIME_PER_REQUEST = "mean_ms_per_request"
     TIME_PER_STEP = "ms_per_step"
     TIME_TO_READY = "ms_to_ready"
     MEMORY = "pss_mib"
+    BATCH_SIZE = "mean_rows_per_batch"
     LOOP_BUSY = "percent_of_a_core_in_each_loop"
     LOOP_CEILING = "requests_per_s_of_loop_cpu"
 

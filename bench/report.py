@@ -16,6 +16,7 @@ from bench.growth import report as growth_report
 from bench.overload import report as overload_report
 from bench.rounds import BenchResults
 from bench.rows import (
+    BatchesRow,
     BenchRow,
     CeilingRow,
     CompiledRow,
@@ -44,8 +45,10 @@ _FORMATS = {
     Figure.LATENCY: "{:,.0f} µs latency",
     Figure.ADDED: "{:,.0f} µs added",
     Figure.TIME_PER_PROMPT: "{:,.0f} ms",
+    Figure.TIME_PER_REQUEST: "{:,.1f} ms",
     Figure.TIME_TO_READY: "{:,.0f} ms",
     Figure.MEMORY: "{:,.0f} MiB",
+    Figure.BATCH_SIZE: "batches of {:.1f}",
     Figure.LOOP_BUSY: "a loop {:.0f}% busy",
     Figure.LOOP_CEILING: "a loop's ceiling {:,.0f}/s",
 }
@@ -62,6 +65,8 @@ _FRAMEWORK_NOTES: dict[type[BenchRow], str] = {
     PerfRow: "The reference is NVIDIA's perf_analyzer. The two take turns, with the same flags, on one Despina server "
     "whose model sleeps for the stated time on each of four instances. The latency is the median.",
     CompiledRow: "`scale` is the C++ backend of the examples, with `tiny`'s config. The reference is `tiny`.",
+    BatchesRow: "The reference is the same model without the parameter, or on one instance for `split_batches`. The "
+    "two take turns on one server, over gRPC. The time and the batch size are means.",
     PollingRow: "The reference is Despina with `--busy-poll-microseconds=0`.",
     CeilingRow: "Despina has `--io-workers=2`, and One Loop has none. A loop's ceiling is one "
     "second over the CPU that a request takes in the server's own process: its rate if it had a core to itself.",

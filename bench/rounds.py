@@ -19,6 +19,7 @@ from bench.rows import (
     MEMORY_IDLE,
     MEMORY_LOADED,
     READY,
+    BatchesRow,
     BenchRow,
     CeilingRow,
     CompiledRow,
@@ -98,6 +99,11 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
         print(f"{compiled_row.name}: the compiled backend and Python in turn", file=sys.stderr)
         compiled, in_python = compiled_backend.compare(by_name[SUBJECT], compiled_row.load, rounds, seconds)
         results.samples[compiled_row] = {SUBJECT: compiled, REFERENCE: in_python}
+        results.versions[SUBJECT] = version(SUBJECT)
+    for batches_row in (row for row in rows if isinstance(row, BatchesRow)):
+        print(f"{batches_row.name}: the two setups in turn", file=sys.stderr)
+        subject, reference = batches_row.setups.compare(by_name[SUBJECT], rounds, seconds)
+        results.samples[batches_row] = {SUBJECT: subject, REFERENCE: reference}
         results.versions[SUBJECT] = version(SUBJECT)
     for polling_row in (row for row in rows if isinstance(row, PollingRow)):
         _run_polling(by_name[SUBJECT], polling_row, rounds, seconds, results)

@@ -8,6 +8,7 @@ from typing import ClassVar
 from bench.clients.loads import BenchLoad, RepeatedLoad, TritonClientLoad, VariedLoad
 from bench.clients.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE, InferProtocol
 from bench.errors import BenchError
+from bench.features import batches
 from bench.features.embedded import CallInterface
 from bench.features.io_workers import CLIENTS, LoopCeiling
 from bench.features.perf_agreement import CASES, TOLERANCE, PerfCase
@@ -157,6 +158,14 @@ class CompiledRow(BenchRow):
 
 
 @dataclass(frozen=True)
+class BatchesRow(BenchRow):
+    """A row that compares two setups of a model, for what padding, splitting or concurrent batches gain."""
+
+    setups: batches.SetupPair
+    baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
 class PeerRow(BenchRow):
     """A row that compares Despina with Mosec, LitServe or MLServer."""
 
@@ -189,6 +198,16 @@ def _peer_row(comparison: PeerComparison) -> PeerRow:
 def _ceiling_row(name: str, label: str, ceiling: LoopCeiling) -> CeilingRow:
     label = f"{label}, {CLIENTS} clients"
     return CeilingRow(f"ceiling-{name}", label, Figure.THROUGHPUT, None, ceiling)
+
+
+def _batches_row(name: str, label: str, target: float, setups: batches.SetupPair) -> BatchesRow:
+    label = f"{label}, {setups.clients} client{'s' if setups.clients > 1 else ''}"
+    return BatchesRow(f"batches-{name}", label, setups.figure, target, setups)
+
+
+def _padding_row(name: str, shortest: int, longest: int, target: float) -> BatchesRow:
+    label = f"MiniLM with `pad_inputs`, {shortest} to {longest} tokens"
+    return _batches_row(f"padding-{name}", label, target, batches.padding(shortest, longest))
 
 
 def _perf_row(case: PerfCase, figure: Figure) -> PerfRow:
@@ -346,6 +365,10 @@ ROWS: tuple[AnyRow, ...] = (
     *map(_instances_row, FRAMEWORK_MODELS),
     CompiledRow("compiled-http", "`scale`, HTTP JSON, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(HTTP_JSON, 32)),
     CompiledRow("compiled-grpc", "`scale`, gRPC, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(GRPC, 32)),
+    _padding_row("short", 4, 20, 1.3),
+    _padding_row("long", 6, 60, 1.1),
+    _batches_row("split", "MiniLM with `split_batches`, 4 parts on 2 instances", 0.6, batches.splitting()),
+    _batches_row("concurrent", "`wrapper` (a 10 ms wait), 32 concurrent batches", 25, batches.concurrent_batches()),
     PollingRow("polling-client", _ONE_CLIENT.label, Figure.THROUGHPUT, None, _ONE_CLIENT),
     PollingRow("polling-bls", _HOPS.label, Figure.THROUGHPUT, None, _HOPS),
     _ceiling_row("http", "`tiny`, HTTP JSON", LoopCeiling(TINY, HTTP_JSON)),

@@ -71,7 +71,7 @@ class FrameworkModel:
         return ModelFolder(self.name, config=config, write_weights=link_files)
 
 
-def _load_onnx(file: Path) -> Forward:
+def load_onnx(file: Path) -> Forward:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
@@ -119,7 +119,7 @@ def _resnet_folder(script: str) -> Path:
 
 
 @cache
-def _minilm_folder() -> Path:
+def minilm_folder() -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
@@ -152,10 +152,10 @@ def _minilm_model(name: str, framework: Framework) -> FrameworkModel:
 
     declared = " ".join(f'input {{ name: "{each}" data_type: TYPE_INT64 dims: [-1] }}' for each in sentences(0))
     label, output = "MiniLM (128 tokens)", "last_hidden_state"
-    return FrameworkModel(f"minilm-{name}", label, framework, _minilm_folder, sentences, declared, output, [-1, 384], 8)
+    return FrameworkModel(f"minilm-{name}", label, framework, minilm_folder, sentences, declared, output, [-1, 384], 8)
 
 
-_ONNX = Framework("ONNX Runtime", "onnxruntime", "onnxruntime", ("model.onnx",), "intra_op_thread_count", _load_onnx)
+_ONNX = Framework("ONNX Runtime", "onnxruntime", "onnxruntime", ("model.onnx",), "intra_op_thread_count", load_onnx)
 _PYTORCH = Framework("PyTorch", "pytorch", "torch", ("model.pt",), "INTRA_OP_THREAD_COUNT", _load_torchscript)
 _OPENVINO = Framework(
     "OpenVINO", "openvino", "openvino", ("model.xml", "model.bin"), "INFERENCE_NUM_THREADS", _load_openvino
