@@ -16,6 +16,7 @@ from despina.flags import access, ignored, log, metrics, network, platforms, tra
 from despina.flags.cache import cache_options
 from despina.flags.parsing import SCOPED_SETTING, boolean, choice, flag_group, integer, repository, seconds
 from despina.frontends.endpoint_options import EndpointOptions
+from despina.repository.backends.compiled import is_in_backend_directory
 from despina.repository.backends.known import LLM, ONNX, PYTHON, TENSORFLOW, installed_backends
 from despina.repository.config.checks.support import REFUSED
 from despina.repository.definition import ConfigOptions
@@ -126,7 +127,7 @@ def _no_effect_warnings(flags: argparse.Namespace) -> list[str]:
     warnings = [
         f"--backend-config: {quote(key)} has no effect here"
         for backend, key, _ in flags.backend_config
-        if not _may_have_effect(backend, key)
+        if not (_may_have_effect(backend, key) or is_in_backend_directory(backend, flags.backend_directory))
     ]
     if flags.allow_model_upload and flags.model_control_mode != "explicit":
         warnings.append("--allow-model-upload has no effect without --model-control-mode=explicit")

@@ -160,6 +160,7 @@ void echo(Request* request) {
     if (type == TRITONSERVER_PARAMETER_STRING) OK(TRITONBACKEND_ResponseSetStringParameter(response, key, (char*)value));
     if (type == TRITONSERVER_PARAMETER_INT) OK(TRITONBACKEND_ResponseSetIntParameter(response, key, *(int64_t*)value));
     if (type == TRITONSERVER_PARAMETER_BOOL) OK(TRITONBACKEND_ResponseSetBoolParameter(response, key, *(bool*)value));
+    if (type == TRITONSERVER_PARAMETER_DOUBLE) OK(TRITONBACKEND_ResponseSetDoubleParameter(response, key, *(double*)value));
   }
   OK(TRITONBACKEND_ResponseSend(response, FINAL, nullptr));
 }
@@ -462,7 +463,9 @@ Error* TRITONBACKEND_ModelInstanceInitialize(TRITONBACKEND_ModelInstance* handle
   TRITONBACKEND_Model* model;
   OK(TRITONBACKEND_ModelInstanceModel(handle, &model));
   log("instance starts");
-  return TRITONBACKEND_ModelInstanceSetState(handle, new Instance{&state_of(model), handle});
+  OK(TRITONBACKEND_ModelInstanceSetState(handle, new Instance{&state_of(model), handle}));
+  if (state_of(model).name != "no_instance") return nullptr;
+  return TRITONSERVER_ErrorNew(TRITONSERVER_ERROR_INVALID_ARG, "not this instance");
 }
 
 Error* TRITONBACKEND_ModelInstanceFinalize(TRITONBACKEND_ModelInstance* handle) {

@@ -104,6 +104,13 @@ def test_tensors_and_parameters_come_back(either, size):
     assert reply["parameters"] == parameters
 
 
+@pytest.mark.parametrize("number", [2**63 - 1, -(2**63), 2**63, 2**70, -(10**30)])
+def test_a_parameter_beyond_64_bits_is_a_double(despina, number):
+    reply = despina.post_infer("echo", {"inputs": [tensor("X", "INT32", [[1]])], "parameters": {"p": number}})
+    expected = number if -(2**63) <= number < 2**63 else float(number)
+    assert repr(reply["parameters"]["p"]) == repr(expected)
+
+
 @pytest.mark.parametrize(("sequence_id", "seen"), [(0, "0"), (2**63 - 1, str(2**63 - 1)), ("one", "text one")])
 def test_a_backend_sees_the_same_in_both(despina, triton, repository, sequence_id, seen):
     members = {"id": "abc", "parameters": {"timeout": 10**9, "sequence_id": sequence_id, "sequence_end": True}}

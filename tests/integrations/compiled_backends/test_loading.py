@@ -1,5 +1,6 @@
 """Where a compiled backend is found, how it fails to load, and what its crash costs."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -108,6 +109,27 @@ def test_the_life_cycle_runs_in_order_and_the_verbose_log_can_be_turned_on(serve
     assert server.stop() == 0
     starts, ends = ["backend starts", "model starts", *["instance starts"] * 2], ["model ends", "backend ends"]
     assert re.findall("probe: (.*)", server.log) == [*starts, "for the verbose log", *["instance ends"] * 2, *ends]
+
+
+def test_a_failed_load_finalizes_what_it_began(serve, tmp_path, backends):
+    write_model(tmp_path, "no_instance", 'backend: "probe"\n' + CONFIGS["late"], {})
+    write_model(tmp_path, "no_type", 'backend: "probe" input { name: "X" dims: [1] }', {})  # a fault once it is open
+    server = serve(probe_models(tmp_path, "refuses"), f"--backend-directory={backends}", "--exit-on-error=false")
+    starts, ends = ["backend starts", "model starts"], ["model ends", "backend ends"]
+    expected = {
+        "refuses": ["backend starts", "backend ends"],
+        "no_type": [*starts, *ends],
+        "no_instance": [*starts, "instance starts", "instance ends", *ends],
+    }
+    assert {name: re.findall(rf"\[{name}:1] probe: (.*)", server.log) for name in expected} == expected
+    assert "ModelInstanceInitialize of libtriton_probe.so failed: not this instance" in server.log
+
+
+def test_a_library_beside_its_model_is_told_the_backend_directory(serve, tmp_path, backends):
+    shutil.copy(backends / "probe/libtriton_probe.so", probe_models(tmp_path, "view") / "view")
+    view = json.loads(serve(tmp_path, f"--backend-directory={backends}").infer("view", X).data("TEXT")[0])
+    assert view["artifacts"] == str(tmp_path / "view")
+    assert view["settings"]["cmdline"]["backend-directory"] == str(backends)
 
 
 def test_requests_leave_no_memory_behind(serve, tmp_path, backends):

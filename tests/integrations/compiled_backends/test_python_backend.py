@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sysconfig
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 
 from tests.compat import harness
 from tests.integrations.compiled_backends.models import ports
-from tests.support.installing import run
+from tests.support.installing import CHECKOUT, run
 from tests.support.repositories import FOREVER, python_model
 from tests.support.server import wait_for
 
@@ -110,10 +111,16 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(repository, serve_for_module):
-    """The stub's Python, which needs NumPy 1, is the first on PATH."""
+def server(repository, serve_for_module, tmp_path_factory):
+    """The stub's Python is the first on PATH. It has NumPy 1, which the stub needs, and Despina, as a user's may."""
     words = run(harness.launcher("tritonserver"), "--print-command").splitlines()
     variables = dict(word.split("=", 1) for word in words if word.startswith(("PATH=", "LD_LIBRARY_PATH=")))
+    peer, environment = Path(variables["PATH"].split(":")[0]).parent, tmp_path_factory.mktemp("environment")
+    run(peer / "bin/python", "-m", "venv", "--without-pip", environment)
+    folders = *peer.glob("lib/*/site-packages"), CHECKOUT / "src", sysconfig.get_path("purelib")
+    (next(environment.glob("lib/*/site-packages")) / "packages.pth").write_text("\n".join(map(str, folders)))
+    run(environment / "bin/python", "-I", "-c", "import despina")
+    variables["PATH"] = f"{environment}/bin:{variables['PATH']}"
     flags = f"--backend-directory={words[words.index('--backend-directory') + 1]}"
     small = "--backend-config=python,shm-default-byte-size=1048576"
     return serve_for_module(repository, flags, small, env=os.environ | variables)
@@ -131,6 +138,7 @@ def clients(server, repository, tmp_path_factory):
 
 def test_nvidias_library_runs_without_nvidias_core(server):
     server.wait_for_log("ready to shout")
+    assert "has no effect" not in server.log
     for worker in server.workers():
         libraries = [Path(each.path).name for each in worker.memory_maps()]
         assert "libtriton_python.so" in libraries

@@ -22,6 +22,7 @@ from despina.engine.models.hosted import FINALIZE_UNUSED_SECONDS, HostedModel
 from despina.engine.models.model import LoadedModel, ModelInit
 from despina.engine.options import EngineOptions
 from despina.engine.stats.statistics import Statistics
+from despina.repository.backends.compiled import TRITON_BACKENDS
 from despina.repository.backends.known import is_compiled
 from despina.repository.backends.resolve import backend_of
 from despina.repository.config.checks.parameters import EnvironmentSource
@@ -98,13 +99,17 @@ class ModelBuilder:
             supervisor = Supervisor(self._context, launch)
             for position, specs in placement.instances.items():
                 draft, version = drafts[position], members[position][1]
+                settings = config.settings_for(draft.backend)
+                if is_compiled(draft.config.runtime):
+                    folder = config.backend_directory or TRITON_BACKENDS
+                    settings.setdefault("backend-directory", str(folder.absolute()))
                 source = ModelSource(
                     draft.name,
                     version,
                     draft.path,
                     await asyncio.to_thread(draft.model_file, version, specs[0].gpu),
                     draft.config,
-                    config.settings_for(draft.backend),
+                    settings,
                     placement.cpus,
                     len(specs),
                     inspect=not assignments[position],

@@ -1,5 +1,6 @@
 """Finds a compiled backend's library, in the places where Triton looks for it."""
 
+import os
 from pathlib import Path
 
 from despina.core.errors import quote
@@ -52,6 +53,12 @@ def find_library(
 def installed_folders(backend: str, backend_directory: Path | None) -> list[Path]:
     """Returns the backend's folder in --backend-directory, if any. It is looked up, since its name may be any text."""
     return [folder for folder in list_folder(backend_directory) if folder.name == backend] if backend_directory else []
+
+
+def is_in_backend_directory(backend: str, backend_directory: Path | None) -> bool:
+    """Returns whether the backend's library is there for any model to use."""
+    folders = installed_folders(backend, backend_directory or TRITON_BACKENDS)
+    return any(os.path.isfile(folder / library_name(backend)) for folder in folders)
 
 
 def _search(library: str, backend: str, model: Path, versions: list[int], directory: Path | None) -> Path | None:

@@ -1,5 +1,6 @@
 """Takes a compiled backend through its life cycle: the backend's, the model's, and each instance's."""
 
+import atexit
 import contextlib
 import functools
 import json
@@ -34,15 +35,19 @@ class CompiledBackend:
             (source.config.backend.encode(), os.fsencode(source.file.parent), _backend_config(source)),
             (source.name.encode(), os.fsencode(source.directory), source.version, source.auto_complete),
         )
+        self._lock = threading.RLock()
+        self._open_instances = 0
+        self._finalizers: list[tuple[str, int]] = []  # of what has been initialized, with its address
+        atexit.register(self._finalize_if_unused)  # a failed load has no instance whose closing would do it
         library.call("TRITONBACKEND_Initialize", self._backend)
+        self._finalizers.append(("TRITONBACKEND_Finalize", self._backend))
         library.call("TRITONBACKEND_GetBackendAttribute", self._backend, attributes)
         self._blocks_device, loads_in_parallel, self._prefers_cpu = library.api.read_attributes()
         library.call("TRITONBACKEND_ModelInitialize", self._model)
+        self._finalizers.append(("TRITONBACKEND_ModelFinalize", self._model))
         self._server.may_complete_config = False
-        self._lock = threading.RLock()
         self._loading = contextlib.nullcontext() if loads_in_parallel else self._lock
         self._device = threading.Lock()
-        self._open_instances = 0
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         return {"config": self._server.config} if self._server.config != self._source.config.json else {}
@@ -69,8 +74,7 @@ class CompiledBackend:
             with self._loading:
                 library.call("TRITONBACKEND_ModelInstanceInitialize", address)
         except ServingError:
-            with self._lock:
-                self._open_instances -= 1
+            self._finalize_instance(address)  # as in Triton: it may have set its state before it failed
             raise
         takes_turns = self._blocks_device and kind == "GPU" and not config.has_sequences
         instance = CompiledInstance(
@@ -86,20 +90,33 @@ class CompiledBackend:
         return True
 
     def _close_instance(self, address: int) -> None:
-        """Finalizes an instance and, after the last, the model and the backend, even if an earlier step fails."""
-        with self._lock, contextlib.ExitStack() as afterwards:
+        self._finalize_instance(address)
+        self._finalize_if_unused()
+
+    def _finalize_instance(self, address: int) -> None:
+        with self._lock:
+            self._finalize("TRITONBACKEND_ModelInstanceFinalize", address)
             self._open_instances -= 1
-            if not self._open_instances:
-                afterwards.callback(self._library.call, "TRITONBACKEND_Finalize", self._backend)
-                afterwards.callback(self._library.call, "TRITONBACKEND_ModelFinalize", self._model)
-            self._library.call("TRITONBACKEND_ModelInstanceFinalize", address)
+
+    def _finalize_if_unused(self) -> None:
+        """Finalizes the model and then the backend, once, if no instance is open."""
+        if not self._open_instances:  # before the lock too, which an instance that hangs in its start holds
+            with self._lock:
+                while self._finalizers and not self._open_instances:
+                    self._finalize(*self._finalizers.pop())
+
+    def _finalize(self, function: str, address: int) -> None:
+        """Calls a finalizer, and only logs its error, so that the others run too."""
+        try:
+            self._library.call(function, address)
+        except ServingError as error:
+            log.logger.error("%s", error.message)
 
 
 def _backend_config(source: ModelSource) -> bytes:
-    """Returns the backend's settings as JSON, over the four that Triton always gives."""
+    """Returns the backend's settings as JSON, over those that Triton always gives."""
     defaults = {
         "auto-complete-config": json.dumps(source.auto_complete),
-        "backend-directory": str(source.file.parent.parent),
         "default-max-batch-size": "4",
         "min-compute-capability": "6.000000",
     }

@@ -17,7 +17,7 @@ from despina.core.ipc.headers import WorkHeader
 from despina.core.ipc.wire import TRACED, split_id
 from despina.core.limits import MAX_RANK
 from despina.core.memo import Memo
-from despina.core.requests import NO_PARAMETERS
+from despina.core.requests import NO_PARAMETERS, Scalar
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, check_strings
 from despina.runtime.backend import Batch, Deferred, ModelResponse, Outcome, ResponseSender, WorkerRequest, to_array
 from despina.runtime.backends.compiled.library import BackendLibrary, to_error
@@ -125,7 +125,8 @@ class CompiledInstance:
         if given is not NO_PARAMETERS:
             sequence = given.correlation_id
             sequence_id = sequence.encode() if isinstance(sequence, str) else sequence
-            parameters = sequence_id, given.flags, given.timeout_us, c_api.describe_parameters(given.for_model)
+            values = {name: _within_c_types(value) for name, value in given.for_model.items()}
+            parameters = sequence_id, given.flags, given.timeout_us, c_api.describe_parameters(values)
         return specs, outputs, split_id(id)[2] if id[:1] == TRACED else id, request.inputs, parameters, position
 
     def _describe_header(self, header: WorkHeader) -> CHeader:
@@ -133,6 +134,11 @@ class CompiledInstance:
         strings = [at for at, spec in enumerate(header.inputs) if spec.datatype is datatypes.BYTES]
         described = c_api.describe_specs(header.inputs), outputs, strings
         return self._headers.remember(header, described, len(repr(described)))
+
+
+def _within_c_types(value: Scalar) -> Scalar:
+    """Returns a parameter's value, as a float if it is a whole number that an int64_t would wrap around."""
+    return float(str(value)) if isinstance(value, int) and not -(2**63) <= value < 2**63 else value
 
 
 class RunningBatch:

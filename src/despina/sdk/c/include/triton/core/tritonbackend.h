@@ -53,7 +53,7 @@ DESPINA_API TRITONBACKEND_Initialize(TRITONBACKEND_Backend* backend);
 DESPINA_API TRITONBACKEND_GetBackendAttribute(
     TRITONBACKEND_Backend* backend, TRITONBACKEND_BackendAttribute* attributes);
 DESPINA_API TRITONBACKEND_ModelInitialize(TRITONBACKEND_Model* model);
-/* Each instance has a thread, which makes all of its calls. */
+/* Each instance has a thread, which makes all of its calls. One that fails to initialize is finalized too. */
 DESPINA_API TRITONBACKEND_ModelInstanceInitialize(TRITONBACKEND_ModelInstance* instance);
 /* On success the backend owns the requests, and must end and release each, now or later. An error fails them all. */
 DESPINA_API TRITONBACKEND_ModelInstanceExecute(
@@ -155,6 +155,7 @@ DESPINA_API TRITONBACKEND_RequestCorrelationIdString(TRITONBACKEND_Request* requ
 DESPINA_API TRITONBACKEND_InferenceRequestTimeoutMicroseconds(TRITONBACKEND_Request* request, uint64_t* timeout);
 DESPINA_API TRITONBACKEND_RequestIsCancelled(TRITONBACKEND_Request* request, bool* is_cancelled);
 DESPINA_API TRITONBACKEND_RequestParameterCount(TRITONBACKEND_Request* request, uint32_t* count);
+/* A whole number that does not fit an int64_t is a TRITONSERVER_PARAMETER_DOUBLE. */
 DESPINA_API TRITONBACKEND_RequestParameter(
     TRITONBACKEND_Request* request, const uint32_t index, const char** key, TRITONSERVER_ParameterType* type,
     const void** value);
