@@ -57,6 +57,19 @@ def keras_models():
     texts = np.array([[b"A cat!"], [b"dog eats a dog bone"]], object)
     CASES["keras_text"] = {"text": texts}, {"output_0": model(tf.constant(texts)).numpy()}
 
+    words = layers.TextVectorization(vocabulary=["a", "cat", "dog"])  # pads to the longest text of the batch
+    stack = [words, layers.Embedding(5, 3), layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((1,), dtype="string", name="text"), *stack])
+    model.export("padded", verbose=False)
+    CASES["padded"] = texts, [model(tf.constant(text[None])).numpy() for text in texts]
+
+    def count_words(texts):  # with the padding
+        dense = tf.sparse.to_dense(v1.string_split(texts[:, 0]))
+        return {"output_0": tf.reduce_sum(tf.ones_like(dense, tf.float32), 1, keepdims=True)}
+
+    save("padded_sparse", count_words, spec("text", [None, 1], tf.string))
+    CASES["padded_sparse"] = texts, np.float32([[[2]], [[5]]])
+
     seed = keras.random.SeedGenerator(1)
     noisy = lambda x: {"Y": x + keras.random.normal([1], seed=seed)}  # noqa: E731
     save("noisy", noisy, spec("X", [1]), tracks=[seed.state.value])
@@ -93,10 +106,18 @@ def functions():
     save("detector", lambda x: {"Y": find(x), "SAME": -x}, rows)
     branch = lambda x: {"Y": tf.cond(tf.size(x) > 0, lambda: find(x), lambda: tf.zeros([1, 2], tf.int64))}  # noqa: E731
     save("detector_in_branch", branch, rows)
+    indices = lambda x: tf.data.Dataset.from_tensors(x).map(find).get_single_element()  # noqa: E731
+    save("detector_in_dataset", lambda x: {"Y": indices(x)}, rows)
     save("similarity", lambda x: {"Y": tf.matmul(x, x, transpose_b=True)}, rows)
 
     total = tf.Variable([[0.0]])
     save("summing", lambda x: {"Y": total.assign_add(x).read_value()}, spec("X", [1, 1]), tracks=[total])
+
+    def sum_in_dataset(x):
+        rows = tf.data.Dataset.from_tensors(x)
+        return {"Y": rows.reduce(0.0, lambda _, row: total.assign_add(row)[0, 0])[None, None]}
+
+    save("summing_in_dataset", sum_in_dataset, spec("X", [1, 1]), tracks=[total])
 
     def swap(x):
         before = total.read_value()
@@ -161,6 +182,10 @@ def graph_defs():
         total = v1.get_variable("total", initializer=[[0.0]], use_resource=False)
         tf.identity(v1.assign_add(total, v1.placeholder(tf.float32, [1, 1], "X")), "Y")
         v1.global_variables_initializer()
+    with graph_def("switched.pb"):  # as TensorFlow 1 wrote a `cond`, on a placeholder without a shape
+        x, is_training = v1.placeholder(tf.float32, None, "X"), v1.placeholder(tf.bool, None, "phase_train")
+        if_false, if_true = tf.raw_ops.Switch(data=x, pred=is_training)
+        tf.raw_ops.Merge(inputs=[if_false * 2, -if_true], name="Y")
     Path("custom.pbtxt").write_text('node { name: "Y" op: "Frobnicate" }')
 
 

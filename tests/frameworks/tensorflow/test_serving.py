@@ -114,6 +114,8 @@ def server(serve_for_module, tmp_path_factory, files):
     add("ragged", config=PAIRS + counts + tensor("input", "X", "FP32", [-1], "allow_ragged_batch: true"))
     for name in ("lookup", "to_number", "detector", "detector_in_branch", "similarity"):
         add(name, config=PAIRS)
+    for name in ("detector_in_dataset", "padded", "padded_sparse"):
+        add(name, config=PAIRS)
     add("detector_alone", "detector")
 
     add("frozen", "frozen.pb")
@@ -124,10 +126,13 @@ def server(serve_for_module, tmp_path_factory, files):
     add("ports", "frozen.pb", 'platform: "tensorflow_graphdef"' + ports + tensor("output", "parts:1", "FP32", [-1, 2]))
     rows = tensor("input", "X", "FP32", [3])
     add("one_row", "one_row.pb", PAIRS + rows + tensor("output", "Y", "FP32", [3]))
+    switch = tensor("input", "phase_train", "BOOL", [1])
+    add("switched", "switched.pb", rows + switch + tensor("output", "Y", "FP32", [3]))
     add("frozen_detector", "detector.pb", PAIRS + rows + tensor("output", "Y", "INT64", [2]))
 
     sequences = f"sequence_batching {{ {FOREVER} oldest {{ max_candidate_sequences: 4 }} }} "
     add("forgetful", "summing", SUMS)
+    add("summing_in_dataset", config=SUMS)
     add("summing", config=SUMS + sequences)
     graph = add("frozen_summing", "summing.pb", SUMS + sequences, TF_INIT_OPS_FILE="init.json")
     (graph.parents[1] / "init.json").write_text('{"init_ops": ["init"]}')
@@ -257,6 +262,12 @@ def test_a_graph_def_has_numbered_outputs_and_optional_inputs(server):
     assert_same(infer(server, "ports", {"x:0": x, "scale": np.float32([5])}), {"parts:1": 5 * x[:, 1:]})
 
 
+def test_a_placeholder_without_a_shape_that_picks_a_branch_is_a_scalar(server):
+    x = np.float32([1, 2, 3])
+    assert_same(infer(server, "switched", {"X": x, "phase_train": np.array([False])}), {"Y": 2 * x})
+    assert_same(infer(server, "switched", {"X": x, "phase_train": np.array([True])}), {"Y": -x})
+
+
 def test_requests_share_a_batch(server, cases):
     inputs, expected = cases["keras"]
     parts = [slice(1), slice(1, 3), slice(3, 4)]
@@ -307,7 +318,7 @@ def test_a_bad_value_fails_only_its_own_request(server, model, name, bad, good, 
     assert_same(outputs, {"Y": np.float32([[answer]])})
 
 
-@pytest.mark.parametrize("model", ["detector_in_branch", "frozen_detector"])
+@pytest.mark.parametrize("model", ["detector_in_branch", "detector_in_dataset", "frozen_detector"])
 def test_each_request_gets_its_own_detections(server, model):
     assert_own_detections(server, model, *[ONE_EACH] * 10, TWO_AND_NONE)  # past those that are checked
 
@@ -321,9 +332,18 @@ def test_each_request_gets_its_own_similarities(server):
     assert_own_similarities(server, "similarity")
 
 
-def test_variables_are_put_back_without_sequences(server):
-    assert [step(server, "forgetful", 0, value) for value in (1, 2, 3, 4)] == [1, 2, 3, 4]
-    assert lines(server, "[forgetful:1]", "the graph writes to 'Variable'")
+@pytest.mark.parametrize("model", ["padded", "padded_sparse"])
+def test_a_text_is_not_padded_to_the_length_of_another_requests(server, cases, model):
+    texts, expected = cases[model]
+    answers = infer_together(server, model, [{"text": text[None]} for text in texts])
+    for answer, alone in zip(answers, expected, strict=True):
+        assert_close(answer, {"output_0": alone})
+
+
+@pytest.mark.parametrize("model", ["forgetful", "summing_in_dataset"])
+def test_variables_are_put_back_without_sequences(server, model):
+    assert [step(server, model, 0, value) for value in (1, 2, 3, 4)] == [1, 2, 3, 4]
+    assert lines(server, f"[{model}:1]", "the graph writes to 'Variable'")
 
 
 def test_a_keras_seed_is_not_put_back(server):

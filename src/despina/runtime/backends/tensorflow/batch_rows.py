@@ -1,10 +1,13 @@
 """Finds the tensors whose number of rows may depend on the inputs' values, and so need not be the batch's.
 
-A signature writes -1 for the batch and for a number of detections alike.
+A signature writes -1 for the batch and for a number of detections alike. Padding to the batch's longest item counts too,
+since all that is computed from it depends on the other requests.
 """
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
 
 from despina.runtime.backends.data_flow import DataFlow
 from despina.runtime.backends.tensorflow.nodes import DECIDE, Node
@@ -17,7 +20,8 @@ _DECIDING = {
     r"CTC.*Decoder|Parse.*Example.*|.*SetOperation|Sparse(FillEmptyRows|Slice|Cross.*)|RaggedGather|.*PyFunc.*": _ALL,
     r"Fill|Empty|Random.*|StatelessRandom.*|TruncatedNormal|TensorArrayV3": _FIRST,
     r"Reshape|BroadcastTo|Tile|Pad|PadV2|MirrorPad|SplitV|TopKV2|Switch|RefSwitch|DynamicPartition": _SECOND,
-    r"Segment(Sum|Mean|Prod|Min|Max)|SparseToDense|(Dense)?Bincount|TensorListReserve": _SECOND,
+    r"Segment(Sum|Mean|Prod|Min|Max)|(Dense)?Bincount|TensorListReserve|OneHot": _SECOND,
+    r"SparseToDense": slice(2),  # its indices too: its shape may be a parser's, with the length of the longest row
     r"UnsortedSegment.*|SparseSegment(Sum|Mean|SqrtN)|ScatterNd|SparseTensorDenseMatMul": _THIRD,
     r"Slice|StridedSlice": _LATER,
 }
@@ -28,13 +32,17 @@ _SHAPED_BY_VALUES_ALONE = re.compile(r"SparseToDense|UnsortedSegment.*|ScatterNd
 # Beside their sparse results, parsers give these, which have the rows of their input, or say how many that is.
 _PARSERS = re.compile(r"StringSplit.*|Parse.*Example.*")
 _DENSE, _DENSE_SHAPES = ("dense_values", "ragged_row_splits"), ("shape", "sparse_shapes")
+_DT_INT32 = 3  # in TensorFlow's DataType
 
 
-def sized_by_values(nodes: Iterable[Node], inputs: Iterable[Hashable]) -> set[Hashable]:
+def sized_by_values(nodes: Sequence[Node], inputs: Iterable[Hashable]) -> set[Hashable]:
     """Returns the tensors whose size may depend on the values of `inputs`. It errs on the side of more."""
     flow = DataFlow()
+    constants = {node.outputs[0]: node for node in nodes if node.op == "Const"}
     for node in nodes:
         _add_node(flow, node)
+        if node.op == "RaggedTensorToTensor" and not _fixes_row_size(constants.get(node.inputs[0])):
+            flow.link_values_to_sizes([node.inputs[0], *node.inputs[3:]], node.outputs)
     return flow.sized_by(inputs)
 
 
@@ -60,6 +68,15 @@ def _add_node(flow: DataFlow, node: Node) -> None:
     deciding = next((which for pattern, which in _PATTERNS if pattern.fullmatch(op)), None)
     if deciding and not (op == "StridedSlice" and _keeps_first_axis(node)):
         flow.link_values_to_sizes(inputs[deciding], outputs)
+
+
+def _fixes_row_size(constant: Node | None) -> bool:
+    """Returns whether a shape is a constant that gives every size after the first."""
+    if constant is None:
+        return False
+    tensor = constant.attributes["value"].tensor
+    sizes = np.frombuffer(tensor.tensor_content, np.int32 if tensor.dtype == _DT_INT32 else np.int64)
+    return len(sizes) > 1 and bool(sizes[1:].min() >= 0)
 
 
 def _keeps_first_axis(node: Node) -> bool:

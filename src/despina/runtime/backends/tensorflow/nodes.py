@@ -1,6 +1,7 @@
 """Unfolds the part of a graph that computes some outputs into one list of nodes, with those of its functions."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -88,8 +89,15 @@ class _Unfolder:
             self._pass(inputs, outputs)
         else:
             self.nodes.append(Node(node.op, inputs, outputs, arguments, node.attr))
+            for name in self._functions_of(node):  # as a dataset's `map`: any input may be any argument
+                self.nodes += [Node(PASS, inputs, [argument := object()]), Node(DECIDE, inputs, outputs)]
+                self._call(name, itertools.repeat(argument), callers)
 
-    def _call(self, name: str, inputs: Sequence[Hashable], callers: tuple[str, ...]) -> list[Hashable]:
+    def _functions_of(self, node: Any) -> list[str]:
+        attributes = [node.attr[each.name] for each in self._op_def(node.op).attr if each.name in node.attr]
+        return [function.name for each in attributes for function in (each.func, *each.list.func) if function.name]
+
+    def _call(self, name: str, inputs: Iterable[Hashable], callers: tuple[str, ...]) -> list[Hashable]:
         """Adds the nodes of one call of a function, and returns its results. A recursive call is not followed."""
         if name in callers or name not in self._functions:
             return []

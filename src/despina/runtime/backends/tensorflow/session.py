@@ -145,7 +145,10 @@ def summarize_error(error: Any) -> str:
 
 
 def _is_scalar(shape: Sequence[int] | None, tensor: Any) -> bool:
-    return tensor is not None and (tensor.shape.rank == 0 if shape is None else not shape)
+    """Returns whether an input is a scalar. One of unknown rank is if it picks a branch, as `phase_train` does."""
+    if shape is not None or tensor is None:
+        return tensor is not None and not shape
+    return tensor.shape.rank == 0 or any(op.type == "Switch" and op.inputs[1] is tensor for op in tensor.consumers())
 
 
 def _to_array(value: Any) -> Any:
