@@ -15,6 +15,7 @@ from despina.repository.layout import CONFIG_FILE, find_models, is_model_folder,
 NAMESPACE_PREFIX = "archive:"
 
 _QUOTED = re.compile(r"""["']([^"'\n]+)(?=["'])""")
+_COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 
 
 def is_one_model(archive: Path) -> bool:
@@ -100,11 +101,11 @@ def _steps_of(folder: Path) -> set[str]:
 
 
 def _config_and_code(folder: Path) -> str:
-    """Returns the text of a model's config, and of the Python files in its folder and its versions' folders."""
+    """Returns the text of a model's config and of its own and its versions' Python files, without comment lines."""
     versions = [folder / str(version) for version in versions_in(folder)]
     code = [file for each in (folder, *versions) for file in list_folder(each) if file.suffix == ".py"]
     texts = []
     for file in (folder / CONFIG_FILE, *code):
         with contextlib.suppress(OSError):  # the model's load will say so
             texts.append(decode(file.read_bytes(), "replace"))
-    return "\n".join(texts)
+    return _COMMENT_LINE.sub("", "\n".join(texts))

@@ -30,6 +30,7 @@ def calls(name):
         {"top": ["a"], "a": "log('top')", "spare": ""},
         {"top": ["a"], "a": "", "spare": "log('top')"},
         {"top": ["a"], "a": "log('top')", "spare": calls("a")},
+        {"top": ["a"], "a": "", "spare": f"pass\n    # {calls('top')}"},
         {"top": ["inner"], "inner": ["a"], "a": "log('top', 'inner')", "spare": ""},
         {"top": ["a"], "a": calls("inner"), "inner": ["b"], "b": ""},
         {"top": ["a"], "a": calls("top") + calls("inner"), "inner": ["b", "c"], "b": "", "c": ""},

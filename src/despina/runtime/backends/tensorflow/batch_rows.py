@@ -1,7 +1,7 @@
 """Finds the tensors whose number of rows may depend on the inputs' values, and so need not be the batch's.
 
-A signature writes -1 for the batch and for a number of detections alike. Padding to the batch's longest item counts too,
-since all that is computed from it depends on the other requests.
+A signature writes -1 for the batch and for a number of detections alike. Padding to the batch's longest item counts
+too, since all that is computed from it depends on the other requests.
 """
 
 import re
