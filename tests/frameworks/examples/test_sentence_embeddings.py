@@ -1,5 +1,8 @@
 """examples/sentence_embeddings from end to end, as its README runs it."""
 
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -32,17 +35,37 @@ def test_client_prints_what_the_readme_shows(server):
     assert client.stdout in (EXAMPLE / "README.md").read_text(), client.stdout
 
 
-def test_a_padded_batch_gives_what_bare_onnx_runtime_does_for_each_sentence(server, repository):
+@pytest.fixture(scope="module")
+def unpadded(repository):
+    """The vectors that bare ONNX Runtime gives for each sentence by itself, one after another."""
     tokenizer = Tokenizer.from_file(str(repository / "tokenizer/1/tokenizer.json"))
     tokenizer.no_padding()
+    assert len({len(tokenizer.encode(sentence)) for sentence in SENTENCES}) == 3
     session = onnxruntime.InferenceSession(repository / "minilm/1/model.onnx", providers=["CPUExecutionProvider"])
-    expected = []
+    vectors = []
     for sentence in SENTENCES:
         ids = np.array([tokenizer.encode(sentence).ids])
         (states,) = session.run(None, {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids})
         mean = states[0].mean(axis=0)
-        expected += list(mean / np.linalg.norm(mean))
+        vectors += list(mean / np.linalg.norm(mean))
+    return vectors
 
+
+def test_the_sentences_of_one_request_get_the_vectors_that_they_get_alone(server, unpadded):
     served = server.infer("embed", ("TEXT", "BYTES", [3, 1], SENTENCES)).data("EMBEDDING")
 
-    assert served == pytest.approx(expected, abs=1e-4)
+    assert served == pytest.approx(unpadded, abs=1e-4)
+
+
+def test_requests_of_different_lengths_share_a_batch_and_keep_their_vectors(serve, repository, tmp_path, unpadded):
+    config = shutil.copytree(repository, tmp_path / "models") / "minilm/config.pbtxt"
+    waits_for_three = "dynamic_batching { preferred_batch_size: 3 max_queue_delay_microseconds: 60000000 }"
+    config.write_text(config.read_text().replace("dynamic_batching {}", waits_for_three))
+    server = serve(tmp_path / "models")
+
+    with ThreadPoolExecutor(3) as pool:
+        replies = list(pool.map(lambda text: server.infer("embed", ("TEXT", "BYTES", [1, 1], [text])), SENTENCES))
+
+    assert [value for reply in replies for value in reply.data("EMBEDDING")] == pytest.approx(unpadded, abs=1e-4)
+    assert server.statistics("minilm")["execution_count"] == 1
+    assert "trim_outputs" not in server.log

@@ -12,8 +12,7 @@ class TritonPythonModel:
     def initialize(self, args):
         self.tokenizer = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
         self.tokenizer.enable_truncation(MOST_TOKENS)
-        # Only requests of one length can share a batch in the next step, so keep the lengths few.
-        self.tokenizer.enable_padding(pad_to_multiple_of=16)
+        self.tokenizer.enable_padding()  # to the longest text of one request; the server pads across requests
 
     def execute(self, requests):
         return [self.tokenize(request) for request in requests]
