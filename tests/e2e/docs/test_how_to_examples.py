@@ -1,4 +1,4 @@
-"""The examples that open the how-to pages give the answers that the pages show.
+"""The examples that open the how-to pages, and those of some sections, give the answers that the pages show.
 
 These are the pages whose examples need no ML framework and install nothing.
 """
@@ -13,6 +13,7 @@ from tests.support.installing import CHECKOUT
 
 HOW_TO = CHECKOUT / "docs/how-to"
 PAGES = ["batching", "bls", "cache", "custom-metrics", "ensembles", "repository-agents", "sequences", "streaming"]
+SECTIONS = [("batching", "Padding"), ("ensembles", "Branching")]
 
 # A file is a code block after a line such as "`models/a/config.pbtxt` and `models/b/config.pbtxt`:".
 FILE = re.compile(r"^(`models/[^\n]+`):\n\n```\w*\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -26,9 +27,10 @@ def shell(command, folder):
     return subprocess.run(command, shell=True, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_opening_example(page, serve, tmp_path):
-    opening = (HOW_TO / f"{page}.md").read_text().partition("\n## ")[0]
+@pytest.mark.parametrize(("page", "section"), [(page, None) for page in PAGES] + SECTIONS)
+def test_the_opening_example(page, section, serve, tmp_path):
+    text = (HOW_TO / f"{page}.md").read_text()
+    opening = (text.partition(f"\n## {section}\n")[2] if section else text).partition("\n## ")[0]
     for names, content in FILE.findall(opening):
         for name in re.findall("`([^`]+)`", names):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
