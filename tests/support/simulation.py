@@ -86,24 +86,24 @@ class Simulation:
         """Sends a request and waits for its Outcome."""
         return self.wait(self.infer(model, **options))
 
-    def send(self, model, clients=1, each=12, width=lambda client: 4):
+    def send(self, model, clients=1, each=12, width=lambda client: 4, rows=1):
         """Waits while each client sends its requests, one after another. All have to succeed."""
 
         async def client(number):
             for _ in range(each):
-                assert (await self.infer(model, width=width(number))).error is None
+                assert (await self.infer(model, width=width(number), rows=rows)).error is None
 
         self.wait_all(map(client, range(clients)))
 
-    async def infer(self, model, id="", width=1, deadline=0, **parameters):
-        """Sends the input X of one row as a front end does: with its bytes reserved, and cancelled at its deadline."""
+    async def infer(self, model, id="", width=1, deadline=0, rows=1, **parameters):
+        """Sends the input X as a front end does: with its bytes reserved, and cancelled at its deadline."""
         loop, began_ns = self.clock.loop, self.clock.now_ns
         context = RequestContext(deadline_ns=deadline and began_ns + round(deadline * 1e9))
-        header = make_request_header(model, "", [input_spec("X", "FP32", (1, width))], [])
-        request = _Request(context, header, id.encode(), read_parameters(parameters), [bytes(4 * width)])
+        header = make_request_header(model, "", [input_spec("X", "FP32", (rows, width))], [])
+        request = _Request(context, header, id.encode(), read_parameters(parameters), [bytes(4 * rows * width)])
         request.ended, granted = loop.create_future(), loop.create_future()
         ticket = self.engine.budget.new_reservation(model, context.deadline_ns)
-        error = None if ticket.reserve(4 * width, granted.set_result) else await granted
+        error = None if ticket.reserve(4 * rows * width, granted.set_result) else await granted
         if error is None:
             self.engine.infer(request)
             if deadline:

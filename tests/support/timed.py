@@ -55,9 +55,9 @@ def sleeper(repository, name, seconds=0, config=""):
     return python_model(repository, name, BATCHES + parameter("seconds", seconds) + config, _SLEEPER)
 
 
-def caller(repository, name, callees, execute=ONE_BY_ONE):
+def caller(repository, name, callees, execute=ONE_BY_ONE, config=""):
     """Writes a model that calls `callees`, and fails if any of those calls does."""
-    return python_model(repository, name, BATCHES + parameter("callees", " ".join(callees)), _CALLER + execute)
+    return python_model(repository, name, BATCHES + parameter("callees", " ".join(callees)) + config, _CALLER + execute)
 
 
 def ensemble(repository, name, first, second, config=""):

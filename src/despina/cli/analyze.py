@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from despina.tools.analyze.report.answer import AnalysisReport
 
 _DESCRIPTION = """\
-Searches for the batch size, queue delay, instance count, threads and concurrency that give the most throughput
-within your limits. It measures real servers on loopback, and claims a gain only if it holds in turns with the
-default config. The repository is only read. Run the same command again to go on after an interrupt."""
+Searches for the batch size, queue delay, padding, instance count, threads and concurrency that give the most
+throughput within your limits. It measures real servers on loopback, and claims a gain only if it holds in turns with
+the default config. The repository is only read. Run the same command again to go on after an interrupt."""
 _EPILOG = """\
 examples:
   despina analyze models classifier --p99-ms 50
@@ -88,7 +88,7 @@ def _run_analysis(
         models=list(dict.fromkeys(flags.models)),
         output=flags.output,
         limits=Limits(flags.p99_ms, flags.max_ram, flags.max_gpu_memory),
-        workload=Workload(inputs, flags.protocol, flags.window),
+        workload=Workload(inputs, flags.protocol, flags.window, tuple(flags.pad_inputs)),
         budget=flags.time_budget,
         most_trials=flags.max_trials,
         most_clients=flags.max_concurrency,
@@ -129,6 +129,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("max-concurrency", integer(1, 1024), 256, "the most clients of a model")
     add("window", _parse_duration, "1s", "the least time for one measurement", "TIME")
     add("protocol", choice("http", "grpc"), "http", "http (the default) or grpc", "NAME", plain=True)
+    add("pad-inputs", str, [], "values to try padding with, as in encoder=tokens:0,mask:0", "[MODEL=]NAME:VALUE,...")
     add("serve-flag", str, [], "for each trial's server, as in --serve-flag=--gpu-fallback=cpu", "FLAG")
     add_input_flags(parser)
     return parser

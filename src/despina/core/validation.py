@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 
 from despina.core import datatypes
-from despina.core.errors import ServingError, invalid, listing, quote, suggestion
+from despina.core.errors import Code, ServingError, invalid, listing, quote, suggestion
 from despina.core.limits import MAX_PARTS
 from despina.core.parameters import SPLIT_BATCHES
 from despina.core.requests import RequestHeader
 from despina.core.signature import Signature, TensorSignature, fits, reshaped
 from despina.core.tensors import TensorSpec
+
+
+class TooManyRows(ServingError):
+    """The refusal of a request that the model would take with split_batches."""
+
+    def __init__(self, message: str, rows: int) -> None:
+        super().__init__(Code.INVALID_ARG, message)
+        self.rows = rows
 
 
 def check_request(header: RequestHeader, signature: Signature) -> tuple[list[TensorSpec], int]:
@@ -80,5 +88,6 @@ def _check_batch_size(inputs: Sequence[TensorSpec], signature: Signature) -> int
         rule = f"batch-size must be <= {most} and at least 1 for model '{signature.model_name}'"
         fix = "; split the request, or raise max_batch_size" if rows else ""
         fix += f', or set the model\'s parameter {SPLIT_BATCHES} to "true"' if rows and not signature.splits else ""
-        raise invalid(f"{rule}, but input {first} has {rows}{fix}")
+        message = f"{rule}, but input {first} has {rows}{fix}"
+        raise TooManyRows(message, rows) if 0 < rows <= signature.max_batch_size * MAX_PARTS else invalid(message)
     return rows

@@ -14,6 +14,7 @@ _WATCH_SECONDS = 2.0
 _QUIET_SECONDS = 30.0
 _FEWEST_BATCHES_WAITING = 4
 _SHORTEST_WAIT_SECONDS = 0.1
+_MORE_SLOTS = "; if its batches mostly wait, raise max_concurrent_batches"
 
 
 class MonitoredQueue(Protocol):
@@ -44,16 +45,16 @@ class OverloadLog:
             self._next_watch = math.inf  # until the report, whose timer may be late
             asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._report, now, *self._counts())
 
-    def _counts(self) -> tuple[int, int]:
-        """Returns how many requests have arrived so far, and how many were refused."""
-        statistics = self._statistics
-        return statistics.ended_requests + self._queue.waiting, sum(statistics.refusals.values())
+    def _counts(self) -> tuple[int, int, int]:
+        """Returns how many requests have arrived so far, how many were refused, and the extra parts of split ones."""
+        statistics, parts = self._statistics, self._statistics.timings.extra_parts
+        return statistics.ended_requests + parts + self._queue.waiting, sum(statistics.refusals.values()), parts
 
-    def _report(self, began: float, arrived_before: int, refused_before: int) -> None:
+    def _report(self, began: float, arrived_before: int, refused_before: int, parts_before: int) -> None:
         """Ends a watch, and logs the warning if the model is still overloaded."""
         queue, seconds = self._queue, monotonic() - began
         held, self._was_held, self._next_watch = self._was_held, False, 0.0
-        arrived, refused = self._counts()
+        arrived, refused, parts = self._counts()
         capacity = queue.latency.capacity(len(queue.instances))
         if not capacity:
             return
@@ -62,18 +63,20 @@ class OverloadLog:
         if wait < long_wait and not (queue.waiting and (held or refused > refused_before)):
             return
         self._next_watch = monotonic() + _QUIET_SECONDS
+        instances = sum(not instance.is_extra_slot for instance in queue.instances)
         logger.warning(
-            "model '%s' is overloaded: %.1f requests a second arrive%s, and its %d instance(s) serve %.1f; "
+            "model '%s' is overloaded: %.1f requests%s a second arrive%s, and its %d instance(s) serve %.1f; "
             "%d are waiting, the last for about %.2g s, and %.1f a second are refused. %s",
             queue.model_name,
             (arrived - arrived_before) / seconds,
+            " or their parts" if parts > parts_before else "",
             " (more are held back by --max-pending-bytes)" if held else "",
-            len(queue.instances),
+            instances,
             capacity,
             queue.waiting,
             wait,
             (refused - refused_before) / seconds,
-            self._advice,
+            self._advice + _MORE_SLOTS * (instances < len(queue.instances)),
         )
 
 

@@ -100,6 +100,7 @@ class _SplitRequest:
             self._keep_outputs(part, header, buffers)
             if self._started == self._count and len(self._open) == 1:
                 part.arrival_ns = self.original.arrival_ns
+                self._stage.model.timings.extra_parts += self._count - 1
                 self._join(part)
                 return
         part.is_counted = False

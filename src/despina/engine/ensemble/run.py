@@ -15,7 +15,7 @@ from despina.engine.inference.responder import Responder
 from despina.engine.models.model import LoadedModel
 from despina.engine.stats.statistics import FailureReason
 from despina.scheduling.ensemble.graph import REQUEST, EnsembleGraph, EnsembleRoute, GraphStep, RouteNode
-from despina.scheduling.ensemble.headers import NodeBinder, NodeBinding
+from despina.scheduling.ensemble.headers import NodeBinder, NodeBinding, branching_would_skip
 
 Response = tuple[ResponseHeader, Buffers]
 
@@ -342,6 +342,8 @@ class _StepCall(Request):
         del run.calls[self]
         if error and run.is_open:
             reason = FailureReason.REJECTED if error.retry_after else FailureReason.OTHER
+            if not (run.scheduler.is_branching or error.retry_after) and branching_would_skip(self.step, self.header):
+                run.scheduler.statistics.timings.count_unskipped(self.header.model_name)
             run.abort(run.scheduler.binder.step_error(self.step, error), reason)
         elif not error and self.skipped is None:
             times = run.scheduler.step_times[self.step.number]

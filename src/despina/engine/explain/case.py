@@ -1,11 +1,14 @@
 """The input and the output of an advice rule, and helpers that write config.pbtxt lines."""
 
 import json
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from despina.core.config import DynamicBatching, InstanceGroup, ModelConfig
+from despina.core.durations import format_duration
 from despina.engine.explain.window import ActivityWindow
+from despina.repository.config.complete.graph import Graph
 
 # With steady random arrivals, requests wait this long when their instances are three quarters busy.
 _LONG_QUEUE = 1.5
@@ -13,6 +16,7 @@ _MANY_REFUSED = 0.05
 _OVERDUE = 10  # times the p99
 _LONG_BATCH_SECONDS = 2.0
 BUSY = 0.6
+MOST = 0.5  # of the batches
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,17 @@ class AdviceCase:
 
     name: str
     config: ModelConfig
+    graph: Graph  # empty unless the model's file describes its tensors
     is_python: bool
+    is_async: bool  # its `execute`
+    is_stacked: bool  # it has `execute_stacked`
     instances: int
+    slots: int  # the batches that all instances can run at once
     workers: int
     cores: int
     window: ActivityWindow
     shapes: Sequence[Hashable]  # the batcher's keys of requests that could not share a batch
+    oversized_rows: int  # of the latest request that was refused for its rows
     callee: Callable[[str], "AdviceCase | None"]
     waiting: int  # requests, now
     running_seconds: float  # seconds for which the oldest batch has been running, or 0
@@ -56,7 +65,8 @@ class AdviceCase:
 
     @property
     def busy_share(self) -> float:
-        return min(self.window.busy_instances / self.instances, 1.0) if self.instances else 0.0
+        """The share of the time for which a slot was running a batch."""
+        return min(self.window.busy_slots / self.slots, 1.0) if self.slots else 0.0
 
     @property
     def refused_share(self) -> float:
@@ -78,6 +88,20 @@ class AdviceCase:
             return max(waited, 1e-6)
         return waited if waited > _LONG_QUEUE * self.window.service and self.instances else 0.0
 
+    @property
+    def requests_per_slot(self) -> float:
+        """An estimate of how many requests want each slot, with the one that runs and those that were refused."""
+        return max(self.backlog / self.window.service + 1, 2 * bool(self.refused_share)) / (1 - self.refused_share)
+
+    def describe_backlog(self) -> str:
+        window, share = self.window, self.refused_share
+        refused = f"{share:.0%} of the requests were refused for overload. " * bool(share)
+        waits, runs = format_duration(self.backlog), format_duration(window.service)
+        if window.parts_per_request >= 1.5:
+            parts = f"A request has {window.parts_per_request:.1f} parts."
+            return f"{refused}{parts} The last starts after {waits}, and runs for {runs}."
+        return f"{refused}A request waits {waits} for an instance, and runs for {runs}."
+
 
 @dataclass(frozen=True)
 class Advice:
@@ -88,6 +112,12 @@ class Advice:
     why: str  # what was measured
     at_stake: float  # the most seconds that it could save a request
     config: Sequence[tuple[str, str]] = ()  # a model, and lines for its config.pbtxt
+    failures: int = 0  # the failed requests that it would have served
+
+
+def power_of_two(least: float) -> int:
+    """Returns the first power of two that is no less than `least`."""
+    return 1 << (max(math.ceil(least), 1) - 1).bit_length()
 
 
 def instance_group_pbtxt(groups: Sequence[InstanceGroup]) -> str:

@@ -1,18 +1,25 @@
 """Advice rules for the time that requests spend in the queue. Each yields its advice only if it applies."""
 
-import ast
 import math
 from collections.abc import Iterator, Sequence
 
 from despina.core.config import InstanceGroup
 from despina.core.durations import format_duration
 from despina.core.errors import counted
-from despina.core.parameters import MAX_QUEUE_SECONDS
-from despina.engine.explain.case import BUSY, Advice, AdviceCase, instance_group_pbtxt, parameter_pbtxt, pbtxt_string
-from despina.scheduling.dynamic_batching.close_reasons import DELAY, FULL, PREFERRED_SIZE, SHAPES
+from despina.core.parameters import MAX_QUEUE_SECONDS, PAD_BATCH_TO
+from despina.engine.explain.case import (
+    BUSY,
+    MOST,
+    Advice,
+    AdviceCase,
+    instance_group_pbtxt,
+    parameter_pbtxt,
+    power_of_two,
+)
+from despina.repository.config.proposals import padded_batch_sizes
+from despina.scheduling.dynamic_batching.close_reasons import DELAY, FULL, PREFERRED_SIZE
 from despina.scheduling.sequence_batching.policy import SequencePolicy
 
-_MOST = 0.5  # of the batches
 _NEARLY_ALL = 0.8
 _MOST_GROWTH = 4  # in one step; then it is time to measure again
 _LARGEST_FIRST_BATCH = 64
@@ -21,13 +28,14 @@ _LARGEST_FIRST_BATCH = 64
 def advise_dynamic_batching(case: AdviceCase) -> Iterator[Advice]:
     """Advises dynamic batching where requests queue up and run one at a time."""
     window, limit = case.window, case.config.max_batch_size
-    if not case.backlog or case.batching is not None or case.config.has_sequences:
+    if not case.backlog or case.batching is not None or case.config.has_sequences or window.full_parts_share >= MOST:
         return
-    waiting = _requests_per_instance(case)
-    size = _round_up_to_power_of_two(min(max(waiting, 2), _LARGEST_FIRST_BATCH) * max(window.rows_per_batch, 1))
-    lines = [f"max_batch_size: {size}"] * (limit < 2 * window.rows_per_batch) + ["dynamic_batching { }"]
-    why = f"{_describe_backlog(case)} They run one at a time"
-    why += "." if case.refused_share else f", though about {waiting:.0f} wait for each instance."
+    waiting = case.requests_per_slot
+    size = power_of_two(min(max(waiting, 2), _LARGEST_FIRST_BATCH) * max(window.rows_per_batch, 1))
+    lines = _max_batch_size_lines(case, size) * (limit < 2 * window.rows_per_batch) + ["dynamic_batching { }"]
+    why = f"{case.describe_backlog()} They run {'one at a time' if case.slots == case.instances else 'one to a batch'}"
+    each = waiting * case.config.max_concurrent_batches
+    why += "." if case.refused_share else f", though about {each:.0f} wait for each instance."
     if case.is_python:
         why += " It helps if `execute` computes its requests together."
     if not limit and all(tensor.dims[:1] == (-1,) for tensor in (*case.config.input, *case.config.output)):
@@ -39,18 +47,19 @@ def advise_dynamic_batching(case: AdviceCase) -> Iterator[Advice]:
 
 def advise_larger_batches(case: AdviceCase) -> Iterator[Advice]:
     """Advises larger batches where requests queue up, and most batches are full or stop at a preferred size."""
-    if not (case.backlog and case.batching is not None):
+    if not case.backlog:
         return
-    closed_by, limit = case.window.closed_by, case.config.max_batch_size
-    if closed_by.get(FULL, 0) >= _MOST:
-        why = f"{_describe_backlog(case)} {closed_by[FULL]:.0%} of the batches were full. "
+    closed_by, limit = case.window.closed_by if case.batching is not None else {}, case.config.max_batch_size
+    if (full := max(closed_by.get(FULL, 0), case.window.full_parts_share)) >= MOST:
+        if not (lines := "\n".join(_max_batch_size_lines(case, 2 * limit))):
+            return
+        why = f"{case.describe_backlog()} {full:.0%} of the batches were full. "
         why += "It helps if twice the batch takes less than twice the time, and fits in memory."
-        lines = f"max_batch_size: {2 * limit}"
-        if case.batching.preferred_batch_size not in ((), (limit,)):
+        if case.batching is not None and case.batching.preferred_batch_size not in ((), (limit,)):
             lines += "\n# and take preferred_batch_size out of dynamic_batching"
         yield Advice("batch_size", "Allow larger batches", why, case.backlog / 2, [(case.name, lines)])
-    elif closed_by.get(PREFERRED_SIZE, 0) >= _MOST:
-        why = f"{_describe_backlog(case)} {closed_by[PREFERRED_SIZE]:.0%} of the batches stopped at a preferred size."
+    elif closed_by.get(PREFERRED_SIZE, 0) >= MOST:
+        why = f"{case.describe_backlog()} {closed_by[PREFERRED_SIZE]:.0%} of the batches stopped at a preferred size."
         lines = f"dynamic_batching {{ preferred_batch_size: [{limit}] }}"
         yield Advice("preferred_size", f"Let batches grow to {limit}", why, case.backlog / 2, [(case.name, lines)])
 
@@ -74,44 +83,14 @@ def advise_no_queue_delay(case: AdviceCase) -> Iterator[Advice]:
     yield Advice("delay", title, why, min(window.queue, case.queue_delay), [(case.name, lines)])
 
 
-def advise_common_shapes(case: AdviceCase) -> Iterator[Advice]:
-    """Advises ragged batching or padding where differing input shapes keep requests from sharing a batch."""
-    window = case.window
-    share = window.closed_by.get(SHAPES, 0)
-    if share < _MOST or case.batching is None or not (case.backlog or case.queue_delay):
-        return
-    seen = [dict(ast.literal_eval(str(key))) for key in case.shapes]
-    names = [tensor.name for tensor in case.config.input]
-    varied = {name: sorted({each[name] for each in seen if name in each}) for name in names}
-    varied = {name: found for name, found in varied.items() if len(found) > 1}
-    why = f"{share:.0%} of the batches left requests waiting that could not join them, "
-    why += f"and held {window.requests_per_batch:.1f} requests on average. "
-    lines = []
-    for name, found in varied.items():
-        why += f"The input {name} came as {' and '.join(str(list(shape)) for shape in found[:3])}. "
-        if case.is_python:
-            lines.append(f"input {{ name: {pbtxt_string(name)} allow_ragged_batch: true }}")
-        else:
-            padded = [_round_up_to_power_of_two(max(sizes)) for sizes in zip(*found, strict=True)]
-            lines.append(f"input {{ name: {pbtxt_string(name)} dims: {padded} }}")
-    if not varied:
-        why += "They differ in which optional inputs they have: have every client send the same ones."
-    elif case.is_python:
-        why += "A ragged input may have any shape in a batch, and `execute` can pad it."
-    else:
-        why += "Have clients pad to one size that holds their longest, or to a few sizes."
-    config = [(case.name, "\n".join(lines))] if lines else []
-    yield Advice("shapes", "Let requests of different shapes share a batch", why, window.queue, config)
-
-
 def advise_more_instances(case: AdviceCase) -> Iterator[Advice]:
     """Advises more instances where all are busy and requests queue up, or more machines if no core is spare."""
     window = case.window
     callees = filter(None, (case.callee(each.model) for each in window.calls if each.share > 0.25))
     if not case.backlog or case.busy_share < BUSY or any(callee.backlog for callee in callees):
         return  # they wait for something else: a rate limit, their own sequence, or another model
-    growth = min(_requests_per_instance(case), _MOST_GROWTH)
-    why = f"{_describe_backlog(case)} The instances were busy {case.busy_share:.0%} of the time"
+    growth = min(case.requests_per_slot, _MOST_GROWTH)
+    why = f"{case.describe_backlog()} The instances were busy {case.busy_share:.0%} of the time"
     if case.is_on_gpu:
         growth, why = 2, f"{why}. It helps if they leave the GPU idle in between, and each takes its memory."
     elif not window.sums["cpu_span_ns"]:
@@ -164,16 +143,11 @@ def _active_instance_count(groups: Sequence[InstanceGroup]) -> int:
     return sum(each.count * max(len(each.gpus), 1) for each in groups if not each.passive)
 
 
-def _requests_per_instance(case: AdviceCase) -> float:
-    """Estimates how many requests want each instance, with the one that runs and those that were refused."""
-    return max(case.backlog / case.window.service + 1, 2 * bool(case.refused_share)) / (1 - case.refused_share)
-
-
-def _describe_backlog(case: AdviceCase) -> str:
-    refused = f"{case.refused_share:.0%} of the requests were refused for overload. " * bool(case.refused_share)
-    waits, runs = format_duration(case.backlog), format_duration(case.window.service)
-    return f"{refused}A request waits {waits} for an instance, and runs for {runs}."
-
-
-def _round_up_to_power_of_two(least: float) -> int:
-    return 1 << (max(math.ceil(least), 1) - 1).bit_length()
+def _max_batch_size_lines(case: AdviceCase, size: int) -> list[str]:
+    """Returns the lines that set max_batch_size, or none if the model's file fixes the size of a batch."""
+    if case.config.max_batch_size and any(
+        each.shape and not each.can_batch for each in case.graph.get("input", {}).values()
+    ):
+        return []
+    padded = padded_batch_sizes(case.config, size)
+    return [f"max_batch_size: {size}", *[parameter_pbtxt(PAD_BATCH_TO, padded)] * bool(padded)]

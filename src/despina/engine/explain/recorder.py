@@ -185,10 +185,14 @@ def _running_sums(statistics: Statistics) -> Sums:
         sending_ns=timings.sending_ns,
         late_sending_ns=timings.late_sending_ns,
         occupied_ns=timings.occupied_ns,
+        extra_parts=timings.extra_parts,
+        oversized=timings.oversized,
         slotless=timings.close_reasons.slotless,
     )
     for reason, count in timings.close_reasons.counts.items():
         sums["closed", reason] = count
+    for step, count in timings.unskipped.items():
+        sums["unskipped", step] = count
     for callee, times in timings.calls.items():
         for family, total in zip(("calls", "call_ns", "direct_calls", "blocking_calls"), times, strict=True):
             sums[family, callee] = total

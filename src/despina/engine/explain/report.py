@@ -10,7 +10,7 @@ from despina.core.config import ModelConfig
 from despina.core.durations import format_duration
 from despina.core.errors import ServingError, counted
 from despina.engine.dispatch.dispatcher import Dispatcher
-from despina.engine.explain import queue_advice, work_advice
+from despina.engine.explain import failure_advice, queue_advice, shape_advice, waiting_advice, work_advice
 from despina.engine.explain.case import Advice, AdviceCase
 from despina.engine.explain.recorder import Recorder, TimeSlice
 from despina.engine.explain.window import ActivityWindow, latest_activity
@@ -19,6 +19,7 @@ from despina.engine.inference.redaction import redact_lookup
 from despina.engine.lifecycle.registry import ModelRegistry
 from despina.engine.models.model import LoadedModel
 from despina.repository.backends.resolve import backend_of
+from despina.repository.config.complete.graph import read_graph
 from despina.workers.worker import InstanceHandle
 
 _FORMAT_VERSION = 1
@@ -36,11 +37,13 @@ FEWEST_REQUESTS = 10
 _LEAST_SHARE = 0.15  # of a request's time
 _LEAST_SECONDS = 0.0002
 
+_FAILURE_RULES = (failure_advice.advise_splitting, failure_advice.advise_branching)
 _QUEUE_RULES = (
     queue_advice.advise_dynamic_batching,
-    queue_advice.advise_common_shapes,
+    shape_advice.advise_common_shapes,
     queue_advice.advise_no_queue_delay,
     queue_advice.advise_larger_batches,
+    waiting_advice.advise_concurrent_batches,
     queue_advice.advise_more_instances,
     queue_advice.advise_more_sequence_slots,
 )
@@ -48,6 +51,7 @@ _WORK_RULES = (
     work_advice.advise_on_stuck_batch,
     work_advice.advise_worker_group,
     work_advice.advise_concurrent_calls,
+    waiting_advice.advise_awaiting,
     work_advice.advise_fewer_threads,
     work_advice.advise_cheaper_transfer,
     work_advice.advise_on_busy_event_loop,
@@ -68,7 +72,7 @@ async def make_report(
         raise redact_lookup(error, context, name, "") from None
     records = [asked] if asked else list(registry)
     rows: list[dict[str, Any]] = []
-    advice: list[tuple[float, dict[str, Any]]] = []
+    advice: list[tuple[tuple[int, float], dict[str, Any]]] = []
     for record in records:  # grows as it goes
         for state in record.index_rows():
             model = record.versions.get(int(state.get("version", -1)))
@@ -80,9 +84,11 @@ async def make_report(
             if not may_see_index:
                 rows[-1].pop("reason", None)
             weight = case.window.requests / case.window.span
-            advice += [(each.at_stake * weight, _describe_advice(model, each)) for each in advise(case)]
+            advice += [
+                ((-each.failures, -each.at_stake * weight), _describe_advice(model, each)) for each in advise(case)
+            ]
             if name:
-                names = [step.name for step in model.steps.values()] + [calls.model for calls in case.window.calls]
+                names = [step.name for step in model.steps.values()] + [*case.window.family("calls")]
                 called = (registry.find_unambiguous(each, model.namespace) for each in names)
                 records += dict.fromkeys(each for each in called if each and each not in records)
             await asyncio.sleep(0)
@@ -90,21 +96,22 @@ async def make_report(
         "version": _FORMAT_VERSION,
         "server": {**server, "cores": recorder.cores},
         "models": rows,
-        "advice": [each for _, each in sorted(advice, key=lambda pair: -pair[0])],
+        "advice": [each for _, each in sorted(advice, key=lambda pair: pair[0])],
     }
 
 
 def advise(case: AdviceCase) -> list[Advice]:
-    """Runs all rules on a model, and returns the advice that is worth giving, the largest saving first."""
+    """Runs all rules on a model, and returns the advice that is worth giving, that on failures first."""
+    on_failures = [each for rule in _FAILURE_RULES for each in rule(case)]
     if case.window.requests < FEWEST_REQUESTS:
-        return []
+        return on_failures
     least = max(_LEAST_SHARE * case.window.latency, _LEAST_SECONDS)
     # Where requests are refused, more is at stake than the time of the others.
     found = [each for rule in _QUEUE_RULES for each in rule(case) if each.at_stake >= least or case.refused_share]
     found += [each for rule in _WORK_RULES for each in rule(case) if each.at_stake >= least]
     if any(advice.kind == "threads" for advice in found):  # the cores only seem to be taken
         found = [advice for advice in found if advice.kind not in ("instances", "capacity")]
-    return sorted(found, key=lambda advice: -advice.at_stake)
+    return on_failures + sorted(found, key=lambda advice: -advice.at_stake)
 
 
 class _CaseCache:
@@ -124,12 +131,17 @@ class _CaseCache:
             self._cases[model] = AdviceCase(
                 name=model.name,
                 config=config,
+                graph=read_graph(model.findings) if "inputs" in model.findings else {},
+                is_async=bool(model.findings.get("async")),
+                is_stacked=bool(model.findings.get("stacked")) and not model.decoupled,
                 is_python=bool(model.instances) and backend_of(config).is_python,
-                instances=len(model.instances),
+                instances=len(model.whole_instances),
+                slots=len(model.instances),
                 workers=len({instance.worker for instance in model.instances}),
                 cores=self._recorder.cores,
-                window=ActivityWindow(latest_activity(slices), model.decoupled),
+                window=ActivityWindow(latest_activity(slices), model.decoupled, config.is_ensemble),
                 shapes=model.timings.close_reasons.shapes,
+                oversized_rows=model.timings.oversized_rows,
                 callee=functools.partial(self._callee_case, model),
                 waiting=model.dispatcher.waiting,
                 running_seconds=(monotonic_ns() - batch.sent_ns) / 1e9 if batch else 0.0,
@@ -150,6 +162,7 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
         "batching": "sequence" if case.sequence_strategy else None if case.batching is None else "dynamic",
         "worker_group": config.worker_group or None,
         "instances": [*map(_describe_instance, model.whole_instances)],
+        "max_concurrent_batches": config.max_concurrent_batches,
         "steps": [*_describe_steps(config)],
         "restarts": model.statistics.restarts,
         "now": _describe_current_load([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, case),
@@ -171,6 +184,7 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
             "time": [*_latency_parts(case)],
             "calls_overlap": window.call_share > 1.1,
             "batch_size": window.rows_per_batch,
+            "parts_per_request": window.parts_per_request,
             "batches_closed_by": window.closed_by if described["batching"] else {},
             "busy_share": case.busy_share if case.instances else None,
             "cpu": cpu if window.sums["cpu_span_ns"] else None,
@@ -256,5 +270,6 @@ def _describe_advice(model: LoadedModel, advice: Advice) -> dict[str, Any]:
         "title": advice.title,
         "why": advice.why,
         "seconds_at_stake": advice.at_stake,
+        "failures_at_stake": advice.failures,
         "config": [{"model": name, "lines": lines} for name, lines in advice.config],
     }

@@ -41,18 +41,24 @@ class CalleeUse:
 class ActivityWindow:
     """A model's measurements over some slices. Durations are in seconds, and are the mean for a request."""
 
-    def __init__(self, slices: Sequence[TimeSlice], streams: bool = False) -> None:
+    def __init__(self, slices: Sequence[TimeSlice], streams: bool = False, is_ensemble: bool = False) -> None:
         """`streams` is for a decoupled model, whose requests outlive their batches."""
         self.sums = sums = Sums()
         for each in slices:
             sums.update(each.sums)
-        self._streams = streams
+        self._streams, self._is_ensemble = streams, is_ensemble
         self.span = max((slices[-1].end_ns - slices[0].start_ns) / 1e9, 1.0) if slices else 1.0
         self.requests, self.batches = sums["requests"], sums["batches"]
         self.rows_per_batch = _ratio(sums["rows"], self.batches)
-        self.requests_per_batch = _ratio(self.requests - sums["cache_hits"], self.batches)
-        # The mean number of instances that were running a batch, while the model had work.
-        self.busy_instances = _ratio(sums["occupied_ns"], sum(each.end_ns - each.start_ns for each in slices))
+        # In a batch, each part of a split request is a request. All but its last fill a batch by themselves.
+        self.requests_per_batch = _ratio(self.requests + sums["extra_parts"] - sums["cache_hits"], self.batches)
+        self.parts_per_request = 1 + _ratio(sums["extra_parts"], self.requests)
+        self.full_parts_share = min(_ratio(sums["extra_parts"], self.batches), 1.0)  # of the batches
+        # The mean number of batches that were running, while the model had work.
+        self.busy_slots = _ratio(sums["occupied_ns"], sum(each.end_ns - each.start_ns for each in slices))
+        # The cores that a running batch used or waited for. None until the CPU has been sampled.
+        sampled_ns = sum(each.sums["occupied_ns"] for each in slices if each.sums["cpu_span_ns"])
+        self.cpu_per_busy_slot = (sums["ran_ns"] + sums["waited_ns"]) / sampled_ns if sampled_ns else None
         self.loop_share = _ratio(sums["loop_ns"], sums["loop_span_ns"])  # of the time that the event loop was busy
 
         self.receiving = _ratio(sums["receiving_ns"], self.requests + sums["failures"]) / 1e9
@@ -111,6 +117,8 @@ class ActivityWindow:
 
     def seconds_in(self, calls: CalleeUse) -> float:
         """Returns a request's time in those calls. Calls that overlap split the time between them."""
+        if self._is_ensemble and self.sums["extra_parts"]:  # its compute time has both the requests and their parts
+            return self.compute * _ratio(calls.share, self.call_share)
         return self.compute * calls.share / max(self.call_share, 1.0)
 
     def mean_cpu(self, key: str) -> float:

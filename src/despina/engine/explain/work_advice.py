@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from despina.core.durations import format_duration
 from despina.core.errors import listing
 from despina.core.parameters import EXECUTION_ENV_PATH, MAX_EXECUTION_SECONDS, WORKER_GROUP
-from despina.engine.explain.case import Advice, AdviceCase, parameter_pbtxt
+from despina.engine.explain.case import MOST, Advice, AdviceCase, parameter_pbtxt
 from despina.engine.explain.window import CalleeUse
 from despina.repository.backends.known import OPENVINO, PYTORCH, TENSORFLOW, THREAD_PARAMETERS
 
@@ -41,8 +41,8 @@ def advise_worker_group(case: AdviceCase) -> Iterator[Advice]:
         if not callee or calls.is_direct or not calls.is_blocking:
             continue
         may_join = callee.config.allows_direct_calls and _share_environment(case, callee)
-        # A callee that gathers its callers' requests into batches would lose that.
-        if may_join and callee.window.requests_per_batch < 1.5:
+        # A callee that gathers its callers' requests into batches would lose that, and only the engine splits a call.
+        if may_join and callee.window.requests_per_batch < 1.5 and callee.window.full_parts_share < MOST:
             on_the_way = calls.seconds - callee.window.queue - callee.window.compute
             if callee.window.requests and on_the_way > 0:
                 lost[calls] = window.seconds_in(calls) * on_the_way / calls.seconds
@@ -64,7 +64,7 @@ def advise_concurrent_calls(case: AdviceCase) -> Iterator[Advice]:
     window = case.window
     crossing = [calls for calls in window.calls if not calls.is_direct]
     share, count = sum(calls.share for calls in crossing), sum(calls.count for calls in crossing)
-    count *= max(window.requests_per_batch, 1)
+    count *= max(window.requests_per_batch, 1) / window.parts_per_request
     # Past 1, they overlap already. A stream's steps follow from each other.
     if case.config.is_ensemble or not _DOMINANT <= share <= 1.1 or count < 1.9 or case.config.is_decoupled:
         return
@@ -79,7 +79,7 @@ def advise_concurrent_calls(case: AdviceCase) -> Iterator[Advice]:
         if callee and calls.count >= 1.9 and not callee.config.is_ensemble and not callee.config.has_sequences:
             if callee.config.max_batch_size > 1 and callee.batching is None:
                 config.append((callee.name, "dynamic_batching { }"))
-            elif callee.batching is None and callee.instances == 1:
+            elif callee.batching is None and callee.slots == 1:
                 kind = callee.config.instance_group[0].kind
                 config.append((callee.name, f"instance_group [{{ count: {min(round(calls.count), 4)} kind: {kind} }}]"))
     # Half, since only the model's author knows which calls can overlap.
@@ -94,8 +94,9 @@ def advise_fewer_threads(case: AdviceCase) -> Iterator[Advice]:
         return
     # Both sides count only this server's threads: a model is not to blame for other programs on the machine.
     own_cores = max(case.cores * case.workers // max(round(window.mean_cpu("workers")), case.workers), 1)
-    while_busy = window.mean_cpu("demand") + (ran + waited) * (1 / max(case.busy_share, 0.1) - 1)
-    if while_busy < _CROWDED * case.cores or working <= _CROWDED * own_cores or ran < case.busy_share / 4:
+    busy = min(window.busy_slots / case.instances, 1.0)  # an instance is busy as soon as one of its slots is
+    while_busy = window.mean_cpu("demand") + (ran + waited) * (1 / max(busy, 0.1) - 1)
+    if while_busy < _CROWDED * case.cores or working <= _CROWDED * own_cores or ran < busy / 4:
         return
     why = (
         f"{working} threads worked for this model, on a server with {case.cores} cores. "

@@ -7,6 +7,7 @@ from time import monotonic_ns
 from despina.core.errors import ServingError, shutting_down
 from despina.core.memo import Memo
 from despina.core.requests import RequestHeader
+from despina.core.validation import TooManyRows
 from despina.engine.explain.recorder import Recorder
 from despina.engine.inference.context import Api
 from despina.engine.inference.forwarding import ForwardedNames
@@ -144,6 +145,8 @@ class Router:
         try:
             validated = validate(header, model)
         except ServingError as error:
+            if isinstance(error, TooManyRows):
+                model.timings.count_oversized(error.rows)
             model.responder.fail(request, error, FailureReason.OTHER)
             return None
         return self._validated.remember(header, validated, len(validated.work_header)) if is_lasting else validated

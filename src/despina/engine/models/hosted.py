@@ -53,7 +53,7 @@ class HostedModel(LoadedModel):
         """`findings` are what the model's file says about its config, for auto-complete."""
         super().__init__(init, definition)
         config = definition.config
-        self._findings = findings
+        self.findings = findings
         self.padding = Padding.from_config(config)
         self._worker_signature = sequence_tensors.signature if sequence_tensors else self.signature
         self.responder = Responder(OutputDecoder(self._worker_signature), self.statistics)
@@ -95,7 +95,7 @@ class HostedModel(LoadedModel):
         running = {tuple(assignment.specs): assignment for assignment in self.assignments}
         added = [assignment for assignment in assignments if tuple(assignment.specs) not in running]
         try:
-            definition = await asyncio.to_thread(snapshot.draft.finish, self._findings)
+            definition = await asyncio.to_thread(snapshot.draft.finish, self.findings)
             await all_or_none(assignment.open() for assignment in added)
             await self._start_instances(definition, added)
         except BaseException as error:

@@ -70,6 +70,7 @@ class LoadedModel:
         self.version = init.version
         self.policy = BatchPolicy.from_config(definition.config)
         self.padding: Padding | None = None
+        self.findings: Mapping[str, Any] = {}  # what a worker found in its file, as `ModelDraft.finish` takes it
         self.statistics = init.statistics
         self.timings = init.statistics.timings
         self.decoupled = definition.config.is_decoupled

@@ -9,6 +9,7 @@ const CLOSED_BY = {
   preferred_size: "had a preferred size",
   delay: "waited out the delay",
   shapes: "left requests of other shapes waiting",
+  lengths: "left out requests that needed too much padding",
   none_waiting: "took all that was waiting",
 };
 
@@ -181,7 +182,8 @@ function detail(model) {
   ];
 }
 
-function adviceItem({ model, title, why, seconds_at_stake, config }) {
+function adviceItem({ model, title, why, seconds_at_stake, failures_at_stake: failures, config }) {
+  const stake = failures ? `${failures} failed request${failures > 1 ? "s" : ""}` : `${duration(seconds_at_stake)} a request`;
   const words = why.split("`").map((text, i) => (i % 2 ? make("code", {}, text) : text));
   const ago = report.models.findLast((each) => each.name === model && each.measured)?.measured.ended_seconds_ago;
   const age = ago > 5 ? ` Its last request ended ${duration(ago)} ago.` : "";
@@ -189,7 +191,7 @@ function adviceItem({ model, title, why, seconds_at_stake, config }) {
     "article",
     {},
     make("h3", {}, make("a", { href: linkTo(model) }, model), `: ${title}`),
-    make("p", {}, words, make("span", { class: "faint" }, ` At stake: ${duration(seconds_at_stake)} a request.${age}`)),
+    make("p", {}, words, make("span", { class: "faint" }, ` At stake: ${stake}.${age}`)),
     config.map((each) => make("pre", {}, make("span", { class: "faint" }, `# ${each.model}/config.pbtxt\n`), each.lines)),
   );
 }

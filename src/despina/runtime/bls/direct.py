@@ -14,7 +14,7 @@ from despina.core.memo import Memo
 from despina.core.requests import RequestHeader
 from despina.core.signature import Signature, reshaped
 from despina.core.tensors import TensorSpec, object_array, pack_strings, unpack_strings
-from despina.core.validation import check_request
+from despina.core.validation import TooManyRows, check_request
 from despina.runtime import scope
 from despina.runtime.backend import Batch, Deferred, InstanceRunner, ModelResponse, Outcome, WorkerRequest
 from despina.runtime.bls.request import CallRequest
@@ -179,6 +179,8 @@ class DirectCalls:
                 return answer
             assert isinstance(outcome, ServingError)
             fault = FAILED
+        except TooManyRows:  # the engine refuses it too, and counts that for `explain`
+            return None
         except ServingError as error:
             outcome, fault = error.detached(), REFUSED
         finally:

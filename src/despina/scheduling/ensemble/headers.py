@@ -186,6 +186,10 @@ def was_skipped(header: ResponseHeader) -> bool:
     return header.model_version == _SKIPPED
 
 
+def branching_would_skip(step: GraphStep, header: RequestHeader) -> bool:
+    return _skipped_header(step, header.inputs) is not None
+
+
 def _skipped_header(step: GraphStep, inputs: Sequence[TensorSpec]) -> ResponseHeader | None:
     """Returns what stands for the response of a branching ensemble's step that is not to run, or None if it is.
 

@@ -18,6 +18,7 @@ from despina.tools.analyze.report import page
 from despina.tools.analyze.report.answer import AnalysisReport
 from despina.tools.analyze.search import colocation
 from despina.tools.analyze.search.plan import SearchBudget, TrialPlan
+from despina.tools.analyze.search.space import PADDING
 from despina.tools.analyze.sources import UserRepository
 from despina.tools.analyze.store import OutputFolder
 from despina.tools.analyze.trials import monitor
@@ -83,7 +84,10 @@ def _resume_or_start(
     stored = store.load(request.fresh)
     # Where nothing worked, the cause may have been fixed in a way that does not show, as by installing a package.
     if stored and any(trial.measurements and not trial.failure for trial in stored.trials):
-        store.check_unchanged(stored.setting, _current_setting(request, sources, stored.members_of(stored.models)))
+        setting = _current_setting(request, sources, stored.members_of(stored.models))
+        if not any(PADDING in knobs for trial in stored.trials for knobs in trial.changes.values()):
+            stored.setting["--pad-inputs"] = setting["--pad-inputs"]  # no trial depends on it, so it may be mended
+        store.check_unchanged(stored.setting, setting)
         count, seconds = len(stored.trials), stored.spent_seconds
         say(f"going on from the {count} trials in {store.results}, which took {seconds:.0f} s")
         stored.repository = str(request.repository.absolute())  # it may have moved
@@ -112,6 +116,7 @@ def _current_setting(request: AnalysisRequest, sources: UserRepository, members:
         "the input options": _digest(repr(inputs).encode()),
         "the input data": _digest(*(data for file in files for data in _read_input_data(file))),
         "--protocol": workload.protocol,
+        "--pad-inputs": repr(list(workload.pad_inputs)),
         "--max-concurrency": str(request.most_clients),
         "--serve-flag": _digest(repr(list(request.serve_flags)).encode()),
         "the machine": ", ".join([platform.machine(), f"{usable_cpus()} CPUs", *gpus]),

@@ -6,27 +6,41 @@ from collections.abc import Iterator, Mapping
 from google.protobuf import text_format
 
 from despina.core.config import ModelConfig
+from despina.core.parameters import PAD_BATCH_TO
 from despina.repository.backends.known import THREAD_PARAMETERS
 from despina.repository.config.parse.outline import Token, tokenize
+from despina.repository.config.proposals import padded_batch_sizes
 from despina.schema import ConfigMessage
-from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, THREADS
+from despina.tools.analyze.search import padding
+from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, PADDING, THREADS
 
 _TUNED_FIELDS = ("max_batch_size", "dynamic_batching", "instance_group", "parameters")
 
 
 def tune_config(
-    written: ConfigMessage, served: ModelConfig, values: Mapping[str, int], changed: Mapping[str, int], least_rows: int
+    written: ConfigMessage,
+    served: ModelConfig,
+    values: Mapping[str, int],
+    changed: Mapping[str, int],
+    least_rows: int,
+    pad_inputs: str,
 ) -> ConfigMessage:
     """Returns a copy of the config `written`, which the server completed to `served`, with the knobs set.
 
     `values` has every knob of the model, and `changed` those that are not at their default. Callers may send up to
-    `least_rows`, so max_batch_size goes no lower.
+    `least_rows`, so max_batch_size goes no lower. `pad_inputs` is for a model that is to get that parameter.
     """
     message = copy.deepcopy(written)
     if BATCH in changed:
         _set_batch(message, served, changed[BATCH], least_rows)
     if DELAY in changed:
         message.dynamic_batching.max_queue_delay_microseconds = changed[DELAY]
+    if PADDING in changed:
+        for key, text in padding.parameters_for(served, pad_inputs, changed[PADDING]).items():
+            if text is None:
+                message.parameters.pop(key, None)
+            else:
+                message.parameters[key].string_value = text
     if INSTANCES in changed:
         for group in message.instance_group or [message.instance_group.add()]:
             group.count = group.count if group.passive else changed[INSTANCES]
@@ -62,6 +76,8 @@ def _set_batch(message: ConfigMessage, served: ModelConfig, size: int, least_row
     if served.dynamic_batching or size > most:  # to turn batching on is no reason to refuse larger requests
         most = max(size, least_rows, *(sample.batch_size for sample in message.model_warmup))
         message.max_batch_size = most
+        if sizes := padded_batch_sizes(served, most):
+            message.parameters[PAD_BATCH_TO].string_value = sizes
     message.dynamic_batching.SetInParent()
     preferred = message.dynamic_batching.preferred_batch_size
     kept = [each for each in preferred if each < size]

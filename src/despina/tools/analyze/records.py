@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 Changes = dict[str, dict[str, int]]  # by model and knob: how a config differs from the default
 Concurrencies = dict[str, int]  # the concurrency of each model that gets requests
 Purpose = Literal["search", "sweep", "alone", "confirm"]
-FailureKind = Literal["load", "crash", "hang", "memory", "errors"]
+FailureKind = Literal["load", "crash", "hang", "memory", "errors", "answers"]
 
 _NEARLY_BEST = 0.97  # a lower concurrency is preferred if it keeps this much of the best throughput
 

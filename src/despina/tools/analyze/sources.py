@@ -89,8 +89,8 @@ class UserRepository:
             source = self[name]
             if name in changes:
                 values = space.values_for(space.to_point(changes), name)
-                least_rows = _least_rows(name, served, rows)
-                after = edits.tune_config(source.written, served[name], values, changes[name], least_rows)
+                least_rows, pad_inputs = _least_rows(name, served, rows), space.pad_values.get(name, "")
+                after = edits.tune_config(source.written, served[name], values, changes[name], least_rows, pad_inputs)
                 texts[name] = edits.rewrite_text(source.text or "", source.written, after)
             elif source.text is not None:
                 texts[name] = source.text

@@ -18,6 +18,7 @@ _CLOSED_BY = {
     "preferred_size": "had a preferred size",
     "delay": "waited out the delay",
     "shapes": "left requests of other shapes waiting",
+    "lengths": "left out requests that needed too much padding",
     "none_waiting": "took all that was waiting",
 }
 
@@ -37,7 +38,8 @@ def print_report(out: Console, report: dict[str, Any], is_of_one: bool) -> None:
     for rank, advice in enumerate(report["advice"], 1):
         title = Text(printable(f"{rank}. {advice['model']}: {advice['title']}"), style="bold yellow")
         out.print()
-        out.print(title, f"(at stake: {format_duration(advice['seconds_at_stake'])} a request)")
+        failures, seconds = advice.get("failures_at_stake"), format_duration(advice["seconds_at_stake"])
+        out.print(title, f"(at stake: {counted(failures, 'failed request') if failures else f'{seconds} a request'})")
         _print_indented(out, advice["why"], 3)
         for change in advice["config"]:
             _print_indented(out, f"# {change['model']}/config.pbtxt", 5, "dim")
@@ -117,6 +119,8 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
         yield f"{counted(measured['failures'], 'request')} failed; refused for overload: {measured['refusals']:,}."
     if measured["cache_hits"]:
         yield f"{measured['cache_hits']:,} were answered from the cache."
+    if (parts := measured.get("parts_per_request", 1)) >= 1.05:
+        yield f"A request ran in {parts:.1f} parts on average, and is timed by the last to end."
     if measured["calls_overlap"]:
         yield "Calls overlap, and split the time between them."
     reasons = [
@@ -135,7 +139,9 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
         cores = (
             f"; workers used {cpu['cores_used']:.1f} cores, and waited for {cpu['cores_awaited']:.1f}" if cpu else ""
         )
-        yield f"Instances were busy {measured['busy_share']:.0%} of the time{cores}."
+        slots = model.get("max_concurrent_batches", 1)
+        subject = f"Each instance's {slots} slots for batches" if slots > 1 else "Instances"
+        yield f"{subject} were busy {measured['busy_share']:.0%} of the time{cores}."
     if waiting := model["now"]["waiting"]:
         yield f"In the queue now: {counted(waiting, 'request')}."
     if model["restarts"]:

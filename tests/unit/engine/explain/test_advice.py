@@ -11,58 +11,16 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.engine.explain import recorder
-from despina.tools.explain.text import print_report
-from despina.tools.terminal import console
 from tests.support import timed
 from tests.support.repositories import onnx_model
 from tests.support.simulation import TRIP_SECONDS, simulation
+from tests.unit.engine.explain.steps import explain, follow, kinds, load_caller, load_sleeper, printed
 
 
 @pytest.fixture
 def sim(tmp_path):
     with simulation(tmp_path) as made:
         yield made
-
-
-def load_sleeper(sim, name, seconds=0, config=""):
-    timed.sleeper(sim.repository, name, seconds, config)
-    sim.load(name)
-
-
-def load_caller(sim, name, callees, execute=timed.ONE_BY_ONE):
-    timed.caller(sim.repository, name, callees, execute)
-    sim.load(name)
-
-
-def explain(sim, name):
-    report = sim.explain(name)
-    return report["models"][0], report["advice"]
-
-
-def printed(sim):
-    with (out := console()).capture() as capture:
-        print_report(out, sim.explain(), is_of_one=False)
-    return capture.get()
-
-
-def follow(sim, advice):
-    """Puts the advice's lines into the configs, and reloads those models."""
-    for change in advice["config"]:
-        file = sim.repository / change["model"] / "config.pbtxt"
-        config, lines = (text_format.Parse(text, ModelConfig()) for text in (file.read_text(), change["lines"]))
-        for port in lines.input:
-            next(each for each in config.input if each.name == port.name).MergeFrom(port)
-        lines.ClearField("input")
-        for field, _ in lines.ListFields():
-            if field.name != "parameters":
-                config.ClearField(field.name)
-        config.MergeFrom(lines)
-        file.write_text(text_format.MessageToString(config))
-    sim.load(*(change["model"] for change in advice["config"]))
-
-
-def kinds(advice):
-    return [each["kind"] for each in advice]
 
 
 def shares(model):
@@ -199,20 +157,6 @@ def test_a_delay_that_never_gathers_a_batch(sim):
     sim.send("patient")
     model, advice = explain(sim, "patient")
     assert (advice, model["measured"]["batches_closed_by"]) == ([], {"none_waiting": 1})
-
-
-def test_shapes_that_prevent_batching(sim):
-    load_sleeper(sim, "ragged", 0.03, "dynamic_batching {}")
-    sim.send("ragged", clients=8, each=5, width=lambda client: 10 + client)
-    model, advice = explain(sim, "ragged")
-    assert kinds(advice)[0] == "shapes"
-    assert "The input X came as [1" in advice[0]["why"]
-    assert model["measured"]["batch_size"] == 1
-
-    follow(sim, advice[0])
-    sim.send("ragged", clients=8, each=5, width=lambda client: 10 + client)
-    model, advice = explain(sim, "ragged")
-    assert (advice, model["measured"]["batch_size"] > 2) == ([], True)
 
 
 def test_a_bls_model_that_waits_for_slow_calls(sim):

@@ -11,7 +11,7 @@ from despina.repository.definition import ConfigOptions, read_model
 from despina.repository.layout import ModelDirectory
 from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, THREADS, batch_limit, build_space
 from despina.tools.analyze.sources import UserRepository
-from tests.support.repositories import python_model, write_model
+from tests.support.repositories import parameters, python_model, write_model
 
 TENSORS = (
     'input { name: "X" data_type: TYPE_FP32 dims: [1] }\noutput { name: "X_OUT" data_type: TYPE_FP32 dims: [1] }\n'
@@ -26,11 +26,11 @@ ensemble_scheduling {{ step {{ model_name: "m" model_version: -1
 class Tuner:
     """Builds a search space without a server, so only for configs that need no auto-complete."""
 
-    def __init__(self, repository, target="m"):
+    def __init__(self, repository, target="m", pad_values=None):
         self.repository, self.target = repository, target
         self.sources = UserRepository(repository, ConfigOptions(), [target])
         self.served = {name: self.sources[name].draft for name in self.sources.needed_by([target])}
-        self.space = build_space(self.served, [], 4, 1)
+        self.space = build_space(self.served, [], 4, 1, pad_values)
 
     def text(self, **knobs):
         return self.sources.config_texts(["m"], {"m": knobs}, self.space, self.served, {self.target: 1})["m"]
@@ -151,3 +151,14 @@ def test_callees_and_worker_groups_are_found_and_other_models_are_left_alone(tmp
     model = Tuner(tmp_path)
     assert list(model.served) == ["m", "callee", "mate"]
     assert [knob.models for knob in model.space.knobs] == [("m", "mate"), ("callee",)]
+
+
+def test_padding_is_written_and_taken_out(tmp_path):
+    own = {"pad_inputs": "X:7", "trim_outputs": "X_OUT", "pad_to": "5", "pad_batch_to": "2,8"}
+    config = f"max_batch_size: 8 dynamic_batching {{}} {TENSORS.replace('[1]', '[-1]')}{parameters(**own)}"
+    python_model(tmp_path, "m", config)
+    tuned = Tuner(tmp_path, pad_values={"m": "X:7"})
+    assert tuned.config(padding=0).parameters == {"pad_batch_to": "2,8"}
+    assert tuned.config(padding=1).parameters.keys() == own.keys() - {"pad_to"}
+    assert tuned.config(padding=2).parameters["pad_to"].startswith("8,12,16,24,32,")
+    assert [tuned.config(batch_size=size).parameters["pad_batch_to"] for size in (4, 16)] == ["2,4", "2,8,16"]

@@ -25,7 +25,7 @@ _PADDING = (PAD_INPUTS, TRIM_OUTPUTS, PAD_TO, PAD_BATCH_TO)
 
 def check_scheduling_parameters(config: ModelConfig, graph: Graph, report: Report) -> None:
     """Reports values that are wrong for a complete config, and parameters that its kind of model cannot have."""
-    obstacles = dict(_obstacles(config))
+    obstacles = dict(find_obstacles(config))
     for key, (problem, fix) in obstacles.items():
         report.fault(_path(key), f"{key} {problem}; {fix}")
     if obstacles.keys().isdisjoint(_PADDING):
@@ -57,7 +57,7 @@ def _path(key: str) -> FieldPath:
     return "parameters", MapKey(key)
 
 
-def _obstacles(config: ModelConfig) -> Iterator[tuple[str, tuple[str, str]]]:
+def find_obstacles(config: ModelConfig) -> Iterator[tuple[str, tuple[str, str]]]:
     """Yields each parameter that this model cannot have, with a reason and a fix."""
     padding = [key for key in _PADDING if config.parameters.get(key, "").strip()]
     of_lengths = [key for key in padding if key != PAD_BATCH_TO]

@@ -38,7 +38,8 @@ class PythonBackend:
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         hook = getattr(self._model_class, "auto_complete_config", None)
-        findings = {"stacked": hasattr(self._model_class, _STACKED)}
+        is_async = inspect.iscoroutinefunction(getattr(self._model_class, "execute", None))
+        findings = {"stacked": hasattr(self._model_class, _STACKED), "async": is_async}
         if not (hook and (auto_complete or self._own_module)):
             return findings
         completed = hook(HookConfig(json.dumps(self._source.config.json)))

@@ -9,7 +9,7 @@ from despina.tools.analyze.conclusion import Conclusion
 from despina.tools.analyze.records import AnalysisResults, ConfigTrial, TrialMeasurement
 from despina.tools.analyze.report import wording
 from despina.tools.analyze.search.colocation import DeviceFit
-from despina.tools.analyze.search.space import BATCH, SearchSpace, batch_limit
+from despina.tools.analyze.search.space import BATCH, PADDING, SearchSpace, batch_limit
 from despina.tools.analyze.store import OutputFolder
 
 Table = list[list[str]]  # the first row has the headings
@@ -103,9 +103,13 @@ class AnalysisReport:
             if size and size < most and served.dynamic_batching and model in self.results.models:
                 rows = counted(max(size, self.results.rows), "row")
                 cautions.append(f"With a lower max_batch_size, {model} may refuse a request of more than {rows}.")
-            if size and size > 1 >= batch_limit(served) and backend_of(served).is_python:
+            if PADDING in knobs:
+                cautions.append(f"The padding of {model} kept the answers, on a sample of your inputs.")
+            elif size and size > 1 >= batch_limit(served) and backend_of(served).is_python:
                 advice = f"see that {model} is right for several requests in one execute"
                 cautions.append(f"Answers were not compared: {advice}.")
+        refused = (trial.failure for trial in self.failed if trial.failure and trial.failure.kind == "answers")
+        cautions += dict.fromkeys(f"A change of padding was ruled out: {failure.detail}." for failure in refused)
         if (shown := conclusion.recommended) and shown.client_bound:
             cautions.append("The client was at its own limit, so the server may do more than these figures show.")
         if shown and self.results.limits.p99_ms and min(each.requests for each in shown.models.values()) < _FEW_FOR_P99:

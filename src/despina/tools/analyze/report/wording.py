@@ -2,15 +2,17 @@
 
 from despina.core.durations import format_duration
 from despina.tools.analyze.records import Changes, ConfigTrial, Limits, TrialFailure, TrialMeasurement
-from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, THREADS
+from despina.tools.analyze.search.padding import PADDING_NAMES
+from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, PADDING, THREADS
 
-KNOB_NAMES = {BATCH: "batch size", DELAY: "queue delay", INSTANCES: "instances", THREADS: "threads"}
+KNOB_NAMES = {BATCH: "batch size", DELAY: "queue delay", INSTANCES: "instances", THREADS: "threads", PADDING: "padding"}
 FAILURES = {
     "load": "did not load",
     "crash": "crashed",
     "hang": "hung",
     "memory": "ran out of memory",
     "errors": "failed requests",
+    "answers": "was not shown to keep the answers",
 }
 
 
@@ -29,7 +31,7 @@ def format_latency(milliseconds: float) -> str:
 def format_knob_value(knob: str, number: int) -> str:
     if knob == DELAY:
         return f"{number / 1000:g} ms" if number else "none"
-    return str(number)
+    return PADDING_NAMES[number] if knob == PADDING else str(number)
 
 
 def config(changes: Changes) -> str:

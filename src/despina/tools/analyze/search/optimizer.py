@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from despina.tools.analyze.records import AnalysisResults, ConfigTrial
-from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, THREADS, Point, SearchSpace
+from despina.tools.analyze.search.padding import OFF, TO_LONGEST, TO_POWERS
+from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, PADDING, THREADS, Point, SearchSpace
 from despina.tools.analyze.search.surrogate import Array, Surrogate, expected_gain, normal_cdf
 
 _COST_OF_A_CHANGE = 0.025  # of the throughput; it keeps changes that do nothing out of the answer
@@ -176,8 +177,11 @@ class ConfigOptimizer:
                 break
             now = space.values_for(space.default, model)
             wide = max(min(space.cpus, 2 * now.get(INSTANCES, 1), 8), 2)
+            batched = {BATCH: _FIRST_BATCH} if now.get(BATCH, _FIRST_BATCH) < _FIRST_BATCH else {}
+            paddings = (OFF, TO_LONGEST, TO_POWERS) if PADDING in now else ()
             for wanted in (
-                {BATCH: _FIRST_BATCH} if now.get(BATCH, _FIRST_BATCH) < _FIRST_BATCH else {},
+                batched,
+                *({PADDING: each, **(batched if now[PADDING] == OFF else {})} for each in paddings),
                 {INSTANCES: wide, THREADS: space.cpus // wide},
                 {INSTANCES: 1, THREADS: space.cpus},
             ):

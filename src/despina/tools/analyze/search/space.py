@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from despina.core.config import ModelConfig
 from despina.repository.backends.known import LLM, OPENVINO, PYTORCH, TENSORFLOW, THREAD_PARAMETERS
 from despina.tools.analyze.records import Changes
+from despina.tools.analyze.search.padding import AS_WRITTEN, OFF, padding_of
 
-BATCH, DELAY, INSTANCES, THREADS = "batch_size", "queue_delay_us", "instances", "threads"
+BATCH, DELAY, INSTANCES, THREADS, PADDING = "batch_size", "queue_delay_us", "instances", "threads", "padding"
 
 LEVELS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
@@ -32,6 +33,8 @@ class Knob:
 
     def position(self, value: int) -> float:
         """Maps a value to a scale where a step of 1 tends to matter about as much for every knob."""
+        if self.name == PADDING:  # whether it pads matters more than to which sizes
+            return 0.0 if value == OFF else 0.75 + value / 4
         if self.name == DELAY:
             return math.log2(1 + value / 200) / 5
         return math.log2(value) / (3 if self.name == BATCH else 1.5)
@@ -45,6 +48,7 @@ class SearchSpace:
     cpus: int = 1
     notes: tuple[str, ...] = ()  # what is not varied, and why
     rows: int = 1  # of a request
+    pad_values: Mapping[str, str] = field(default_factory=dict)  # pad_inputs, of the models with a padding knob
 
     @property
     def default(self) -> Point:
@@ -79,15 +83,16 @@ class SearchSpace:
         return self.normalize(tuple(values))
 
     def normalize(self, point: Point) -> Point:
-        """Resets the queue delay of each model whose batch size is 1, where a delay means nothing."""
-        for batch, delay in self._batch_and_delay_indexes:
+        """Resets the queue delay and any new padding of each model whose batch size is 1, where they gain nothing."""
+        for batch, index in self._indexes_needing_batches:
             if point[batch] == 1:
-                point = (*point[:delay], self.knobs[delay].default, *point[delay + 1 :])
+                point = (*point[:index], self.knobs[index].default, *point[index + 1 :])
         return point
 
     @functools.cached_property
-    def _batch_and_delay_indexes(self) -> list[tuple[int, int]]:
-        return self.index_pairs(BATCH, DELAY)
+    def _indexes_needing_batches(self) -> list[tuple[int, int]]:
+        unpadded = [pair for pair in self.index_pairs(BATCH, PADDING) if self.knobs[pair[1]].default == OFF]
+        return self.index_pairs(BATCH, DELAY) + unpadded
 
     def index_pairs(self, first: str, second: str) -> list[tuple[int, int]]:
         """Returns the indexes of the knobs with these two names, for each model that has both."""
@@ -107,7 +112,7 @@ class SearchSpace:
         for index, knob in enumerate(self.knobs):
             here = knob.values.index(point[index])
             for there, value in enumerate(knob.values):
-                if there != here and (knob.name in (BATCH, DELAY) or there <= here + 2):
+                if there != here and (knob.name in (BATCH, DELAY, PADDING) or there <= here + 2):
                     yield self.normalize((*point[:index], value, *point[index + 1 :]))
 
     def saturating_clients(self, point: Point) -> int:
@@ -116,10 +121,20 @@ class SearchSpace:
         return max((each.get(BATCH, 1) * each.get(INSTANCES, 1) for each in settings), default=1)
 
 
-def build_space(configs: Mapping[str, ModelConfig], idle: Sequence[str], cpus: int, rows: int) -> SearchSpace:
-    """Builds the knobs for the served configs. `idle` models got no request, and `rows` are those of one request."""
+def build_space(
+    configs: Mapping[str, ModelConfig],
+    idle: Sequence[str],
+    cpus: int,
+    rows: int,
+    pad_values: Mapping[str, str] | None = None,
+    padding_notes: Sequence[str] = (),
+) -> SearchSpace:
+    """Builds the knobs for the served configs. `idle` models got no request, and `rows` are those of one request.
+
+    `pad_values` has pad_inputs for the models whose padding is to be searched.
+    """
     knobs: list[Knob] = []
-    notes: list[str] = []
+    notes, pad_values = list(padding_notes), pad_values or {}
     groups: dict[str, list[str]] = {}
     for name, config in configs.items():
         if config.is_ensemble:
@@ -130,12 +145,13 @@ def build_space(configs: Mapping[str, ModelConfig], idle: Sequence[str], cpus: i
             notes.append(f"{name} is a language model, which batches by itself; its settings are in its model.yaml.")
         else:
             knobs += [*_batching_knobs(name, config, rows, notes), *_thread_knobs(name, config, cpus, notes)]
+            knobs += [_make_knob([name], PADDING, range(AS_WRITTEN), padding_of(config))] * (name in pad_values)
             groups.setdefault(config.worker_group or f"/{name}", []).append(name)
     for members in groups.values():
         knobs += _instance_knobs(members, [configs[member] for member in members], cpus, notes)
-    order = list(configs)
-    knobs.sort(key=lambda knob: (order.index(knob.models[0]), (BATCH, DELAY, INSTANCES, THREADS).index(knob.name)))
-    return SearchSpace(tuple(knob for knob in knobs if len(knob.values) > 1), cpus, tuple(notes), rows)
+    order, names = list(configs), (BATCH, DELAY, PADDING, INSTANCES, THREADS)
+    knobs.sort(key=lambda knob: (order.index(knob.models[0]), names.index(knob.name)))
+    return SearchSpace(tuple(knob for knob in knobs if len(knob.values) > 1), cpus, tuple(notes), rows, pad_values)
 
 
 def batch_limit(config: ModelConfig) -> int:

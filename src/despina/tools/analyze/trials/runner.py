@@ -1,8 +1,9 @@
 """Runs trials on real servers, one server at a time, and saves each as it ends."""
 
+import contextlib
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -27,6 +28,7 @@ from despina.tools.analyze.search.space import BATCH, SearchSpace, batch_limit, 
 from despina.tools.analyze.sources import UserRepository
 from despina.tools.analyze.store import OutputFolder
 from despina.tools.analyze.trials.monitor import ResourceMonitor
+from despina.tools.analyze.trials.padding_check import PaddingCheck
 from despina.tools.analyze.trials.server import TrialServer
 from despina.tools.analyze.trials.staging import StagingRepository
 from despina.tools.analyze.trials.traffic import TrialTraffic, Workload
@@ -57,13 +59,16 @@ class TrialRunner:
         self._results, self._config, self._say = results, config, say
         self._budget_start = began - results.spent_seconds
         self._running: tuple[Changes, TrialServer, TrialTraffic] | None = None
+        self._padding: tuple[int, PaddingCheck] | None = None  # with the number of served configs that it knows
 
     @property
     def space(self) -> SearchSpace:
         results = self._results
         default = next((trial for trial in results.trials_for("search") if not trial.failure), None)
         idle = [name for name in results.served if default and not default.busy.get(name)]
-        return build_space(results.served_configs(), idle, results.cpus, results.rows)
+        padding = self._padding_check()
+        padded = (padding.values, padding.notes) if padding else ({}, [])
+        return build_space(results.served_configs(), idle, results.cpus, results.rows, *padded)
 
     def spent(self) -> float:
         return time.monotonic() - self._budget_start
@@ -101,6 +106,28 @@ class TrialRunner:
         if running:
             running[1].stop()
 
+    def _padding_check(self) -> PaddingCheck | None:
+        """Returns None until a trial has had all models loaded, and so has shown which others they call."""
+        results = self._results
+        if results.trials_for("search") and not (self._padding and self._padding[0] == len(results.served)):
+            self._padding = len(results.served), PaddingCheck(results, self._config.workload)
+        return self._padding[1] if self._padding else None
+
+    def _check_answers(self, changes: Changes, deadline: float) -> None:
+        """Raises TrialFailed if the config's padding changes the answers."""
+
+        @contextlib.contextmanager
+        def serve(tried: Changes) -> Iterator[TrialServer]:
+            self._start_server(tried, self._results.models, deadline)
+            assert self._running
+            try:
+                yield self._running[1]
+            finally:
+                self.stop_server()
+
+        if padding := self._padding_check():
+            padding.require_same_answers(changes, serve, self._request_timeout(deadline))
+
     def _attempt(self, trial: ConfigTrial, targets: Sequence[str], schedule: LoadSchedule, until: float) -> ConfigTrial:
         """Runs a trial once, and returns it filled in. Two turns in a row of one config share a server."""
         deadline, failure, start_seconds = self._budget_start + until, None, 0.0
@@ -110,6 +137,9 @@ class TrialRunner:
         try:
             if not (self._running and (trial.purpose, trial.changes) == ("confirm", self._running[0])):
                 self.stop_server()
+                if trial.purpose == "search":  # any other has a config that passed there
+                    self._check_answers(trial.changes, deadline)
+                    trial = msgspec.structs.replace(trial, began=self.spent())  # later trials will not take that time
                 self._start_server(trial.changes, targets, deadline)
                 start_seconds = self.spent() - trial.began
             assert self._running

@@ -25,6 +25,7 @@ class Workload:
     inputs: perf.Inputs = dataclasses.field(default_factory=perf.Inputs)
     protocol: Literal["http", "grpc"] = "http"
     window: float = 1.0
+    pad_inputs: tuple[str, ...] = ()  # each as the parameter of that name, perhaps after MODEL=
 
     def files_of(self, model: str, models: list[str]) -> list[Path]:
         return [Path(path) for path in _for_model(list(map(str, self.inputs.files)), model, models).values()]
