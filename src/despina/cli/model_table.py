@@ -34,7 +34,7 @@ def _table_rows(registry: ModelRegistry) -> Iterator[tuple[str, ...]]:
 
 
 def _describe_instances(model: LoadedModel) -> str:
-    kinds = collections.Counter(_describe_device(instance.spec) for instance in model.instances)
+    kinds = collections.Counter(_describe_device(instance.spec) for instance in model.whole_instances)
     return ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
 
 

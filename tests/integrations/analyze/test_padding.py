@@ -24,7 +24,7 @@ class TritonPythonModel:
         texts = [request.inputs()[0].as_numpy().item() for request in requests]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("X", np.ones((1, len(t)), np.int64))]) for t in texts]
 """
-X, Y = ('{ name: "%s" data_type: TYPE_INT64 dims: [-1] }' % name for name in "XY")
+X, Y = (f'{{ name: "{name}" data_type: TYPE_INT64 dims: [-1] }}' for name in "XY")
 TEXT = '{ name: "TEXT" data_type: TYPE_STRING dims: [1] }'
 STEPS = """ensemble_scheduling { step [
   { model_name: "words" model_version: -1 input_map { key: "TEXT" value: "TEXT" } output_map { key: "X" value: "X" } },

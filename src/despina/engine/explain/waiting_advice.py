@@ -71,9 +71,8 @@ def _describe_waits(case: AdviceCase) -> str:
     if cores is not None and cores > _LITTLE_CPU:
         return ""
     if (share := sum(each.share for each in calls)) >= _MOSTLY_CALLS:
-        return (
-            f"Its batches spend {min(share, 1):.0%} of their time waiting for {listing(each.model for each in calls)}."
-        )
+        callees = listing(each.model for each in calls)
+        return f"Its batches spend {min(share, 1):.0%} of their time waiting for {callees}."
     if cores is None or case.is_on_gpu:  # to wait for a GPU is to work
         return ""
     return f"Its batches mostly wait: a busy instance uses {cores:.0%} of a core."

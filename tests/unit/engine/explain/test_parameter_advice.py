@@ -12,11 +12,8 @@ BATCHING = "dynamic_batching {} "
 SPLITS = parameters(split_batches="true")
 PADS = BATCHING + parameters(pad_inputs="X:0", trim_outputs="Y")
 ANSWERS = """
-import asyncio
-
 class TritonPythonModel:
-    %s execute(self, requests):
-        %s
+    def execute(self, requests):
         made = [%s for X in (request.inputs()[0].as_numpy() for request in requests)]
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", Y) for Y in each]) for each in made]
 """
@@ -28,8 +25,8 @@ def sim(tmp_path):
         yield made
 
 
-def load_function(sim, name, outputs="[X]", config="", first="pass", kind="def"):
-    python_model(sim.repository, name, timed.BATCHES + config, ANSWERS % (kind, first, outputs))
+def load_function(sim, name, outputs="[X]", config=""):
+    python_model(sim.repository, name, timed.BATCHES + config, ANSWERS % outputs)
     sim.load(name)
 
 
@@ -82,16 +79,15 @@ def test_no_splitting_is_advised_where_it_cannot_help(sim, model, config, rows):
 
 
 def test_parts_are_not_taken_for_requests(sim):
-    load_sleeper(sim, "leaf", 0.03)
-    load_caller(sim, "m", ["leaf"], config=SPLITS + parameters(pad_batch_to="4,8"))
-    before = latency(sim, "m", rows=40)
-    model, advice = explain(sim, "m")
-    assert model["measured"]["parts_per_request"] == 5 and "ran in 5.0 parts" in printed(sim)
-    assert {"batching", "serial_calls"}.isdisjoint(kinds(advice))
+    load_sleeper(sim, "leaf", 0.03, SPLITS + parameters(pad_batch_to="4,8"))
+    before = latency(sim, "leaf", rows=40)
+    assert set(kinds(explain(sim, "leaf")[1])) == {"batch_size", "instances"} and "ran in 5.0 parts" in printed(sim)
+    follow(sim, advice_of(sim, "leaf", "batch_size"))  # with pad_batch_to, which has to end at max_batch_size
+    assert latency(sim, "leaf", rows=40) < 0.7 * before
 
-    follow(sim, advice_of(sim, "m", "batch_size"))  # with pad_batch_to, which has to end at max_batch_size
-    load_sleeper(sim, "leaf", 0.03, SPLITS + "instance_group [{ count: 2 }]")
-    assert latency(sim, "m", rows=40) < 0.7 * before
+    load_caller(sim, "m", ["leaf"], config=SPLITS)
+    sim.send("m", rows=40)
+    assert advice_of(sim, "m", "serial_calls") is None
 
 
 def test_a_split_ensembles_time_goes_to_its_steps(sim):
@@ -166,9 +162,15 @@ def test_a_model_that_cannot_be_padded_is_advised_ragged_batches(sim):
 
 
 def test_lengths_beyond_pad_to(sim):
-    load_sleeper(sim, "m", 0.03, PADS + parameters(pad_to="13"))
-    sim.send("m", **MIXED | {"clients": 12, "width": lambda client: 10 + client % 8})
-    assert "pad_inputs" not in str(explain(sim, "m")[1])
+    config = "dynamic_batching { max_queue_delay_microseconds: 50000 } "
+    load_sleeper(sim, "m", 0.03, config + parameters(pad_inputs="X:0", trim_outputs="Y", pad_to="13"))
+    load = {"clients": 6, "each": 20, "width": lambda client: 11 + client}
+    sim.send("m", **load)
+    advice = advice_of(sim, "m", "shapes")
+    assert advice["config"][0]["lines"] + "\n" == parameters(pad_to="13,26,52")
+    follow(sim, advice)
+    sim.send("m", **load)
+    assert advice_of(sim, "m", "shapes") is None
 
 
 def test_batches_that_are_closed_by_lengths(sim):

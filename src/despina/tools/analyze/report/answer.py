@@ -9,6 +9,7 @@ from despina.tools.analyze.conclusion import Conclusion
 from despina.tools.analyze.records import AnalysisResults, ConfigTrial, TrialMeasurement
 from despina.tools.analyze.report import wording
 from despina.tools.analyze.search.colocation import DeviceFit
+from despina.tools.analyze.search.padding import OFF, padding_of
 from despina.tools.analyze.search.space import BATCH, PADDING, SearchSpace, batch_limit
 from despina.tools.analyze.store import OutputFolder
 
@@ -105,7 +106,8 @@ class AnalysisReport:
                 cautions.append(f"With a lower max_batch_size, {model} may refuse a request of more than {rows}.")
             if PADDING in knobs:
                 cautions.append(f"The padding of {model} kept the answers, on a sample of your inputs.")
-            elif size and size > 1 >= batch_limit(served) and backend_of(served).is_python:
+            was_compared = PADDING in knobs and padding_of(served) == OFF  # in batches
+            if size and size > 1 >= batch_limit(served) and backend_of(served).is_python and not was_compared:
                 advice = f"see that {model} is right for several requests in one execute"
                 cautions.append(f"Answers were not compared: {advice}.")
         refused = (trial.failure for trial in self.failed if trial.failure and trial.failure.kind == "answers")
