@@ -34,7 +34,8 @@ def miscounts(before, after, seen):
     for name in MODELS:
         successes, failures = (new - old for old, new in zip(before[name], after[name], strict=True))
         own = seen[name]
-        every = sum((seen[caller] for caller in MODELS if name in reach(caller)), collections.Counter())
+        callers = [caller for caller in MODELS for reached in reach(caller) if reached == name]
+        every = sum((seen[caller] for caller in callers), collections.Counter())
         least = every[RIGHT]
         if name == GROUP[1] and every[KILLED] + every[GIVEN_UP]:
             least = 0  # direct calls are reported several at a time, and a kill loses those that were not

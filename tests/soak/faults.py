@@ -16,7 +16,7 @@ KILL, KILL_AGAIN, KILL_EDITED = "kill", "kill while it starts", "kill under edit
 RELOAD, RESIZE, EDIT = "reload", "change the instances", "edit without a load"
 FAULTS = (KILL, KILL_AGAIN, KILL_EDITED, RELOAD, RESIZE, EDIT)
 
-_RESIZABLE = ["batched", "native", "implicit", "tokens"]
+_RESIZABLE = ["batched", "native", "implicit", "tokens", "combined"]
 _EDITABLE = [name for name, model in MODELS.items() if model.instances and name != VETERAN]
 # The server reaps a worker on a thread, a moment before its loop learns of it.
 _NOTICE_SECONDS = 1.0

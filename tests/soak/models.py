@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tests.support.repositories import onnx_model, python_model, write_model
+from tests.support.repositories import onnx_model, parameters, python_model, write_model
 
 
 @dataclass(frozen=True)
@@ -12,6 +12,7 @@ class Model:
     answer: object  # from X to the list of responses. A sequence's client knows its own.
     calls: tuple = ()  # the models that get one request for each of its own
     instances: int = 1
+    rows: tuple = (1, 1, 2, 3)  # that its clients choose from
 
 
 def _tokens(x):
@@ -24,10 +25,21 @@ def _relayed(x):
     return [2 * (3 * x + 1) - x]
 
 
+def _with_sum(x):
+    """Another value than 0 as padding would change the sum."""
+    return [x + x.sum(axis=1, keepdims=True)]
+
+
+def _routed(x):
+    return _with_sum(x if x.shape[1] % 2 else ~x)
+
+
 def fold(state, x):
     """A step of a sequence. One that is lost, repeated or out of order changes every later answer."""
     return state * 31 + x
 
+
+_MANY_ROWS = (1, 3, 8, 9, 21, 50)
 
 MODELS = {
     "batched": Model(lambda x: [3 * x + 1], instances=2),
@@ -42,10 +54,18 @@ MODELS = {
     "reader": Model(lambda x: [sum(_tokens(x))], ("tokens",)),
     "implicit": Model(None),
     "keeper": Model(None),
+    "splitter": Model(lambda x: [3 * x + 1], instances=2, rows=_MANY_ROWS),
+    "padded": Model(_with_sum),
+    "waiter": Model(_relayed, ("batched", "native")),
+    "combined": Model(_with_sum, rows=_MANY_ROWS),
+    "switch": Model(None),
+    "router": Model(_routed, ("switch", "padded"), instances=0),
+    # Each request makes three parts, and each part takes one of the two branches.
+    "split_router": Model(_routed, ("switch", "combined") * 3, instances=0, rows=(17, 21, 24)),
 }
 GROUP = ("leader", "member")
 VETERAN = "veteran"  # is never killed or reloaded, so that a leak in a worker has the whole run to grow
-WORKERS = 11
+WORKERS = 17
 
 
 def reach(name):
@@ -64,6 +84,11 @@ _SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 86400000000 %s
 _STATE = 'state { input_name: "OLD" output_name: "NEW" data_type: TYPE_INT64 dims: [-1] }'
 _STEP = """step {{ model_name: "{}" model_version: -1
     input_map {{ key: "X" value: "{}" }} output_map {{ key: "Y" value: "{}" }} }}"""
+_SWITCH_STEP = """step { model_name: "switch" model_version: -1 input_map { key: "X" value: "X" }
+    output_map { key: "Y" value: "odd" } output_map { key: "Z" value: "even" } }"""
+_SPLITTING = parameters(split_batches="true")
+_PADDING = parameters(pad_inputs="X:0", pad_to="6,16", pad_batch_to="2,8")
+_OVERLAPPING = parameters(max_concurrent_batches=3)
 
 _COMMON = """
 import asyncio, threading
@@ -103,8 +128,8 @@ class Base:
 _BATCHED = """
 class TritonPythonModel(Base):
     def answer(self, request, x):
-        if x.flat[0] < 0:
-            raise pb_utils.TritonModelException(f"refused {x.flat[0]}.")
+        if x.min() < 0:
+            raise pb_utils.TritonModelException(f"refused {x.min()}.")
         return reply(3 * x + 1)
 """
 
@@ -187,6 +212,25 @@ class TritonPythonModel(Base):
         self.states.pop(sequence_id, None)
 """
 
+_COMBINED = """
+class TritonPythonModel:
+    running = 0
+
+    async def execute(self, requests):
+        self.running += 1
+        await asyncio.sleep(0.002)
+        self.running -= 1
+        batch = np.concatenate([*map(read, requests)])
+        assert self.running < 3 and len(batch) in (2, 8) and batch.shape[1] >= 6
+        return [reply(x + x.sum(axis=1, keepdims=True)) for x in map(read, requests)]
+"""
+
+_SWITCH = """
+class TritonPythonModel(Base):
+    def answer(self, request, x):
+        return reply(x) if x.shape[1] % 2 else pb_utils.InferenceResponse([pb_utils.Tensor("Z", ~x)])
+"""
+
 _PYTHON = {
     "batched": (_BATCHING, _BATCHED),
     "large": ("", _INVERT),
@@ -199,6 +243,10 @@ _PYTHON = {
     "implicit": (_SEQUENCES % _STATE, _IMPLICIT),
     # Fewer slots than there are clients, so that the backlog is used.
     "keeper": (_SEQUENCES % "oldest { max_candidate_sequences: 2 }", _KEEPER),
+    "splitter": (_BATCHING + _SPLITTING, _BATCHED),
+    "waiter": (_OVERLAPPING, _ASYNC_RELAY),
+    "combined": (_BATCHING + _SPLITTING + _PADDING + _OVERLAPPING + parameters(trim_outputs="Y"), _COMBINED),
+    "switch": ('output { name: "Z" data_type: TYPE_INT64 dims: [-1] }', _SWITCH),
 }
 
 
@@ -206,11 +254,20 @@ def _config(name, rest):
     return f"{_TENSORS}instance_group {{ count: {MODELS[name].instances} kind: KIND_CPU }}\n{rest}\n"
 
 
+def _ensemble(repository, name, steps, rest=""):
+    write_model(repository, name, f'platform: "ensemble" {_TENSORS} {rest} ensemble_scheduling {{ {steps} }}', {})
+
+
 def write_repository(repository):
     for name, (config, source) in _PYTHON.items():
         python_model(repository, name, _config(name, config), _COMMON + source)
     graph = "g (int64[N, M] X) => (int64[N, M] Y) { Y = Add(X, X) }"
     onnx_model(repository, "native", _config("native", _BATCHING), graph)
-    steps = _STEP.format("batched", "X", "middle") + _STEP.format("native", "middle", "Y")
-    write_model(repository, "pipeline", f'platform: "ensemble" {_TENSORS} ensemble_scheduling {{ {steps} }}', {})
+    nodes = "axis = Constant<value_ints=[1]>() total = ReduceSum(X, axis) Y = Add(X, total)"
+    graph = f"g (int64[N, M] X) => (int64[N, M] Y) {{ {nodes} }}"
+    onnx_model(repository, "padded", _config("padded", _BATCHING + _PADDING), graph)
+    _ensemble(repository, "pipeline", _STEP.format("batched", "X", "middle") + _STEP.format("native", "middle", "Y"))
+    for name, model, config in ("router", "padded", ""), ("split_router", "combined", _SPLITTING):
+        steps = _SWITCH_STEP + _STEP.format(model, "odd", "Y") + _STEP.format(model, "even", "Y")
+        _ensemble(repository, name, steps, config + parameters(branching="true"))
     return repository

@@ -25,6 +25,11 @@ _ONE_ANSWER = {
     "BLS in a group": ["leader"],
     "BLS stream": ["reader"],
     "ensemble": ["pipeline"],
+    "split": ["splitter"],
+    "padded": ["padded"],
+    "concurrent batches": ["waiter"],
+    "branching": ["router"],
+    "these combined": ["combined", "split_router"],
     "large tensor": ["large", "large", "native", "relay", "veteran", "leader", "pipeline"],
 }
 _sequence_ids = itertools.count(1)
@@ -71,7 +76,7 @@ class Client:
             return np.array([[self._random.getrandbits(40), count, width]])
         if large:
             return self._tensor(1, choose(_LARGE_LENGTHS))
-        return self._tensor(choose([1, 1, 2, 3]), choose([4, 4, 4, 7, ARENA_ELEMENTS]))
+        return self._tensor(choose(MODELS[model].rows), choose([4, 4, 4, 7, ARENA_ELEMENTS]))
 
     def _request(self, kind, model, large=False, **options):
         x = self._input(model, large)
@@ -120,8 +125,15 @@ class Client:
     def refuse_one(self, kind):
         """The model's error goes to the one request of a batch that it is for."""
         x = -self._tensor(1, 4)
-        bad = self._ledger.begin(Request(kind, "batched", x, [], refusal=f"refused {x.flat[0]}."))
+        bad = self._ledger.begin(Request(kind, "batched", x, [], refusal=f"refused {x.min()}."))
         self._exchange("gRPC", [self._request(kind, "batched"), bad, self._request(kind, "batched")])
+
+    def refuse_part(self, kind):
+        """One row fails its part, and so its request, once."""
+        x = self._tensor(50, 4)
+        x[self._random.randrange(len(x))] *= -1
+        bad = self._ledger.begin(Request(kind, "splitter", x, [], refusal=f"refused {x.min()}."))
+        self._exchange("gRPC", [self._request(kind, "splitter"), bad, self._request(kind, "splitter")])
 
     def read_events(self, kind):
         request = self._request(kind, "tokens")
@@ -226,6 +238,7 @@ TRAFFIC = {
     },
     "pipelined, HTTP": Client.pipeline,
     "an error in a batch, gRPC": Client.refuse_one,
+    "an error in a part, gRPC": Client.refuse_part,
     "decoupled, SSE": Client.read_events,
     "decoupled, gRPC stream": Client.read_stream,
     "sequence, HTTP": _partial(Client.sequence, protocol="HTTP"),
