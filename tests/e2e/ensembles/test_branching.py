@@ -24,7 +24,7 @@ def server(tmp_path_factory, serve_for_module):
     )
     rows = "g (int32[N, M] X) => (int32[N, M] Y) { Y = Neg(X) }"
     onnx_model(root, "rows", "max_batch_size: 2\n" + ports("X", "Y", dims="[2]") + parameters(split_batches=1), rows)
-    negate(root), negate(root, "second"), count(root), count(root, "recount")
+    negate(root), negate(root, "second"), count(root), count(root, "recount"), count(root, "last")
 
     head = ports("X", "Y") + BRANCHES
     ensemble(root, "either", head, ROUTE, "negate X=a > Y=Y", "add X=b > Y=c", "second X=c > Y=Y")
@@ -35,6 +35,8 @@ def server(tmp_path_factory, serve_for_module):
     ensemble(root, "chosen", ports("X? Z?", "Y") + BRANCHES, "negate X=X > Y=Y", "add X=Z > Y=Y")
     ensemble(root, "stream_or_exit", head, "route X=X > A=Y B=b", "count X=b > Y=c", "negate X=c > Y=Y")
     ensemble(root, "two_streams", head, ROUTE, "count X=a > Y=Y", "recount X=b > Y=Y")
+    ensemble(root, "exit_twice", head, "route X=X > A=Y B=b", "count X=b > Y=Y", "recount X=b > Y=Y")
+    ensemble(root, "each_token", head, "count X=X > Y=c", "route X=c > A=a B=b", "recount X=a > Y=Y", "last X=b > Y=Y")
     ensemble(root, "filtered", head, "count X=X > Y=c", "route X=c > A=Y")
     detects = ports("X", "") + tensors("output", "Y", dims="[-1, 2]")
     for name, more in ("detect", BRANCHES), ("detect_plainly", ""):
@@ -104,6 +106,8 @@ def test_the_error_without_the_parameter_names_it(server, model):
         ("stream_or_exit", 2, [0, -1]),
         ("two_streams", 1, [0]),
         ("two_streams", 2, [0, 1]),
+        ("exit_twice", 1, [1]),
+        ("each_token", 3, [0, 0, 1]),
         ("filtered", 6, [1, 3, 5]),
     ],
 )

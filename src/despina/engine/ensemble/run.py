@@ -157,7 +157,7 @@ class EnsembleScheduler:
 class _TensorScope:
     """The tensors of a request, or of one response of a decoupled step, and of all that followed from it."""
 
-    __slots__ = ("buffers", "busy", "headers", "response", "stream", "waits")
+    __slots__ = ("buffers", "busy", "headers", "response", "stream", "streamed", "waits")
 
     def __init__(
         self, headers: list[Any], buffers: list[Any], route: EnsembleRoute, stream: "_StreamCall | None"
@@ -168,12 +168,14 @@ class _TensorScope:
         self.stream = stream
         self.busy = 1  # holds on it: its maker's, and one for each call; `release_scope` gives one up
         self.response: Response | None = None
+        # Under branching, once a stream from here has a response: the stream and the step that first wrote each output.
+        self.streamed: dict[str, tuple[int, int]] | None = None
 
 
 class _EnsembleRun:
     """One request's way through the steps. Calls may go on after it has ended; their answers are then dropped."""
 
-    __slots__ = ("calls", "has_sent", "is_open", "request", "route", "scheduler", "streamed")
+    __slots__ = ("calls", "has_sent", "is_open", "request", "route", "scheduler")
 
     def __init__(self, scheduler: EnsembleScheduler, request: Request, route: EnsembleRoute) -> None:
         self.scheduler = scheduler
@@ -182,7 +184,6 @@ class _EnsembleRun:
         self.is_open = True
         self.has_sent = False
         self.calls: dict[_StepCall, None] = {}
-        self.streamed: dict[str, tuple[RouteNode, int]] | None = None  # under branching: who first wrote each output
 
     def advance(self, scope: _TensorScope, source: int, header: object) -> None:
         """Starts the steps, or builds the response, that waited only for `source`, whose buffers are in the scope."""
@@ -203,11 +204,13 @@ class _EnsembleRun:
                 held[upstream] = None
             step = node.step
             if step is None:
-                if scope.stream and scheduler.is_branching and not self._may_stream(node, binding):
-                    continue
                 if scope.stream and node.shares_inputs:  # other responses hold them too, and a reader may write
                     buffers = [*map(bytes, buffers)]
-                scope.response = scheduler.binder.response_header(binding, self.request.parameters), buffers
+                response = scheduler.binder.response_header(binding, self.request.parameters), buffers
+                if not (scope.stream and scheduler.is_branching):
+                    scope.response = response
+                elif buffers:
+                    self._place_branch_response(scope, binding, response)
                 continue
             call = (
                 _StreamCall(self, scope, step, binding, buffers)
@@ -226,14 +229,24 @@ class _EnsembleRun:
             self.abort(error.detached(), FailureReason.OTHER)
             return None
 
-    def _may_stream(self, node: RouteNode, binding: NodeBinding) -> bool:
-        """Returns whether a branch's response has outputs. If another stream has written one, the request fails."""
-        written = self.streamed = self.streamed or {}
-        for name, source in binding.writers.items():
-            first_node, first = written.setdefault(name, (node, source))
-            if first_node is not node and first != source:
-                self.abort(self.scheduler.binder.two_writers_error(name, first, source), FailureReason.OTHER)
-        return bool(binding.picks)
+    def _place_branch_response(self, scope: _TensorScope, binding: NodeBinding, response: Response) -> None:
+        """Gives a branching stream's response to its scope, and fails the request if another wrote the same output.
+
+        A skipped stream that added nothing passes it outwards. There it is sent once, unless another stream sends.
+        """
+        while scope.stream is not None and scope.stream.has_added_nothing(binding):
+            scope = scope.stream.scope
+        if scope.streamed is None:
+            scope.response = response
+        while scope.stream is not None:
+            number, scope = scope.stream.step.number, scope.stream.scope
+            if scope.streamed is None:
+                scope.streamed, scope.response = {}, None
+            for name, source in binding.writers.items():
+                if scope.headers[source] is None:  # so it was written within the stream
+                    first_number, first = scope.streamed.setdefault(name, (number, source))
+                    if first_number != number:
+                        self.abort(self.scheduler.binder.two_writers_error(name, first, source), FailureReason.OTHER)
 
     def release_scope(self, scope: _TensorScope) -> None:
         """Gives up one hold on a scope. The last one sends the scope's response, or ends the request."""
@@ -386,13 +399,17 @@ class _StreamCall(_StepCall):
             if self.drain():
                 self.run.release_scope(self.scope)
 
+    def has_added_nothing(self, binding: NodeBinding) -> bool:
+        """Returns whether the step was skipped, and all of a response's tensors were made outside its stream."""
+        return self.skipped is not None and all(self.scope.headers[source] is not None for source, _ in binding.picks)
+
     def drain(self) -> bool:
         """Sends the finished responses in order. Returns True once, at the end: its scope must then be released."""
         run, scopes, outer = self.run, self._scopes, self.scope
         while scopes and not scopes[0].busy:
             response = scopes.popleft().response
             if not (scopes or self in run.calls or outer.stream or outer.busy > 1):
-                outer.response = response  # the last of all, so it goes with the final flag
+                outer.response = response or outer.response  # the last of all, so it goes with the final flag
             elif response:
                 run.send(*response)
         if self in run.calls:
