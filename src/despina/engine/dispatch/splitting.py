@@ -20,6 +20,7 @@ from despina.engine.background import INLINE_BYTES, spawn
 from despina.engine.inference.request import Request, Stage, cancelled_error
 from despina.engine.models.model import LoadedModel
 from despina.engine.stats.statistics import FailureReason
+from despina.scheduling.dynamic_batching.policy import QueuePolicy
 
 _INLINE_JOIN_BYTES = 1 * MIB
 _unpack_length = struct.Struct("<I").unpack_from
@@ -139,6 +140,8 @@ class _SplitRequest:
             rows = min(stage.part_rows, self._rows - number * stage.part_rows)
             buffers = [data[at[number] : at[number + 1]] for data, at in zip(self._inputs, self._bounds, strict=True)]
             part = _Part(self, number, rows, stage.part_headers(original, rows), buffers)
+            if number and stage.model.policy.preserve_ordering:  # all queue at once, so the first stands for them
+                part.scheduling.queue, part.scheduling.timeout_ns = QueuePolicy(), 0
             self._started += 1
             self._open[part] = None
             stage.next_stage.submit(part)
