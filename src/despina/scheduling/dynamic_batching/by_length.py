@@ -54,9 +54,11 @@ class BatchOverhead:
         self._count += 1
         if self._count < 1:
             return
+        if self._count < _FEWEST_SAMPLES and _MOST_SURPRISE * ns * max(self._size / max(size, 1), 1.0) < self._ns:
+            self._count = 1  # those before were cold too, as each instance's first batch is
         weight, is_known = 1 / min(self._count, _MEMORY), self._count >= _FEWEST_SAMPLES
         usual_ns = self._ns * max(size / max(self._size, 1.0), 1.0)
-        size_off, ns_off = size - self._size, (min(ns, _MOST_SURPRISE * usual_ns) if is_known else ns) - self._ns
+        size_off, ns_off = size - self._size, (min(ns, _MOST_SURPRISE * usual_ns) if self._count > 1 else ns) - self._ns
         self._size += weight * size_off
         self._ns += weight * ns_off
         self._variance = (1 - weight) * (self._variance + weight * size_off * size_off)
