@@ -7,6 +7,8 @@ import asyncio
 import contextlib
 import itertools
 import queue
+import threading
+import types
 from dataclasses import dataclass
 
 import pytest
@@ -139,7 +141,12 @@ def simulation(repository, *flags):
             clock.wait_until(self.qsize)
             return super().get()
 
+    class EventOnClock(threading.Event):
+        def wait(self):
+            clock.wait_until(self.is_set)
+
     with pytest.MonkeyPatch.context() as patch, clock.installed():
+        patch.setattr(event_loop, "threading", types.SimpleNamespace(Thread=threading.Thread, Event=EventOnClock))
         patch.setattr(event_loop, "SimpleQueue", QueueOnClock)
         patch.setattr(MemoryChannel, "receive", receive_after_trip)
         patch.setattr(MemoryChannel, "wait_until", wait_until)

@@ -1,6 +1,7 @@
 """The dynamic batcher's rules as docs/how-to/batching.md gives them, on one flat list and with no care for speed."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 
@@ -85,6 +86,47 @@ class ReferenceQueue:
     def _policy(self, level):
         default = self._batching.get("default_queue_policy", {})
         return self._batching.get("priority_queue_policy", {}).get(str(level), default)
+
+
+class ReferenceByLength(ReferenceQueue):
+    """With `pad_inputs`, a batch leaves when the usual one would, but holds the requests nearest to its first."""
+
+    def __init__(self, max_batch_size, batching, batches_searched, first_overhead):
+        super().__init__(max_batch_size, batching)
+        self._searched, self._first_overhead = batches_searched * max_batch_size, first_overhead
+        self.sizes = {}  # by item: for each padded input, those of its variable axes
+        self.overhead = None
+        self.shortened = 0  # batches with fewer requests than the usual one
+
+    def _batch_from(self, line, now):
+        if not (usual := super()._batch_from(line, now)):
+            return []
+        batch, in_order = line[:1], self._batching.get("preserve_ordering")
+        length = self._length(batch)
+
+        def turn(entry):
+            return entry.level, entry.is_delayed, abs(self._length([entry]) - length)
+
+        allowed = max(self._first_overhead, length) if self.overhead is None else self.overhead
+        for entry in usual[1:] if in_order else sorted(line[1 : max(self._searched, len(usual))], key=turn):
+            grown = [*batch, entry]
+            if _rows(grown) <= max(_rows(usual), *self._preferred) and self._padding(grown) <= allowed:
+                batch = grown
+            elif in_order:
+                break
+        if _rows(usual) in self._preferred:
+            starts = [batch[:count] for count in range(len(batch), 0, -1)]
+            batch = next((start for start in starts if _rows(start) in self._preferred), batch)
+        self.shortened += len(batch) < len(usual)
+        return batch
+
+    def _length(self, entries):
+        """The positions in a row of the largest input, once these are padded to one shape."""
+        by_input = zip(*(self.sizes[entry.item] for entry in entries), strict=True)
+        return max(math.prod(max(axis) for axis in zip(*shapes, strict=True)) for shapes in by_input)
+
+    def _padding(self, entries):
+        return sum(entry.rows * (self._length(entries) - self._length([entry])) for entry in entries)
 
 
 def _rows(entries):
