@@ -146,7 +146,7 @@ def simulation(repository, *flags):
             clock.wait_until(self.is_set)
 
     with pytest.MonkeyPatch.context() as patch, clock.installed():
-        patch.setattr(event_loop, "threading", types.SimpleNamespace(Thread=threading.Thread, Event=EventOnClock))
+        patch.setattr(event_loop, "threading", types.SimpleNamespace(**vars(threading) | {"Event": EventOnClock}))
         patch.setattr(event_loop, "SimpleQueue", QueueOnClock)
         patch.setattr(MemoryChannel, "receive", receive_after_trip)
         patch.setattr(MemoryChannel, "wait_until", wait_until)

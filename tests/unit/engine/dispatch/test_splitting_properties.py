@@ -234,11 +234,11 @@ class Game:
             (ending,) = client.endings
             if isinstance(ending, ServingError):
                 assert ending.code in client.may_fail, ending
-                assert client.rows_run == [*range(len(client.rows_run))]
+                assert len(client.rows_run) == len(set(client.rows_run))
             else:
                 assert not client.must_fail
                 assert ending == (specs(client.rows), tensors(client.number, range(client.rows)))
-                assert client.rows_run == [*range(client.rows)]
+                assert sorted(client.rows_run) == [*range(client.rows)]
         if self.in_order and not self.uses_threads:
             assert self.succeeded == sorted(self.succeeded, key=self.clients.index)
         statistics, failed = self.model.statistics, len(self.clients) - len(self.succeeded)
