@@ -60,10 +60,11 @@ class Padding(NamedTuple):
 
 
 class Trimming(NamedTuple):
-    """Which axes of an output may have been padded, each with the input's axis that has the request's own length."""
+    """Which axes of an output are padded, each with the inputs' axes that may have the request's own length."""
 
-    sources: Mapping[int, InputAxis]
-    is_known: bool  # if not, the file names these sizes differently from the padded ones, which proves nothing
+    sources: Mapping[int, Sequence[InputAxis]]
+    takes_first: bool = False  # of an axis's sources, the first that a request has decides; if not, all must agree
+    doubtful: Sequence[int] = ()  # axes whose sizes the file names differently from the padded ones, or not at all
 
 
 def round_up(size: int, sizes: Sequence[int]) -> int:
@@ -83,31 +84,39 @@ def plan_trimming(config: ModelConfig, padding: Padding, inputs: SizeNames, outp
     declared = {tensor.name: tensor for tensor in config.output}
     listed = dict(_entries(config, TRIM_OUTPUTS, declared, "output"))
     padded = [(name, axis) for name, each in padding.inputs.items() for axis in each.axes]
-    by_size_name = {inputs[name][axis]: (name, axis) for name, axis in reversed(padded) if inputs.get(name)}
+    by_size_name: dict[str, list[InputAxis]] = {}
+    for name, axis in padded:
+        if size := dict(enumerate(inputs.get(name, ()))).get(axis):
+            by_size_name.setdefault(size, []).append((name, axis))
     unpadded_names = {size for names in inputs.values() for size in names} - by_size_name.keys()
     plan = {}
     for name, tensor in declared.items() if padded else ():
         axes, size_names = variable_axes(tensor, config), dict(enumerate(outputs.get(name, ())))
         told = {axis: by_size_name[size] for axis in axes if (size := size_names.get(axis)) and size in by_size_name}
         doubtful = [axis for axis in axes if not size_names.get(axis) or size_names[axis] not in unpadded_names]
+        doubtful = [axis for axis in doubtful if axis not in told and TRIM_OUTPUTS not in config.parameters]
         if name in listed and (listed[name] or not told):
-            plan[name] = Trimming(_pair_axes(name, axes, listed[name] or padded[0][0], padding), True)
-        elif told:
-            plan[name] = Trimming(told, True)
-        elif doubtful and TRIM_OUTPUTS not in config.parameters:
-            if not all(size_names.get(axis) for axis in doubtful):
-                problem = f"output {quote(name)} has a size that varies, and the model does not say if it is padded"
-                raise PaddingError(PAD_INPUTS, f"{problem}; {trim_advice(name)}")
-            plan[name] = Trimming(dict.fromkeys(doubtful, padded[0]), False)
+            plan[name] = Trimming(_pair_axes(name, axes, listed[name], padding), takes_first=True)
+        elif not told and not all(size_names.get(axis) for axis in doubtful):
+            problem = f"output {quote(name)} has a size that varies, and the model does not say if it is padded"
+            raise PaddingError(PAD_INPUTS, f"{problem}; {trim_advice(name, Trimming({}))}")
+        elif told or doubtful:
+            plan[name] = Trimming(told, doubtful=doubtful)
     return plan
 
 
-def trim_advice(output: str) -> str:
-    return f'to cut it back, set the parameter {TRIM_OUTPUTS} to "{output}", and to cut only what the file names, to ""'
+def trim_advice(output: str, trimming: Trimming) -> str:
+    """Says how to settle an output's doubtful axes. If the file tells of others, a bare name would cut only those."""
+    entry = next((f"{output}:{sources[0][0]}" for sources in trimming.sources.values()), output)
+    return f'to cut it back, set the parameter {TRIM_OUTPUTS} to "{entry}", and to cut only what the file names, to ""'
 
 
-def _pair_axes(output: str, axes: Sequence[int], source: str, padding: Padding) -> dict[int, InputAxis]:
-    """Pairs an output's variable axes with those of an input: all with its only one, or else in order."""
+def _pair_axes(output: str, axes: Sequence[int], named: str | None, padding: Padding) -> dict[int, list[InputAxis]]:
+    """Pairs an output's variable axes with those of an input: all with its only one, or else in order.
+
+    If no input is named, that is the first, and the others that fit stand in for it, since it may be optional.
+    """
+    source = named or next(iter(padding.inputs))
     if source not in padding.inputs:
         problem = f"output {quote(output)} is to be cut to the length of {quote(source)}, which is not padded"
         raise PaddingError(TRIM_OUTPUTS, f"{problem}; choose from {listing(padding.inputs)}")
@@ -115,7 +124,9 @@ def _pair_axes(output: str, axes: Sequence[int], source: str, padding: Padding) 
     if not axes or len(theirs) not in (1, len(axes)):
         problem = f"output {quote(output)} has {len(axes)} sizes that vary, and input {quote(source)} has {len(theirs)}"
         raise PaddingError(TRIM_OUTPUTS, f"{problem}; write -1 in its dims for each padded one, and for no other")
-    return {axis: (source, theirs[at % len(theirs)]) for at, axis in enumerate(axes)}
+    fitting = {name: each.axes for name, each in padding.inputs.items() if len(each.axes) in (1, len(axes))}
+    sources = {source: theirs} if named else fitting
+    return {axis: [(name, its[at % len(its)]) for name, its in sources.items()] for at, axis in enumerate(axes)}
 
 
 def _entries(config: ModelConfig, key: str, tensors: Mapping[str, object], role: str) -> list[tuple[str, str | None]]:

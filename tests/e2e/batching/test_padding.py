@@ -8,6 +8,7 @@ import pytest
 
 from tests.e2e.ensembles.step_models import function, ints, ports, tensors
 from tests.support.repositories import onnx_model, parameters, python_model
+from tests.support.tools import despina
 
 # A batch leaves only when it has four rows.
 FOUR = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 3600000000 }\n"
@@ -41,6 +42,13 @@ GRAPH = """g (int32[batch, length] X) => (int32[batch, %s] Y, int32[batch, 1] WI
     WIDTH = ReduceSum(ones, axes)
     six = Constant <value = int32[1, 6] {1, 1, 1, 1, 1, 1}> ()
     SIX = Mul(WIDTH, six) }"""
+# Y is as long as B, and in SQUARE it has X's length twice. A computed shape keeps ONNX Runtime from seeing that.
+SECOND = """g (int32[batch, n] A, int32[batch, %s] B) => (int32[batch, %s] Y) {
+    s = Shape(B) t = Abs(s) Y = Reshape(B, t) }"""
+SQUARE = """g (int32[batch, n] X) => (int32[batch, n, other] Y) {
+    one = Constant <value = int64[1] {1}> ()
+    two = Constant <value = int64[1] {2}> ()
+    a = Unsqueeze(X, one) b = Unsqueeze(X, two) z = Mul(a, b) s = Shape(z) t = Abs(s) Y = Reshape(z, t) }"""
 FIXED = """g (int32[4, 8] X) => (int32[4, 8] Y) {
     table = Constant <value = int32[10] {0, 10, 20, 30, 40, 50, 60, 70, 80, 90}> ()
     Y = Gather(table, X) }"""
@@ -58,6 +66,15 @@ def server(tmp_path_factory, serve_for_module):
     rounding = parameters(pad_to="8, 4", pad_batch_to="2,4", split_batches="true", worker_group="g")
     python_model(root, "rounded", "max_batch_size: 4\n" + ports("X", "Y") + SEEN + trimmed + rounding, plain)
     function(root, "caller", "max_batch_size: 4\n" + ports("X", "Y") + SEEN + parameters(worker_group="g"), CALL)
+    masked = tensors("input", "MASK?") + parameters(pad_inputs="MASK:0,X:0", pad_to=4, trim_outputs="Y")
+    python_model(root, "optional", "max_batch_size: 4\n" + ports("X", "Y") + SEEN + masked, plain)
+    two = "max_batch_size: 4\n" + parameters(pad_inputs="A:0,B:0", pad_to="4,8")
+    onnx_model(root, "second", two, SECOND % ("m", "other"))
+    onnx_model(root, "alike", two, SECOND % ("n", "n"))
+    one = "max_batch_size: 4\n" + parameters(pad_inputs="X:0", pad_to=4)
+    onnx_model(root, "square", one, SQUARE)
+    onnx_model(root, "square_listed", one + parameters(trim_outputs="Y:X"), SQUARE)
+    python_model(root, "grid", one + ports("X", "Y", dims="[-1, -1]") + SEEN + parameters(trim_outputs="Y"), plain)
     onnx_model(root, "onnx", FOUR + parameters(pad_inputs="X:0"), GRAPH % "length")
     renamed = (GRAPH % "length").replace("Y = Neg(X)", "z = Neg(X) s = Shape(X) t = Abs(s) Y = Reshape(z, t)")
     onnx_model(root, "renamed", FOUR + parameters(pad_inputs="X:0"), renamed.replace("length] Y", "other] Y"))
@@ -136,6 +153,35 @@ def test_an_output_that_may_be_padded_is_never_sent_so(server):
     assert "output 'Y' has a size that varies under another name" in server.log
     short, long = together(server, "renamed", [ints("X", [[1]] * 2), ints("X", [[1, 2]] * 2)])
     assert long.status == 200 and 'set the parameter trim_outputs to "Y"' in short.error
+
+
+def test_an_output_follows_the_first_padded_input_that_the_request_has(server):
+    assert output(server.infer("optional", ints("X", [[1, 2]])), "Y") == [[1, 2]]
+
+
+def test_a_doubtful_size_is_compared_with_every_padded_one(server):
+    assert "has the padded length" in server.infer("second", ints("A", [[1]]), ints("B", [[1] * 5])).error
+    assert 'trim_outputs to "Y:X"' in server.infer("square", ints("X", [[1, 2]])).error
+    assert output(server.infer("square_listed", ints("X", [[1, 2]])), "Y") == [[[1, 2], [2, 4]]]
+
+
+def test_inputs_whose_sizes_have_one_name_may_differ(server):
+    for length in (1, 5):
+        assert server.infer("alike", ints("A", [[1]]), ints("B", [[2] * length])).data("Y") == [2] * length
+    assert "cannot be told" in server.infer("alike", ints("A", [[1]]), ints("B", [[2] * 3])).error
+
+
+def test_an_empty_input_cannot_grow_without_limit(server):
+    assert server.infer("grid", ("X", "INT32", [1, 0, 3], [])).data("Y") == []
+    reply = server.infer("grid", ("X", "INT32", [1, 0, 10**6], []))
+    assert reply.status == 400 and "is empty" in reply.error
+
+
+def test_the_errors_for_a_file_with_fixed_shapes_name_the_parameters(tmp_path):
+    onnx_model(tmp_path, "rows", FOUR + ports("X", "Y"), FIXED)
+    onnx_model(tmp_path, "length", FOUR + ports("X", "Y") + parameters(pad_batch_to=4), FIXED)
+    report = despina("check", tmp_path).stdout
+    assert "the parameter pad_batch_to to 4" in report and "the parameters pad_inputs and pad_to" in report
 
 
 def test_a_file_with_fixed_shapes_serves_any_and_a_bad_request_fails_alone(server):

@@ -12,6 +12,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tests.e2e.ensembles.step_models import ensemble, function, grpc_inputs, ints, ports, tensors
 from tests.support.repositories import onnx_model, parameters, python_model
 from tests.support.server import wait_for
+from tests.support.tools import despina
 
 SPLITS = "max_batch_size: 4\n" + parameters(split_batches="true")
 
@@ -40,7 +41,7 @@ class TritonPythonModel:
         if request.request_id() == "sender":
             request.get_response_sender().send(pb_utils.InferenceResponse(made), 1)
             return None
-        return pb_utils.InferenceResponse(made)
+        return pb_utils.InferenceResponse(made, parameters={"first": int(x.flat[0])})
 """
 CALL = """call = pb_utils.InferenceRequest(model_name="%s", inputs=request.inputs(), requested_output_names=["Y"])
 return {"Y": call.exec().output_tensors()[0].as_numpy()}"""
@@ -61,6 +62,7 @@ def repository(tmp_path_factory):
     function(root, "caller", ports("X", "Y", dims="[-1, -1]") + group, CALL % "negate")
     ensemble(root, "wide", "max_batch_size: 64\n" + ports("X", "Y"), "negate X=X > Y=Y")
     ensemble(root, "outer", SPLITS + ports("X", "Y"), "whole X=X > Y=Y")
+    ensemble(root, "over_cached", SPLITS + ports("X", "Y"), "cached X=X > Y=Y")
     return root
 
 
@@ -114,6 +116,7 @@ def test_parts_that_end_out_of_order_are_joined_in_order(server, repository):
         wait_for(lambda: len(parts(repository, "slow")) == 3, "the later parts")
         (repository / "double/slow.go").touch()
         assert reply.result().data("Y") == [-4, *range(2, 24, 2)]
+        assert reply.result().json()["parameters"] == {"first": -2}
 
 
 def test_a_failed_part_fails_the_request_and_cancels_the_rest(server, repository):
@@ -128,7 +131,7 @@ def test_a_failed_part_fails_the_request_and_cancels_the_rest(server, repository
 
 def test_a_deadline_cancels_every_part(server, repository):
     before = counts(server, "double")
-    with pytest.raises(tritonclient.grpc.InferenceServerException, match="DEADLINE"):
+    with pytest.raises(tritonclient.grpc.InferenceServerException, match=r"(?i)deadline"):
         server.client("grpc").infer("double", grpc_inputs(X=[[-2]] * 400), request_id="late", client_timeout=0.3)
     wait_for((repository / "double/late.cancelled").exists, "the cancellation")
     assert server.infer("double", column(range(9))).status == 200
@@ -167,6 +170,24 @@ def test_the_cache_and_classification_see_the_whole_request(server):
         assert server.infer("cached", scores, outputs=wanted).data("Y") == ["6:1"] * 3 + ["6:0", "8:0", "10:0"]
     statistics = server.statistics("cached")
     assert (statistics["execution_count"], statistics["inference_stats"]["cache_hit"]["count"]) == (2, 1)
+
+
+def test_thousands_of_parts_may_be_answered_at_once_from_a_cache(server):
+    assert server.infer("over_cached", column([7] * 8000)).data("Y") == [14] * 8000
+
+
+def test_perf_sends_more_rows_than_a_batch_holds(server):
+    before, load = counts(server, "negate"), ("-b", 9, "--shape=X:1", "--duration=0.2")
+    result = despina("perf", "negate", "-i", "grpc", "-u", server.grpc_address, *load)
+    assert "batch size 9" in result.stdout, result.stderr
+    assert counts(server, "negate")[0] > before[0] and counts(server, "negate")[1] == before[1]
+
+
+def test_an_ensemble_cannot_split_a_sequences_request(tmp_path):
+    function(tmp_path, "stateful", "max_batch_size: 4 sequence_batching {}\n" + ports("X", "Y"), 'return {"Y": X}')
+    ensemble(tmp_path, "outer", SPLITS + ports("X", "Y"), "stateful X=X > Y=Y")
+    result = despina("check", tmp_path)
+    assert result.returncode == 1 and "split_batches cannot go with step 1" in result.stdout
 
 
 def test_the_errors_for_too_many_rows(server):

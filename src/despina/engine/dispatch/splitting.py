@@ -35,12 +35,30 @@ class SplitStage:
         self.part_rows = model.signature.max_batch_size
         self._part_headers: Memo[tuple[RequestHeader, int], tuple[RequestHeader, bytes]] = Memo()
         self._joined_headers: Memo[tuple[object, ...], ResponseHeader] = Memo()
+        self._held: list[Request] | None = None  # under preserve_ordering, behind a request that a thread is cutting
 
     def submit(self, request: Request) -> None:
-        if request.scheduling.rows <= self.part_rows:
+        if self._held is not None:
+            request.on_cancel = self._cancel_held
+            self._held.append(request)
+        elif request.scheduling.rows <= self.part_rows:
             self.next_stage.submit(request)
         else:
             _SplitRequest(self, request).start()
+
+    def hold(self) -> None:
+        """Keeps later requests back until `release`, if they may not overtake."""
+        if self.model.policy.preserve_ordering:
+            self._held = []
+
+    def release(self) -> None:
+        held, self._held = self._held, None
+        for request in held or ():
+            if not request.has_ended:
+                self.submit(request)
+
+    def _cancel_held(self, request: Request) -> None:
+        self.model.responder.fail(request, cancelled_error(), FailureReason.CANCELED)
 
     def window(self, request: Request) -> int:
         """Returns how many of a request's parts may be under way: enough for every instance, and not a whole queue."""
@@ -76,8 +94,9 @@ class _SplitRequest:
         self._inputs, original.buffers = original.buffers, []
         self._bounds: list[Sequence[int]] = []  # for each input: where each part begins, and the last ends
         self._started = 0
+        self._is_starting = False
         self._open: dict[_Part, None] = {}
-        self._first: ResponseHeader | None = None  # of the part that was answered first; the others must match it
+        self._first: ResponseHeader | None = None  # of the first part, or until then of any; all must match it
         self._outputs: dict[str, list[Buffer]] = {}  # by part
         original.on_cancel = self._cancel
 
@@ -86,6 +105,7 @@ class _SplitRequest:
         strings = (buffer for spec, buffer in zip(specs, self._inputs, strict=True) if spec.datatype is datatypes.BYTES)
         if sum(map(len, strings)) > INLINE_BYTES:
             model.requests_in_stages += 1
+            self._stage.hold()
             spawn(self._start_from_thread(), self._fail_whole)
             return
         try:
@@ -116,9 +136,10 @@ class _SplitRequest:
     async def _start_from_thread(self) -> None:
         try:
             self._bounds = await asyncio.to_thread(self._find_bounds)
+            self._start_parts()
         finally:
             self._stage.model.requests_in_stages -= 1
-        self._start_parts()
+            self._stage.release()
 
     def _find_bounds(self) -> list[Sequence[int]]:
         """Returns the parts' offsets in each input. Raises ServingError for malformed BYTES."""
@@ -133,6 +154,14 @@ class _SplitRequest:
         return bounds
 
     def _start_parts(self) -> None:
+        if not self._is_starting:  # a cached step answers within `submit`, and a call for each part would overflow
+            self._is_starting = True
+            try:
+                self._fill_window()
+            finally:
+                self._is_starting = False
+
+    def _fill_window(self) -> None:
         stage, original = self._stage, self.original
         window = stage.window(original)
         while self._started < self._count and len(self._open) < window and not original.has_ended:
@@ -159,12 +188,15 @@ class _SplitRequest:
             raise ServingError(Code.INTERNAL, f"{problem}; {fix}")
         for spec, buffer in zip(header.outputs, buffers, strict=True):
             self._outputs[spec.name][part.number] = buffer
+        if not part.number:  # so that the response's parameters do not depend on which part was quickest
+            self._first = header
 
     def _join(self, last: "_Part") -> None:
         assert self._first
         header, pieces = self._stage.joined_header(self._first, self._rows), list(self._outputs.values())
         self._inputs = []
-        if sum(len(piece) for output in pieces for piece in output) <= _INLINE_JOIN_BYTES:
+        is_small = sum(len(piece) for output in pieces for piece in output) <= _INLINE_JOIN_BYTES
+        if is_small or self._stage.model.policy.preserve_ordering:  # later responses would not wait for a thread
             self.original.succeed(header, _concatenate(pieces))
             self._open, self._outputs = {}, {}
         else:

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 
+from despina.core.config import ModelConfig
 from despina.core.errors import ServingError, listing, quote
-from despina.core.parameters import BRANCHING
+from despina.core.parameters import BRANCHING, SPLIT_BATCHES
 from despina.engine.ensemble.run import EnsembleScheduler
 from despina.engine.inference.request import Infer, Request
 from despina.engine.inference.responder import OutputDecoder, Responder
@@ -14,6 +15,7 @@ from despina.engine.models.model import LoadedModel, ModelInit
 from despina.engine.stats.statistics import Statistics
 from despina.repository.config.checks.ensembles import check_steps, step_path
 from despina.repository.config.faults import ConfigError, Report
+from despina.repository.config.fields import MapKey
 from despina.repository.definition import ModelDefinition
 from despina.scheduling.ensemble.graph import EnsembleGraph, GraphStep, MixedStreamsError
 
@@ -59,6 +61,7 @@ class EnsembleModel(LoadedModel):
                     fix = f"list the steps of {quote(found.name)} here"
                     report.fault(step_path(number, "model_name"), f"{problem}; {fix}")
         check_steps(draft.config, {number: model.signature for number, model in models.items()}, report)
+        check_split_sequences(draft.config, models, report)
         report.raise_faults()
         decoupled = any(model.decoupled for model in models.values())
         definition = await asyncio.to_thread(draft.finish, {"decoupled": decoupled})
@@ -106,6 +109,18 @@ class EnsembleModel(LoadedModel):
                 scheduler.submit(request)
 
         await run_samples(self.definition, self.signature, run, reshape=False)
+
+
+def check_split_sequences(config: ModelConfig, models: Mapping[int, LoadedModel], report: Report) -> None:
+    """Reports split_batches on an ensemble that runs sequences, since each part would start or end the sequence."""
+    for number, model in models.items() if config.switch(SPLIT_BATCHES, False) else ():
+        if _has_sequences(model):
+            problem = f"{SPLIT_BATCHES} cannot go with step {number}, whose model {quote(model.name)} runs sequences"
+            report.fault(("parameters", MapKey(SPLIT_BATCHES)), f"{problem}; remove it")
+
+
+def _has_sequences(model: LoadedModel) -> bool:
+    return model.definition.config.has_sequences or any(map(_has_sequences, model.steps.values()))
 
 
 def find_step(

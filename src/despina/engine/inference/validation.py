@@ -5,6 +5,7 @@ from typing import Any, Final
 from despina.core.errors import ServingError, invalid
 from despina.core.ipc.headers import encode_work
 from despina.core.padding import Padding
+from despina.core.parameters import PAD_TO
 from despina.core.requests import RequestHeader
 from despina.core.tensors import TensorSpec
 from despina.core.validation import check_request
@@ -58,12 +59,15 @@ def _padded_shapes(inputs: list[TensorSpec], padding: Padding) -> tuple[list[tup
     """
     shapes: list[tuple[str, Any]] = []
     extents = []
-    for name, _, shape in sorted(inputs, key=lambda spec: spec.name):
+    for spec in sorted(inputs, key=lambda spec: spec.name):
+        name, _, shape = spec
         sizes = list(shape)
         if name in padding.inputs:
             extents.append(padding.rounded_sizes(name, shape))
             for axis in padding.inputs[name].axes:
                 sizes[axis] = -2 if padding.lengths and shape[axis] > padding.lengths[-1] else -1
+            if -2 in sizes and 0 in shape:  # no bytes vouch for the long size, and rounding up the 0 would fill it
+                raise invalid(f"input {spec} is empty, and has a size beyond the model's {PAD_TO}; make that one 0 too")
         shapes.append((name, tuple(sizes[1:])))
     return shapes, tuple(extents)
 

@@ -33,7 +33,7 @@ def padding_parameters(config: ModelConfig, pad_inputs: str, graph: Graph) -> di
         except PaddingError:
             doubtful.append(output)
         else:
-            doubtful += [output for trimming in plan.values() if not trimming.is_known]
+            doubtful += [output for trimming in plan.values() if trimming.doubtful]
     entries = []
     for output in doubtful:
         fitting = (1, len(variable_axes(output, config)))

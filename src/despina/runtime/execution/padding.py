@@ -7,10 +7,10 @@ import numpy as np
 
 from despina.core import datatypes
 from despina.core.config import ModelConfig
-from despina.core.errors import Code, ServingError, quote
+from despina.core.errors import Code, ServingError, listing, quote
 from despina.core.ipc.headers import WorkHeader
 from despina.core.memo import Memo
-from despina.core.padding import Padding, SizeNames, plan_trimming, round_up, trim_advice
+from despina.core.padding import InputAxis, Padding, SizeNames, Trimming, plan_trimming, round_up, trim_advice
 from despina.core.parameters import PAD_BATCH_TO, TRIM_OUTPUTS
 from despina.core.tensors import Shape, TensorSpec, check_strings, pack_strings
 from despina.runtime.backend import (
@@ -34,6 +34,7 @@ class _Padded(NamedTuple):
     header: WorkHeader
     own: Mapping[str, Shape]
     shapes: Mapping[str, Shape]
+    grown_to: frozenset[int]  # the lengths that its inputs were padded to
 
 
 def with_padding(
@@ -121,7 +122,10 @@ class PaddedInstance:
             sizes |= {0: header.rows + extra} if extra else {}
             specs.append(TensorSpec(name, datatype, tuple(sizes.get(axis, size) for axis, size in enumerate(shape))))
         own, shapes = ({spec.name: spec.shape for spec in each} for each in (header.inputs, specs))
-        padded = _Padded(WorkHeader(specs, header.outputs, header.rows + extra, header.shares_inputs), own, shapes)
+        axes = [(name, axis) for name in own.keys() & longest.keys() for axis in self._padding.inputs[name].axes]
+        grown_to = frozenset(shapes[name][axis] for name, axis in axes if shapes[name][axis] != own[name][axis])
+        grown = WorkHeader(specs, header.outputs, header.rows + extra, header.shares_inputs)
+        padded = _Padded(grown, own, shapes, grown_to)
         return self._headers.remember(key, padded, 128 * len(specs))
 
     def _pad_inputs(self, request: WorkerRequest, padded: _Padded) -> list[Any]:
@@ -144,18 +148,7 @@ class PaddedInstance:
 
     def _trim_output(self, output: NamedArray, padded: _Padded) -> NamedArray:
         name, datatype, array = output
-        cuts = {}
-        if trimming := self._trimming.get(name):
-            sources = {axis: (source, at) for axis, (source, at) in trimming.sources.items() if source in padded.own}
-            sizes = {
-                axis: (padded.own[source][at], padded.shapes[source][at]) for axis, (source, at) in sources.items()
-            }
-            grown = {axis: (own, full) for axis, (own, full) in sizes.items() if own != full}
-            cuts = {axis: own for axis, (own, full) in grown.items() if array.shape[axis : axis + 1] == (full,)}
-            if cuts and not trimming.is_known:
-                raise _output_error(name, array, f"which has the padded length; {trim_advice(name)}")
-            if grown and not cuts and trimming.is_known:
-                raise _output_error(name, array, f"which lacks the padded length; take it out of {TRIM_OUTPUTS}")
+        cuts = _own_sizes(name, array, self._trimming[name], padded) if name in self._trimming else {}
         if self._padding.batch_sizes:
             own_rows, rows = (next(iter(each.values()))[0] for each in (padded.own, padded.shapes))
             if own_rows != rows:
@@ -221,6 +214,29 @@ def _with_extra_rows(run: Run, batch_sizes: Sequence[int]) -> Run:
         return [(name, datatype, _cut(array, {0: rows})) for name, datatype, array in outputs]
 
     return run_rounded
+
+
+def _own_sizes(name: str, array: Any, trimming: Trimming, padded: _Padded) -> dict[int, int]:
+    """Returns the request's own size for each padded axis of an output. Raises ServingError if that is in doubt."""
+    shape = dict(enumerate(array.shape))
+    if any(shape.get(axis) in padded.grown_to for axis in trimming.doubtful):
+        raise _output_error(name, array, f"which has the padded length; {trim_advice(name, trimming)}")
+    cuts: dict[int, int] = {}
+    is_found: dict[tuple[InputAxis, ...], bool] = {}  # for the sources that have grown: whether an axis has their size
+    for axis, candidates in trimming.sources.items():
+        sources = tuple(each for each in candidates if each[0] in padded.own)[: 1 if trimming.takes_first else None]
+        sizes = {(padded.own[source][at], padded.shapes[source][at]) for source, at in sources}
+        owns = {own for own, full in sizes if full == shape.get(axis)}
+        if len(owns) > 1:
+            problem = f"whose own length cannot be told, since {listing(source for source, _ in sources)} differ"
+            raise _output_error(name, array, f'{problem}; set {TRIM_OUTPUTS} to "{name}:INPUT"')
+        if any(own != full for own, full in sizes):
+            is_found[sources] = is_found.get(sources, False) or bool(owns)
+            if owns:
+                cuts[axis] = owns.pop()
+    if not all(is_found.values()):
+        raise _output_error(name, array, f"which lacks the padded length; take it out of {TRIM_OUTPUTS}")
+    return cuts
 
 
 def _cut(array: Any, sizes: Mapping[int, int]) -> Any:

@@ -4,7 +4,7 @@ import collections
 
 from despina.core.errors import ServingError, quote, suggestion
 from despina.core.parameters import WORKER_GROUP
-from despina.engine.ensemble.model import MAX_DEPTH, EnsembleModel, find_step
+from despina.engine.ensemble.model import MAX_DEPTH, EnsembleModel, check_split_sequences, find_step
 from despina.engine.lifecycle.builder import common_environment
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
@@ -87,6 +87,7 @@ class EnsembleChecker:
             checked.finish_version(version, {"decoupled": any(model.decoupled for model in models.values())})
         if not checked.unknown_tensors:  # its own tensors have types and dims
             check_steps(config, {number: model.signature for number, model in models.items()}, report)
+        check_split_sequences(config, models, report)
         checked.findings.error(*report.faults, fix="correct the name, or add the model or its repository")
         if len(models) == len(config.steps) and not checked.findings.has_errors:
             _check_streams(checked, models)

@@ -7,6 +7,7 @@ import numpy as np
 
 from despina.core import datatypes
 from despina.core.errors import quote
+from despina.core.parameters import SPLIT_BATCHES
 from despina.core.signature import fits
 from despina.core.tensors import NUMPY_TYPES, TensorSpec, float32_to_bfloat16, pack_strings
 from despina.tools.perf.errors import InputError, no_such_input
@@ -42,8 +43,9 @@ def _check_batch_size(model: TargetModel, batch_size: int) -> None:
         raise InputError(f"{name} takes sequences, whose requests have one row each; leave out --batch-size")
     if batch_size > 1 and model.max_batch_size == 0:
         raise InputError(f"{name} has no batch dimension; leave out --batch-size, and give any sizes with --shape")
-    if model.max_batch_size and batch_size > model.max_batch_size:
-        raise InputError(f"{name} has a max_batch_size of {model.max_batch_size}; --batch-size cannot be more")
+    if model.max_batch_size and batch_size > model.max_batch_size and not model.splits:
+        fix = f"--batch-size cannot be more, unless the model has the parameter {SPLIT_BATCHES}"
+        raise InputError(f"{name} has a max_batch_size of {model.max_batch_size}; {fix}")
 
 
 def _apply_shape_flags(model: TargetModel, options: Inputs) -> list[TensorSpec]:

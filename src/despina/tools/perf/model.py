@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from despina.core import datatypes
 from despina.core.config import ModelConfig
 from despina.core.errors import quote
+from despina.core.parameters import SPLIT_BATCHES
 from despina.core.tensors import TensorSpec
 from despina.tools.perf.clients.base import PerfClient
 from despina.tools.perf.errors import PerfError, Refused
@@ -38,6 +39,7 @@ class TargetModel:
     is_decoupled: bool = False
     has_sequences: bool = False
     has_string_ids: bool = False
+    splits: bool = False  # it takes more rows than max_batch_size
 
 
 async def describe_model(client: PerfClient, job: PerfJob) -> TargetModel:
@@ -91,6 +93,7 @@ def _build_target_model(tree: ModelTree, metadata: dict[str, Any], configs: dict
         is_decoupled=any(each.is_decoupled for each in configs.values()),
         has_sequences=any(each.has_sequences for each in configs.values()),
         has_string_ids=any(control.data_type == datatypes.BYTES.config_name for control in controls),
+        splits=config.switch(SPLIT_BATCHES, False),
     )
 
 

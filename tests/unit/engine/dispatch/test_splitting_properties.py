@@ -104,6 +104,7 @@ class Model(LoadedModel):
     def __init__(self, config):
         self.signature, self.policy = Signature.from_config(config, 1), BatchPolicy.from_config(config)
         self.padding, self.steps, self.requests_in_stages, self.statistics = None, {}, 0, Statistics()
+        self.timings = self.statistics.timings
         self.responder = Responder(OutputDecoder(self.signature), self.statistics)
         setup = DispatcherConfig(self.responder, None, self.policy.preserve_ordering, max(self.policy.max_rows, 1))
         self.dispatcher = DynamicDispatcher(setup, self.policy)
@@ -114,8 +115,8 @@ class Model(LoadedModel):
 
 
 class Game:
-    def __init__(self, rng, clock, uses_threads):
-        self.rng, self.clock, self.uses_threads = rng, clock, uses_threads
+    def __init__(self, rng, clock):
+        self.rng, self.clock = rng, clock
         config = draw_config(rng)
         batching = config.get("dynamic_batching", {})
         self.most, self.in_order = config["max_batch_size"], batching.get("preserve_ordering")
@@ -239,7 +240,7 @@ class Game:
                 assert not client.must_fail
                 assert ending == (specs(client.rows), tensors(client.number, range(client.rows)))
                 assert sorted(client.rows_run) == [*range(client.rows)]
-        if self.in_order and not self.uses_threads:
+        if self.in_order:
             assert self.succeeded == sorted(self.succeeded, key=self.clients.index)
         statistics, failed = self.model.statistics, len(self.clients) - len(self.succeeded)
         assert (statistics.totals().successes, sum(statistics.failures.values())) == (len(self.succeeded), failed)
@@ -256,7 +257,7 @@ def test_each_request_ends_once_with_its_rows_or_an_error_that_has_a_cause(seed,
 
     async def play_all():
         for _ in range(15):
-            await Game(rng, clock, uses_threads).play()
+            await Game(rng, clock).play()
 
     with FakeClock().installed() as clock:
         clock.loop.run_until_complete(play_all())

@@ -3,6 +3,7 @@
 from typing import Any
 
 from despina.core.errors import listing, quote, suggestion
+from despina.core.parameters import PAD_BATCH_TO, PAD_INPUTS, PAD_TO
 from despina.core.signature import fits
 from despina.repository.config.checks.sequences import sequence_tensors
 from despina.repository.config.checks.tensors import declared_tensors, model_dims_of, shapes_agree, type_name
@@ -85,6 +86,7 @@ def _check_shape(declared: Any, actual: GraphTensor, max_batch_size: int, path: 
     if batched and not actual.can_batch:
         problem = f"{subject} has shape {actual.shape} in {report.file_noun}"
         fix = f"set max_batch_size: 0 and dims: {actual.shape}, or export the model with a dynamic first axis"
+        fix += f", or set max_batch_size and the parameter {PAD_BATCH_TO} to {actual.shape[0]}"
         report.fault((*path, field), f"{problem}, but batching needs a variable first dimension; {fix}")
         return
     expected = actual.shape[batched:]
@@ -99,6 +101,8 @@ def _check_shape(declared: Any, actual: GraphTensor, max_batch_size: int, path: 
         fix += ", or set max_batch_size above 0" if actual.can_batch else ""
     else:
         fix = f"write {_dims_field(field, expected)}" + ", as max_batch_size adds the first dimension" * batched
+        if is_input and shapes_agree(dims, expected):  # the config leaves open what the file fixes
+            fix += f", or have the server fill it up with the parameters {PAD_INPUTS} and {PAD_TO}"
     report.fault((*path, field), f"{problem}; {fix}")
 
 

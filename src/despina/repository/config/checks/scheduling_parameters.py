@@ -101,6 +101,6 @@ def _check_padding(config: ModelConfig, graph: Graph, report: Report) -> None:
         {name: each.size_names for name, each in graph.get(kind, {}).items()} for kind in ("input", "output")
     )
     for name, trimming in plan_trimming(config, padding, inputs, outputs).items():
-        if not trimming.is_known:
+        if trimming.doubtful:
             problem = f"output {quote(name)} has a size that varies under another name than the padded one"
-            report.warn(_path(PAD_INPUTS), f"{problem}, so it is not cut back; {trim_advice(name)}")
+            report.warn(_path(PAD_INPUTS), f"{problem}, so it is not cut back; {trim_advice(name, trimming)}")
