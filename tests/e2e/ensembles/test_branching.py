@@ -41,6 +41,11 @@ def server(tmp_path_factory, serve_for_module):
     detects = ports("X", "") + tensors("output", "Y", dims="[-1, 2]")
     for name, more in ("detect", BRANCHES), ("detect_plainly", ""):
         ensemble(root, name, detects + more, "find X=X > Y=a", "rows X=a > Y=b", "rows X=b > Y=Y")
+    function(root, "any_width", "max_batch_size: 2\n" + ports("X", "Y"), 'return {"Y": X}')
+    pairs = tensors("input", "X", dims="[-1, 2]")
+    function(root, "total", pairs + tensors("output", "Y"), 'return {"Y": X.sum(0, X.dtype)}')
+    steps = "find X=X > Y=a", "any_width X=a > Y=Y", "total X=Y > Y=Z"
+    ensemble(root, "summed", detects + tensors("output", "Z") + BRANCHES, *steps)
     ensemble(root, "plain", ports("X", "Y"), "route X=X > A=a", "negate X=a > Y=Y")
     return serve_for_module(root)
 
@@ -93,6 +98,12 @@ def test_zero_rows_pass_the_steps_that_batch(server, found):
     assert (output["shape"], output["data"]) == ([found, 2], [1] * 2 * found)
 
 
+def test_zero_rows_take_the_sizes_that_their_readers_fix(server):
+    reply = server.infer("summed", ints("X", [0]))
+    assert outputs(reply) == {"Y": [], "Z": [0, 0]}
+    assert reply.json()["outputs"][0]["shape"] == [0, 2]
+
+
 @pytest.mark.parametrize("model", ["plain", "detect_plainly"])
 def test_the_error_without_the_parameter_names_it(server, model):
     assert 'parameter branching to "true"' in server.infer(model, ints("X", [0])).error
@@ -107,13 +118,18 @@ def test_the_error_without_the_parameter_names_it(server, model):
         ("two_streams", 1, [0]),
         ("two_streams", 2, [0, 1]),
         ("exit_twice", 1, [1]),
-        ("each_token", 3, [0, 0, 1]),
         ("filtered", 6, [1, 3, 5]),
     ],
 )
 def test_streams_branch_too(server, model, value, expected):
     events = Events(server.http_address, model, {"X": value})
     assert [event["Y"] for event in events] == expected
+    events.close()
+
+
+def test_each_response_takes_its_own_stream(server):
+    events = Events(server.http_address, "each_token", {"X": 3})
+    assert sorted(event["Y"] for event in events) == [0, 0, 1]  # the inner streams may interleave
     events.close()
 
 

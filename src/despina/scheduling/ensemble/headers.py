@@ -147,12 +147,13 @@ class NodeBinder:
         """Returns the shape in which a node gets a tensor from `source`."""
         graph = self._graph
         had_batch = bool((graph.steps[source].signature if source else graph.signature).max_batch_size)
-        if node.step:
-            signature = node.step.signature
-            return _rebatched(shape, had_batch, bool(signature.max_batch_size), signature.inputs[name].client_shape)
-        declared = graph.signature.outputs[name]
-        shape = _rebatched(shape, had_batch, bool(graph.signature.max_batch_size), declared.model_shape)
-        outside = reshaped(shape, declared.model_shape, declared.client_shape)
+        signature = node.step.signature if node.step else graph.signature
+        wanted = signature.inputs[name].client_shape if node.step else signature.outputs[name].model_shape
+        if graph.is_branching and shape[:1] == (0,) and len(shape) == len(wanted):
+            # A skipped step gives 0 for each size that varies, and the reader may have a fixed size there.
+            shape = (0, *(shape[axis] or max(wanted[axis], 0) for axis in range(1, len(shape))))
+        shape = _rebatched(shape, had_batch, bool(signature.max_batch_size), wanted)
+        outside = None if node.step else reshaped(shape, wanted, signature.outputs[name].client_shape)
         return shape if outside is None else outside
 
     def _step_header(
