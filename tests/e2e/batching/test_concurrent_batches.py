@@ -17,7 +17,7 @@ class TritonPythonModel:
     running = 0
 
     def initialize(self, args):
-        self.is_decoupled = args["model_name"] == "streams"
+        self.is_decoupled = args["model_name"].startswith("streams")
 
     async def execute(self, requests):
         (request,), self.running = requests, self.running + 1
@@ -38,11 +38,13 @@ class TritonPythonModel:
             raise ValueError("only this one")
         if id == "exit":
             sys.exit(3)
-        if id.startswith(("await", "block")):
+        if id.startswith(("await", "block", "thread")):
             _, callee, *rest = id.split("-", 2)
             call = pb_utils.InferenceRequest(
                 "".join(rest), inputs=request.inputs(), requested_output_names=["Y"], model_name=callee
             )
+            if id.startswith("thread"):
+                return await asyncio.to_thread(call.exec)
             return await call.async_exec() if id.startswith("await") else call.exec()
         x = request.inputs()[0].as_numpy().item()
         return pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.int32([x, running]))])
@@ -52,6 +54,25 @@ class TritonPythonModel:
     def execute(self, requests):
         return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.int32([[len(requests)]]))]) for _ in requests]
 """
+# Three batches wake at once, and each returns the same array.
+REUSES = """
+import asyncio
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.array, self.arrived, self.all_here = np.zeros(1, np.int32), 0, asyncio.Event()
+
+    async def execute(self, requests):
+        if requests[0].request_id() == "unawaited":
+            return asyncio.gather()
+        self.arrived += 1
+        if self.arrived == 3:
+            self.all_here.set()
+        await self.all_here.wait()
+        self.array[:] = requests[0].inputs()[0].as_numpy()
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", self.array)])]
+"""
+DECOUPLED = "model_transaction_policy { decoupled: true }"
 THREE = parameters(max_concurrent_batches=3)
 
 
@@ -59,7 +80,9 @@ THREE = parameters(max_concurrent_batches=3)
 def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     python_model(root, "waits", ports("X", "Y") + THREE, SOURCE)
-    python_model(root, "streams", ports("X", "Y") + THREE + "model_transaction_policy { decoupled: true }", SOURCE)
+    python_model(root, "streams", ports("X", "Y") + THREE + DECOUPLED, SOURCE)
+    python_model(root, "streams_singly", ports("X", "Y") + parameters(max_concurrent_batches=1) + DECOUPLED, SOURCE)
+    python_model(root, "reuses", ports("X", "Y") + THREE, REUSES)
     python_model(root, "wrapper", ports("X", "Y", dims="[1, 1]") + THREE, SOURCE)
     gathers = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 3600000000 }\n"
     python_model(root, "batch", gathers + ports("X", "Y"), BATCH)
@@ -101,6 +124,26 @@ def test_one_instance_runs_that_many_and_they_end_in_any_order(server, repositor
     assert len(server.get(f"/v2/models/{model}/explain").json()["models"][0]["instances"]) == 1
 
 
+def test_a_limit_of_one_holds_for_a_model_that_streams(server, repository, pool):
+    folder = repository / "streams_singly"
+    first = hold(pool, server, folder, "hold")
+    second = pool.submit(server.infer, folder.name, ints("X", [1]))
+    try:
+        wait_for(lambda: second.done() or server.waiting(folder.name) == 1, "the second to wait")
+    finally:
+        (folder / "hold.go").touch()
+    assert (first.result().data("Y"), second.result().data("Y")) == ([0, 1], [1, 1])
+
+
+def test_outputs_are_copied_before_another_batch_can_write_to_their_arrays(server, pool):
+    replies = pool.map(lambda value: server.infer("reuses", ints("X", [value])), range(3))
+    assert [reply.data("Y") for reply in replies] == [[0], [1], [2]]
+
+
+def test_a_result_that_was_not_awaited_is_a_wrong_result(server):
+    assert "Future; it must return a list" in server.infer("reuses", ints("X", [0]), id="unawaited").error
+
+
 def test_a_cancellation_reaches_only_its_batch(server, repository, pool):
     folder = repository / "waits"
     call = server.client("grpc").async_infer(
@@ -123,6 +166,11 @@ def test_a_model_can_await_itself_until_its_slots_run_out(server):
     assert server.infer("waits", ints("X", [7]), id="await-waits-" * 2).data("Y") == [7, 3]
     for id in "await-waits-" * 3, "block-waits":
         assert "can never be served" in server.infer("waits", ints("X", [7]), id=id).error
+
+
+@pytest.mark.parametrize("server", ["process"], indirect=True)  # once, since it takes five seconds
+def test_a_cycle_of_calls_from_threads_is_found(server):
+    assert "can never be served" in server.infer("waits", ints("X", [7]), id="thread-waits-" * 3).error
 
 
 def test_a_plain_execute_is_refused(server):

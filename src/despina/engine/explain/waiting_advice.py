@@ -23,7 +23,8 @@ def advise_concurrent_batches(case: AdviceCase) -> Iterator[Advice]:
     if not (case.backlog and case.busy_share >= (_SATURATED if now > 1 else BUSY)) or _blocks_its_loop(case):
         return
     # Without the parameter, an async model that streams has no limit at all.
-    if case.is_stacked or (config.is_decoupled and now == 1) or not can_have(config, MAX_CONCURRENT_BATCHES, "2"):
+    is_unlimited = config.is_decoupled and MAX_CONCURRENT_BATCHES not in config.parameters
+    if case.is_stacked or is_unlimited or not can_have(config, MAX_CONCURRENT_BATCHES, "2"):
         return
     waits, unbatched = _describe_waits(case), _callees_to_batch(case)
     growth = min(case.requests_per_slot, _MOST_GROWTH)

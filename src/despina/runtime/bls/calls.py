@@ -129,14 +129,13 @@ class ServerLink:
             origin = scope.async_batch.get()
             if origin is not None and origin.serials:
                 call.batch_calls = self.channel.add_call(call.number, origin.instance, origin.serials)
-            if scope.running.has_loop:
-                if origin is not None and origin.waiters:
-                    waiters = list(origin.waiters) + waiters[1:]
-                elif not blocks:  # a call that blocks the loop holds up every batch of the instance
-                    flags |= MAY_NOT_WAIT
-                    waiters = [] if caller.decoupled else waiters
-                if blocks:
-                    waiters += scope.running.slots
+            if origin is not None and origin.waiters:  # in the batch's task, or in its `asyncio.to_thread`
+                waiters = list(origin.waiters) + waiters[1:]
+            elif scope.running.has_loop and not blocks:
+                flags |= MAY_NOT_WAIT
+                waiters = [] if caller.decoupled else waiters
+            if blocks:  # on the loop's thread, that holds up every batch of the instance
+                waiters += scope.running.slots
         request_id = self._add_callers_trace(request.id)
         if request_id.startswith(TRACED):
             flags |= IN_TRACE

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from despina.core.ipc.frames import BatchFrame, ResultsFrame
+from despina.runtime.backend import Batch
 from despina.runtime.execution.runner import BatchRunner, fail_batch
 
 
@@ -31,17 +32,24 @@ class ConcurrentBatches:
         self._on_results = on_results
         self._after_batch = after_batch
         self._end_worker = end_worker
+        self._results: dict[BatchRunner, ResultsFrame] = {}  # of the tasks that are ending
         self._loop = instance.start_loop(list(runners))
 
     def start(self, frame: BatchFrame) -> None:
         runner = self._runners[frame.instance]
         batch = runner.begin(frame)
         on_end = functools.partial(self._end, runner)
-        self._loop.start_in_slot(self._instance.execute_on_loop(batch), batch, frame.instance, on_end)
+        self._loop.start_in_slot(self._execute(runner, batch), batch, frame.instance, on_end)
 
-    def _end(self, runner: BatchRunner, outcomes: Any, error: BaseException | None) -> None:
+    async def _execute(self, runner: BatchRunner, batch: Batch) -> None:
+        """Runs a batch, and copies its outputs before any other task runs: that may write to the same arrays."""
+        self._results[runner] = runner.end(await self._instance.execute_on_loop(batch))
+
+    def _end(self, runner: BatchRunner, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
             self._end_worker(error)
-        assert runner.batch
-        self._on_results(runner, runner.end(fail_batch(runner.batch, error, self._model_name) if error else outcomes))
+        if (results := self._results.pop(runner, None)) is None:
+            assert runner.batch and error is not None
+            results = runner.end(fail_batch(runner.batch, error, self._model_name))
+        self._on_results(runner, results)
         self._loop.loop.call_soon(self._after_batch)

@@ -91,7 +91,8 @@ class PythonInstance:
         sequences = config.sequence_batching
         self._has_sequences = sequences is not None
         # An iterative sequence ends with a batch that does not reschedule it, so its batch waits for the coroutine.
-        self._overlaps = not (sequences and sequences.iterative_sequence)
+        is_iterative = bool(sequences and sequences.iterative_sequence)
+        self._overlaps = not (is_iterative or MAX_CONCURRENT_BATCHES in config.parameters)  # a limit of 1 is one too
         self._loop: EventLoopThread | None = None
         self.needs_own_thread = inspect.iscoroutinefunction(model.execute)  # its caller's loop would have to wait
         self.hooks: Mapping[str, Callable[..., object]] = _find_hooks(model)
@@ -111,7 +112,8 @@ class PythonInstance:
                 kept, requests = [*map(weakref.ref, requests)], []
                 _give_senders_to(kept)
             if type(responses) is not list:
-                responses = self._resolve_responses(responses, count, batch)
+                result = self._ensure_loop().run(responses) if isinstance(responses, Awaitable) else responses
+                responses = self._resolve_responses(result, count, batch)
         return self._to_outcomes(responses, count, refusals, batch)
 
     async def execute_on_loop(self, batch: Batch) -> Sequence[Outcome]:
@@ -204,9 +206,7 @@ class PythonInstance:
         return responses
 
     def _resolve_responses(self, result: Any, count: int, batch: Batch) -> Sequence[Any]:
-        """Turns a result of `execute` that is not a list (an awaitable, None or a tuple) into the responses."""
-        if isinstance(result, Awaitable):
-            result = self._ensure_loop().run(result)
+        """Turns a result of `execute` into the responses. It may be None if senders answer or all are rescheduled."""
         if result is None and (batch.senders or batch.rescheduled):
             return [None] * count
         if not isinstance(result, (list, tuple)):

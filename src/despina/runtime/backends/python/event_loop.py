@@ -13,7 +13,7 @@ from despina.runtime.backend import Batch
 
 _STOP_SECONDS = 1.0  # a task that the model has left may never yield
 
-OnEnd = Callable[[Any, BaseException | None], None]
+OnEnd = Callable[[BaseException | None], None]
 OnDone = Callable[["asyncio.Task[Any]"], object]
 
 
@@ -45,19 +45,18 @@ class EventLoopThread:
         finally:
             origin.end()
 
-    def start(self, awaitable: Awaitable[Any], on_end: Callable[[BaseException | None], None]) -> None:
+    def start(self, awaitable: Awaitable[Any], on_end: OnEnd) -> None:
         """Starts the calling thread's batch on the loop, which later calls `on_end` with its exception, or None."""
-        origin = _describe_running_batch(is_awaited=False)
-        self._start_task(awaitable, origin, lambda result, error: on_end(error))
+        self._start_task(awaitable, _describe_running_batch(is_awaited=False), on_end)
 
     def start_in_slot(self, awaitable: Awaitable[Any], batch: Batch, slot: int, on_end: OnEnd) -> None:
-        """Starts a batch that its slot waits for. The loop later calls `on_end` with its result and its exception."""
+        """Starts a batch that its slot waits for. The loop later calls `on_end` with its exception, or None."""
         origin = _describe_batch(batch, slot)
         origin.batch, origin.waiters = batch, [slot]
 
-        def end(result: Any, error: BaseException | None) -> None:
+        def end(error: BaseException | None) -> None:
             origin.end()
-            on_end(result, error)
+            on_end(error)
 
         self._start_task(awaitable, origin, end)
 
@@ -79,9 +78,8 @@ class EventLoopThread:
         self._unfinished.add(finished)
 
         def on_done(task: "asyncio.Task[Any]") -> None:
-            error = asyncio.CancelledError() if task.cancelled() else task.exception()
             try:
-                on_end(None if error else task.result(), error)
+                on_end(asyncio.CancelledError() if task.cancelled() else task.exception())
             finally:
                 self._unfinished.discard(finished)
                 finished.set()
