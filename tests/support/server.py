@@ -70,6 +70,19 @@ def _is_io_worker(process):
     return False
 
 
+def is_template(process):
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[2:3] == ["template"]
+    return False
+
+
+def _is_helper(process):
+    """Whether a child of the server is no worker. One that has no command line is ending."""
+    with contextlib.suppress(psutil.Error):
+        return _is_io_worker(process) or is_template(process) or not process.cmdline()
+    return True
+
+
 class Server:
     def __init__(self, log_file, *flags, command=DESPINA, **popen_arguments):
         self._log_file = log_file
@@ -98,7 +111,10 @@ class Server:
 
     def workers(self):
         """Those of the models."""
-        return [each for each in psutil.Process(self.process.pid).children() if not _is_io_worker(each)]
+        return [each for each in psutil.Process(self.process.pid).children() if not _is_helper(each)]
+
+    def templates(self):
+        return [*filter(is_template, psutil.Process(self.process.pid).children())]
 
     def io_workers(self):
         return [*filter(_is_io_worker, psutil.Process(self.process.pid).children())]

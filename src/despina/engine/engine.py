@@ -33,6 +33,7 @@ from despina.repository.definition import ModelDefinition
 from despina.repository.repositories import RepositoryLocation
 from despina.workers.log_relay.pipes import LogPipes
 from despina.workers.supervisor import WorkerContext
+from despina.workers.templates.pool import TemplatePool
 
 _WARM_BYTES = 64 * MIB
 _EXTENSIONS = (
@@ -89,8 +90,9 @@ class Engine:
         self.count_late_sending = self.router.count_late_sending
 
         # Loading and unloading.
+        self._templates = TemplatePool()
         workers = WorkerContext(
-            arena, heap, self.get_services, options.log, options.load_timeout_seconds, self.log_pipes
+            arena, heap, self.get_services, options.log, options.load_timeout_seconds, self.log_pipes, self._templates
         )
         self.log_control = LogControl(workers)
         builder = ModelBuilder(options, registry, workers, self.infer, self.budget.unsent)
@@ -147,6 +149,7 @@ class Engine:
         await self._loader.close()
         reason = shutting_down()
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.registry.models_and_retiring()))
+        await self._templates.close()
         await self._loader.snapshots.close()
         self._control.close()
         self.cache.close()

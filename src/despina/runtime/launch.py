@@ -1,4 +1,7 @@
-"""A worker's entry point, run by its path: launch.py CHANNEL_FD ARENA_FD LEASE_BASE BUSY_POLL_NS SERVER_PID [TITLE].
+"""The entry point of a worker, or of a template that forks workers. It is run by its path:
+
+    launch.py CHANNEL_FD ARENA_FD LEASE_BASE BUSY_POLL_NS SERVER_PID [TITLE]
+    launch.py template CONTROL_FD SERVER_PID [IMPLEMENTATION...]
 
 It finds Despina by its own location and adds nothing to `sys.path`, so the interpreter that runs
 it need not have Despina installed and sees none of the server's other packages.
@@ -6,6 +9,7 @@ it need not have Despina installed and sees none of the server's other packages.
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import signal
@@ -69,17 +73,29 @@ def _import_despina() -> None:
         _import_package_by_path(here.parent.with_name(name))
 
 
-def _main() -> None:
-    channel_fd, arena_fd, lease_base, busy_poll_ns, server_pid = map(int, sys.argv[1:6])
+def _join_server(server_pid: int) -> None:
+    """Ties this process to the server. A fork inherits neither setting."""
     _die_with_server(server_pid)
     _leave_signals_to_the_server()
-    _use_batch_scheduling()
+
+
+def _main() -> None:
+    arguments, is_template = sys.argv[1:], sys.argv[1] == "template"
     del sys.argv[1:]  # some models parse the command line
+    server_pid = int(arguments[2 if is_template else 4])
+    _join_server(server_pid)
+    _use_batch_scheduling()
     _import_despina()
 
-    from despina.runtime.process_runtime import run
+    from despina.runtime.forking.loop import ForkRequest
+    from despina.runtime.process_runtime import run_template, run_worker
 
-    run(channel_fd, arena_fd, lease_base, busy_poll_ns)
+    rejoin = functools.partial(_join_server, server_pid)
+    if is_template:
+        run_template(int(arguments[1]), arguments[3:], rejoin)
+    else:
+        channel_fd, arena_fd, lease_base, busy_poll_ns = map(int, arguments[:4])
+        run_worker(ForkRequest(channel_fd, arena_fd, lease_base, busy_poll_ns), rejoin)
 
 
 if __name__ == "__main__":

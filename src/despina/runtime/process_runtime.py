@@ -5,14 +5,21 @@ import faulthandler
 import gc
 import os
 import socket
+import traceback
+from collections.abc import Callable, Sequence
 
 from despina.core import log
 from despina.core.ipc import wire
 from despina.core.ipc.arena import Arena, Heap, Lease
 from despina.core.limits import MIB
+from despina.core.parameters import SHARE_WEIGHTS
 from despina.core.system.machine import return_free_memory
 from despina.runtime import scope
+from despina.runtime.backend import ModelSource
 from despina.runtime.channel.socket_pair import SocketChannel
+from despina.runtime.forking.identity import assume_identity
+from despina.runtime.forking.loop import ForkRequest, serve_forks
+from despina.runtime.forking.warm import warm_up
 from despina.runtime.pb_utils import context
 from despina.runtime.printing import capture_printed, flush_printed
 from despina.runtime.worker import WorkerRuntime
@@ -23,17 +30,44 @@ _WARM_BYTES = 64 * MIB
 class _ProcessRuntime(WorkerRuntime):
     """The runtime of a worker process, in which it may take over the log, the standard streams and the collector."""
 
-    def __init__(self, sock: socket.socket, heap: Heap, busy_poll_ns: int) -> None:
-        channel = SocketChannel(sock, heap, busy_poll_ns, self._update_log_settings)
+    def __init__(self, request: ForkRequest, rejoin: Callable[[], None]) -> None:
+        for fd in (request.channel_fd, request.arena_fd):
+            os.set_inheritable(fd, False)
+        heap = Heap(Arena(request.arena_fd), Lease(request.lease_base), _WARM_BYTES)
+        sock = socket.socket(fileno=request.channel_fd)
+        channel = SocketChannel(sock, heap, request.busy_poll_ns, self._update_log_settings)
         super().__init__(channel, heap)
+        self._rejoin = rejoin
         self._log_settings = log.LogSettings()
         context.link = self.link
         os.register_at_fork(after_in_child=channel.close_in_child)
 
-    def before_first_model(self) -> None:
+    def before_first_model(self, source: ModelSource) -> None:
         log.configure(self._log_settings, lambda: scope.current_model().label)
         log.hide_from_dict_config()
         capture_printed()
+        if source.config.switch(SHARE_WEIGHTS, default=False):
+            from despina.runtime.forking.weights import InitializedModel
+
+            self._initialized = InitializedModel()
+
+    def prepare_to_fork(self, control_fd: int) -> None:
+        self._initialized.prepare_to_fork()
+        self._control_fd = control_fd
+
+    def serve_forks(self) -> None:
+        """Forks the instances of the model that this worker holds. In a fork, it never returns."""
+        flush_printed()
+        if request := serve_forks(self._control_fd):
+            try:
+                _become_worker(request, self._rejoin)
+                self._initialized.after_fork()
+                fork = _ProcessRuntime(request, self._rejoin)
+                fork.inherit_model(self)
+                fork.run()
+            finally:
+                traceback.print_exc()
+                os._exit(1)  # the holder's loop is below, and would finalize the model
 
     def after_start(self) -> None:
         gc.collect()
@@ -55,10 +89,23 @@ class _ProcessRuntime(WorkerRuntime):
         log.update(self._log_settings)
 
 
-def run(channel_fd: int, arena_fd: int, lease_base: int, busy_poll_ns: int) -> None:
-    """Runs the worker until the process exits. Call it on the main thread, so that instance 0 may handle signals."""
+def run_worker(request: ForkRequest, rejoin: Callable[[], None]) -> None:
+    """Runs the worker until the process exits. Call it on the main thread, so that instance 0 may handle signals.
+
+    `rejoin` ties a fork of this process to the server.
+    """
     faulthandler.enable()
-    for fd in (channel_fd, arena_fd):
-        os.set_inheritable(fd, False)
-    heap = Heap(Arena(arena_fd), Lease(lease_base), _WARM_BYTES)
-    _ProcessRuntime(socket.socket(fileno=channel_fd), heap, busy_poll_ns).run()
+    _ProcessRuntime(request, rejoin).run()
+
+
+def run_template(control_fd: int, implementations: Sequence[str], rejoin: Callable[[], None]) -> None:
+    """Imports the backends, and forks workers for them. If a fork would be unsafe, the process exits instead."""
+    if warm_up(implementations) and (request := serve_forks(control_fd)):
+        _become_worker(request, rejoin)
+        run_worker(request, rejoin)
+    os._exit(0)
+
+
+def _become_worker(request: ForkRequest, rejoin: Callable[[], None]) -> None:
+    rejoin()
+    assume_identity(request.title)

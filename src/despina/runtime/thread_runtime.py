@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from despina.core.ipc.arena import Heap
+from despina.runtime.backend import ModelSource
 from despina.runtime.channel.in_process import MemoryChannel
 from despina.runtime.worker import WorkerRuntime
 
@@ -16,7 +17,7 @@ class ThreadRuntime(WorkerRuntime):
         self._end_channel = channel.end
         self._on_end = on_end
 
-    def before_first_model(self) -> None:
+    def before_first_model(self, source: ModelSource) -> None:
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as NVML numbers them, unless CUDA has started
 
     def gpu_fault(self) -> str:

@@ -6,6 +6,7 @@ The server sends calls, one at a time for each instance:
     start              make this instance
     hook               call one of the model's optional methods
     take_direct_calls  from now on, the other models of the group call this instance themselves
+    become_template    under share_weights: from now on, fork the model's instances, and serve nothing
     close              finalize this instance, while the rest of its group goes on
 """
 
@@ -50,6 +51,7 @@ class WorkerRuntime:
         self.runners: dict[int, BatchRunner] = {}  # by instance, or by slot
         self._threads: list[threading.Thread] = []
         self._first = _InstanceThread(self, 0)
+        self._has_inherited = False
 
     def run(self) -> None:
         """Serves until the channel ends, with instance 0 on the calling thread, and then ends the worker."""
@@ -62,7 +64,7 @@ class WorkerRuntime:
     def end(self, status: int) -> None:
         raise NotImplementedError
 
-    def before_first_model(self) -> None:
+    def before_first_model(self, source: ModelSource) -> None:
         """Prepares the process before the first model is opened."""
 
     def after_start(self) -> None:
@@ -71,18 +73,34 @@ class WorkerRuntime:
     def after_close(self) -> None:
         """Called when one instance has been closed while the others go on."""
 
+    def prepare_to_fork(self, control_fd: int) -> None:
+        """Readies the process for `serve_forks`. Raises ServingError if its model has made a fork unsafe."""
+        raise NotImplementedError
+
+    def serve_forks(self) -> None:
+        raise NotImplementedError
+
+    def inherit_model(self, holder: "WorkerRuntime") -> None:
+        """Takes over the model of the worker that this one was forked from, in place of opening it."""
+        model = self._first.worker_model = holder._first.worker_model
+        self._first.backend, self._has_inherited = holder._first.backend, True
+        model.link = self.link
+        self.link.worker_models.append(model)
+
     def gpu_fault(self) -> str:
         """Returns the GPU error for which this worker has to be replaced, or ""."""
         return driver.sticky_error()
 
     def open_model(self, call: dict[str, Any]) -> dict[str, Any]:
         """Loads a model, starts its instances' threads, and returns what its file says about the config."""
+        if self._has_inherited:
+            return {}
         model = call["model"]
         paths = {"directory": Path(model["directory"]), "file": Path(model["file"])}
         config = ModelConfig.from_json(model["config"])
         source = ModelSource(**{**model, **paths, "config": config, "gpu": _decode_gpu(model["gpu"])})
         if not self.link.worker_models:
-            self.before_first_model()
+            self.before_first_model(source)
         worker_model = LinkedWorkerModel(source, call["numbers"][0], self.link)
         with scope.acting_for(worker_model):
             if gpu := _decode_gpu(call["pinned_to"]):
@@ -129,7 +147,7 @@ class WorkerRuntime:
 class _InstanceThread:
     """One instance, and the loop of the thread that runs it."""
 
-    worker_model: scope.WorkerModel
+    worker_model: LinkedWorkerModel
     backend: RuntimeBackend
     _config: ModelConfig
     _spec: InstanceSpec
@@ -141,6 +159,7 @@ class _InstanceThread:
         self._instance: InstanceRunner | None = None
         self._concurrent: ConcurrentBatches | None = None
         self._slots = [number]
+        self._is_template = False
         self._lock = threading.Lock()  # a direct call takes it too
 
     def serve(self) -> None:
@@ -167,6 +186,9 @@ class _InstanceThread:
                 self._return_memory()
             else:
                 channel.send(ReplyFrame(frame.number, self._run_command(wire.load_json(frame.body))))
+                if self._is_template:
+                    self._is_template = False
+                    self._worker.serve_forks()
         try:
             self._close_instance({})
         except Exception as error:
@@ -196,6 +218,7 @@ class _InstanceThread:
             "start": (self._start_instance, "initialize failed"),
             "hook": (self._call_hook, f"{call.get('name')} failed"),
             "take_direct_calls": (self._take_direct_calls, "joining the worker group failed"),
+            "become_template": (self._become_template, "sharing the weights failed"),
             "close": (self._close_instance, "finalize failed"),
         }[call["call"]]
         try:
@@ -226,6 +249,11 @@ class _InstanceThread:
         seconds = time.monotonic() - began
         log.logger.debug("instance '%s' started in %.2f s, in process %d", spec.name, seconds, os.getpid())
         return {"hooks": list(instance.hooks), "extra_slots": self._slots[1:]}
+
+    def _become_template(self, call: dict[str, Any]) -> dict[str, Any]:
+        self._worker.prepare_to_fork(call["control_fd"])
+        self._is_template = True
+        return {}
 
     def _call_hook(self, call: dict[str, Any]) -> dict[str, Any]:
         assert self._instance

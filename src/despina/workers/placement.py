@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from despina.core.config import ModelConfig
 from despina.core.parameters import GPU_ISOLATION
 from despina.core.system.gpus import Gpu
+from despina.repository.backends.known import PYTHON
 from despina.repository.backends.resolve import backend_of
 from despina.runtime.backend import InstanceSpec
 
@@ -19,6 +20,7 @@ class Placement:
     instances: InstancesByMember
     cpus: int  # its share, for sizing thread pools
     pinned_to: Gpu | None = None  # the only GPU that it can use; None without isolation
+    preload: tuple[str, ...] | None = None  # what its warm template imports; None if it needs a new interpreter
 
     @property
     def unnumbered_gpu(self) -> Gpu | None:
@@ -45,7 +47,19 @@ def place_instances(
     # Copies beyond the last Python instance get only what overflows, so they take no share from the others.
     busy = max((len(specs) for specs, python in zip(members, is_python, strict=True) if python), default=len(workers))
     isolated = all(config.switch(GPU_ISOLATION, isolation) for config in configs)
-    return [Placement(hosted, max(1, cpus // busy), _gpu_of(hosted) if isolated else None) for hosted in workers]
+    return [
+        Placement(hosted, max(1, cpus // busy), _gpu_of(hosted) if isolated else None, _preload_for(configs, hosted))
+        for hosted in workers
+    ]
+
+
+def _preload_for(configs: Sequence[ModelConfig], hosted: InstancesByMember) -> tuple[str, ...] | None:
+    """Returns the backends that a worker's template imports, or None for a worker that may use a GPU."""
+    if any(spec.kind != "CPU" for specs in hosted.values() for spec in specs):
+        return None  # its CUDA context costs far more than an interpreter, and no fork can share one
+    implementations = {backend_of(configs[position]).implementation for position in hosted}
+    # A model.py may set a framework's variables before it imports it.
+    return (PYTHON,) if PYTHON in implementations else tuple(sorted(implementations))
 
 
 def _instance_specs(config: ModelConfig, gpus: Sequence[Gpu]) -> Iterator[InstanceSpec]:

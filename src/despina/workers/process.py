@@ -8,14 +8,16 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import despina.runtime
 from despina.core.system.gpus import DEVICE_ORDER, VISIBLE_DEVICES, Gpu
 from despina.core.system.secret_variables import without_secrets
+from despina.runtime.forking.loop import ForkRequest
 from despina.workers.log_relay.pipes import LogPipes
+from despina.workers.templates.template import ForkedProcess, Template
 
 _LAUNCHER = Path(despina.runtime.__file__).with_name("launch.py")
 
@@ -38,32 +40,28 @@ class WorkerLaunch:
     in_server: bool = False  # as threads, and not as a process
     busy_poll_ns: int = 0  # the longest that it and the server poll for each other
     only_gpu: Gpu | None = None  # what CUDA_VISIBLE_DEVICES names at its start, pinned or not
+    preload: tuple[str, ...] | None = None  # the backends of its warm template; None for a new interpreter
+    template: Template | None = field(default=None, compare=False)  # that it is forked from
+    control: socket.socket | None = field(default=None, compare=False)  # if it is to become a template
     log_pipes: LogPipes = field(default_factory=LogPipes, compare=False)
 
 
-class ChildProcess:
-    """A worker's process. Making one starts it; `on_exit` is called on the loop with how it ended, in words."""
+Process = subprocess.Popen[bytes] | ForkedProcess
+# Starts a process, and may block or raise OSError. Its argument says whether the process is to be killed anyway.
+Start = Callable[[Callable[[], bool]], Process]
 
-    def __init__(
-        self,
-        channel: socket.socket,
-        arena_fd: int,
-        lease_base: int,
-        launch: WorkerLaunch,
-        label: str,
-        on_exit: Callable[[str], None],
-    ) -> None:
+
+class ChildProcess:
+    """A process of the server's. Making one starts it; `on_exit` is called on the loop with how it ended, in words."""
+
+    def __init__(self, start: Start, label: str, on_exit: Callable[[str], None], *theirs: socket.socket | None) -> None:
+        """`start` runs on a thread, and `theirs` are closed after it."""
         self._loop = asyncio.get_running_loop()
         self._on_exit = on_exit
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._killed = False
-        fds = (channel.fileno(), arena_fd)
-        python = str(launch.interpreter.path) if launch.interpreter else sys.executable
-        # The label is there for `ps`.
-        command = [python, str(_LAUNCHER), *map(str, (*fds, lease_base, launch.busy_poll_ns, os.getpid())), label]
-        # The kernel kills a worker when the thread that started it ends, so this one waits for it.
-        arguments = command, fds, channel, launch
-        threading.Thread(target=self._spawn_and_wait, args=arguments, name=label, daemon=True).start()
+        # The kernel kills a process when the thread that started it ends, so this one waits for it.
+        threading.Thread(target=self._start_and_wait, args=(start, theirs), name=label, daemon=True).start()
 
     @property
     def pid(self) -> int | None:
@@ -74,14 +72,12 @@ class ChildProcess:
         if self._process and self._process.returncode is None:
             kill_process_group(self._process.pid)
 
-    def _spawn_and_wait(
-        self, command: list[str], fds: tuple[int, ...], channel: socket.socket, launch: WorkerLaunch
-    ) -> None:
+    def _start_and_wait(self, start: Start, theirs: Sequence[socket.socket | None]) -> None:
         try:
-            with channel:
-                # In a session of its own, it misses the terminal's Ctrl-C, and its children can be ended with it.
-                inherited = launch.log_pipes.popen_arguments(fds, _environment_variables(launch))
-                self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **inherited)
+            with contextlib.ExitStack() as closing:
+                for sock in filter(None, theirs):
+                    closing.enter_context(sock)
+                self._process = start(lambda: self._killed)
         except OSError as error:
             ending = f"could not be started: {error}"
         else:
@@ -93,7 +89,50 @@ class ChildProcess:
             self._loop.call_soon_threadsafe(self._on_exit, ending)
 
 
-def _environment_variables(launch: WorkerLaunch) -> dict[str, str]:
+def start_worker_process(
+    channel: socket.socket,
+    arena_fd: int,
+    lease_base: int,
+    launch: WorkerLaunch,
+    label: str,
+    on_exit: Callable[[str], None],
+) -> ChildProcess:
+    """Starts a worker, as a fork of its template or else as a new interpreter."""
+    request, template = ForkRequest(channel.fileno(), arena_fd, lease_base, launch.busy_poll_ns, label), launch.template
+
+    def start(is_killed: Callable[[], bool]) -> Process:
+        if template:
+            template.wait_until_ready(is_killed)
+            try:
+                return template.fork(request)
+            except OSError:
+                if not template.is_optional:
+                    raise
+        fds = [*request[:2], *([launch.control.fileno()] if launch.control else [])]
+        return run_launcher(launch, fds, [*request[:4], os.getpid(), label])  # the label is there for `ps`
+
+    def exited(how: str) -> None:
+        if template:
+            template.worker_ended()
+        on_exit(how)
+
+    process = ChildProcess(start, label, exited, channel, launch.control)
+    if template:
+        template.worker_starts()
+    return process
+
+
+def run_launcher(launch: WorkerLaunch, fds: Sequence[int], arguments: Sequence[object]) -> Process:
+    """Starts `launch.py` in a new interpreter, which inherits `fds`. Raises OSError."""
+    command = [str(launch.interpreter.path) if launch.interpreter else sys.executable, str(_LAUNCHER)]
+    inherited = launch.log_pipes.popen_arguments(tuple(fds), environment_variables(launch))
+    # In a session of its own, it misses the terminal's Ctrl-C, and its children can be ended with it.
+    return subprocess.Popen(
+        [*command, *map(str, arguments)], stdin=subprocess.DEVNULL, start_new_session=True, **inherited
+    )
+
+
+def environment_variables(launch: WorkerLaunch) -> dict[str, str]:
     # OpenMP, OpenBLAS, MKL and PyTorch all read this. Left alone, each takes every core of the host.
     threads = {"OMP_NUM_THREADS": str(launch.cpus)} if launch.cpus < (os.cpu_count() or 1) else {}
     gpus = DEVICE_ORDER | ({VISIBLE_DEVICES: launch.only_gpu.uuid} if launch.only_gpu else {})

@@ -15,7 +15,7 @@ from despina.core.ipc.frames import AnswerFrame, BatchFrame, Frame, LogSettingsF
 from despina.core.ipc.return_timer import ReturnTimer
 from despina.core.limits import KIB, MIB
 from despina.core.log import LogSettings, logger
-from despina.workers.process import ChildProcess, WorkerLaunch
+from despina.workers.process import ChildProcess, WorkerLaunch, start_worker_process
 from despina.workers.worker import Worker, WorkerHost
 
 _POLL_BYTES: Final = 64 * KIB
@@ -64,7 +64,9 @@ class ProcessWorker(Worker):
         self._transport: asyncio.Transport | None = None
         logger.debug("starting a worker for model '%s', with %d CPU(s)", label, launch.cpus)
         self._socket, theirs = socket.socketpair()
-        self._process: ChildProcess | None = ChildProcess(theirs, arena.fd, lease.base, launch, label, self._exited)
+        self._process: ChildProcess | None = start_worker_process(
+            theirs, arena.fd, lease.base, launch, label, self._exited
+        )
 
     async def connect(self) -> None:
         protocol: Any = self

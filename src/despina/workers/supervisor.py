@@ -21,6 +21,7 @@ from despina.workers.log_relay.pipes import LogPipes
 from despina.workers.process import WorkerLaunch
 from despina.workers.process_worker import ProcessWorker
 from despina.workers.states import TRANSITIONS, WorkerState
+from despina.workers.templates.pool import TemplatePool
 from despina.workers.waits import all_or_none, within, within_load_timeout
 from despina.workers.worker import InstanceHandle, Worker, WorkerHost
 
@@ -41,6 +42,7 @@ class WorkerContext:
     log: LogSettings
     load_timeout_seconds: float = 0  # for a restart; 0 for none
     log_pipes: LogPipes = dataclasses.field(default_factory=LogPipes)
+    templates: TemplatePool | None = None  # without it, each worker is a new interpreter
     _workers: weakref.WeakSet[Worker] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def start_worker(self, label: str, launch: WorkerLaunch) -> Worker:
@@ -49,6 +51,8 @@ class WorkerContext:
 
             return ThreadWorker(self.heap, self.get_host(), label)
         launch = dataclasses.replace(launch, log_pipes=self.log_pipes)
+        if self.templates and not launch.template:
+            launch = dataclasses.replace(launch, template=self.templates.template_for(launch))
         return ProcessWorker(self.arena, self.heap, self.get_host(), label, launch)
 
     def register(self, worker: Worker) -> None:
@@ -259,7 +263,7 @@ class Supervisor:
     async def _launch_worker(self) -> Worker:
         label = "+".join(f"{each.source.name}:{each.source.version}" for each in self._assignments)
         try:
-            self._worker = worker = self._context.start_worker(label, self.launch)
+            self._worker = worker = await self._start_worker(label)
         except (OSError, RuntimeError) as error:  # out of descriptors, or of threads
             raise ServingError(Code.UNAVAILABLE, f"cannot start a worker: {error}") from None
         for assignment in self._assignments:  # stopped ones too: a worker asks in the name of instance 0
@@ -267,6 +271,9 @@ class Supervisor:
         await worker.connect()
         self._context.register(worker)
         return worker
+
+    async def _start_worker(self, label: str) -> Worker:
+        return self._context.start_worker(label, self.launch)
 
     async def _open(self, worker: Worker, assignment: WorkerAssignment) -> dict[str, Any] | ServingError:
         """Has the worker load one model's file. Returns its reply or its error."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from despina.core.budgets.unsent_responses import UnsentResponses
 from despina.core.errors import invalid, quote
 from despina.core.log import logger
-from despina.core.parameters import EXECUTION_ENV_PATH, MAX_QUEUE_SECONDS
+from despina.core.parameters import EXECUTION_ENV_PATH, MAX_QUEUE_SECONDS, SHARE_WEIGHTS
 from despina.core.system.machine import usable_cpus
 from despina.engine.cache.stage import ResponseCache
 from despina.engine.dispatch.rate_limits import RateLimits
@@ -33,6 +33,7 @@ from despina.workers.environments.cache import Environments
 from despina.workers.placement import place_instances
 from despina.workers.process import WorkerLaunch
 from despina.workers.supervisor import Supervisor, WorkerAssignment, WorkerContext
+from despina.workers.templates.shared_weights import SharedWeights
 
 AssignmentsByVersion = Mapping[int, list[WorkerAssignment]]
 
@@ -91,11 +92,16 @@ class ModelBuilder:
         placements = place_instances(configs, self._cpus, config.gpus, self._options.gpu_isolation)
         needs_process = interpreter is not None or any(placement.unnumbered_gpu for placement in placements)
         needs_process |= is_compiled(configs[0].runtime)  # its library defines one model's API for the whole process
-        in_server = self._options.isolation == "thread" and not needs_process
+        shares_weights = configs[0].switch(SHARE_WEIGHTS, default=False)
+        weights: SharedWeights | None = None
+        in_server = self._options.isolation == "thread" and not (needs_process or shares_weights)
         for placement in placements:
             pinned_to = None if in_server else placement.pinned_to
             only_gpu = pinned_to or placement.unnumbered_gpu
-            launch = WorkerLaunch(placement.cpus, pinned_to, interpreter, in_server, self._busy_poll_ns, only_gpu)
+            preload = None if interpreter else placement.preload
+            launch = WorkerLaunch(
+                placement.cpus, pinned_to, interpreter, in_server, self._busy_poll_ns, only_gpu, preload
+            )
             supervisor = Supervisor(self._context, launch)
             for position, specs in placement.instances.items():
                 draft, version = drafts[position], members[position][1]
@@ -124,7 +130,12 @@ class ModelBuilder:
                     gpu_is_optional=draft.gpu_is_optional,
                     modules=files[position].modules,
                 )
-                assignments[position].append(supervisor.assign(source, files[position], specs))
+                if shares_weights:
+                    weights = weights or SharedWeights(self._context, launch, source, files[0], specs[0])
+                assignment = (
+                    weights.add_fork(specs[0]) if weights else supervisor.assign(source, files[position], specs)
+                )
+                assignments[position].append(assignment)
         return assignments
 
     async def build(

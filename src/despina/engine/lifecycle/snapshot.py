@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from despina.core.parameters import SHARE_WEIGHTS
 from despina.engine.lifecycle.reconcile import Change
 from despina.repository.agents.runner import AgentInputs, AgentRun
 from despina.repository.config.faults import Report
@@ -56,9 +57,11 @@ class ModelSnapshot:
         differing = {key for key in (*now, *before) if now.get(key) != before.get(key)}
         if not differing:
             return Change.NONE
-        # What a model claims of the rate limiter's resources is settled at its load.
-        limited = new.config.is_rate_limited or old.config.is_rate_limited
-        return Change.IN_PLACE if differing <= {"instance_group", "version_policy"} and not limited else Change.RELOAD
+        # What a model claims of the rate limiter's resources is settled at its load, and so are its forks.
+        is_settled = new.config.is_rate_limited or old.config.is_rate_limited
+        is_settled |= "instance_group" in differing and new.config.switch(SHARE_WEIGHTS, default=False)
+        in_place = differing <= {"instance_group", "version_policy"} and not is_settled
+        return Change.IN_PLACE if in_place else Change.RELOAD
 
     def is_same_as(self, other: "ModelSnapshot") -> bool:
         versions = self.draft.versions

@@ -23,7 +23,7 @@ COMPILED = "compiled"  # likewise: the libtriton_NAME.so that is the source's fi
 
 def open_backend(source: ModelSource) -> RuntimeBackend:
     """Imports the backend that `source.implementation` names, and loads the model with it."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to Microsoft, whoever imports ONNX Runtime
+    _disable_telemetry()
     if source.implementation.partition(":")[0] == "python":
         from despina.runtime.backends.python.backend import PythonBackend
 
@@ -38,6 +38,20 @@ def open_backend(source: ModelSource) -> RuntimeBackend:
         return NativeBackend(source, _import_plug_in(source.config.backend))
     module, _, name = source.implementation.partition(":")
     return NativeBackend(source, getattr(importlib.import_module(module), name))
+
+
+def preload_backend(implementation: str) -> None:
+    """Imports a built-in backend in a template, and runs its module's `preload`, if it has one."""
+    _disable_telemetry()
+    if implementation.partition(":")[0] == "python":
+        importlib.import_module(f"{__name__}.python.backend")
+    elif implementation not in (COMPILED, PLUG_IN):
+        importlib.import_module(f"{__name__}.native")
+        getattr(importlib.import_module(implementation.partition(":")[0]), "preload", lambda: None)()
+
+
+def _disable_telemetry() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to Microsoft, whoever imports ONNX Runtime
 
 
 def _import_plug_in(name: str) -> type[PublicBackend]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import mmap
 import os
 import select
 import socket
@@ -38,7 +39,7 @@ class SocketChannel(Channel):
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         self._on_log_settings = on_log_settings  # called by whichever thread reads
-        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._buffer = memoryview(mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE))  # its pages cost nothing until used
         self._sending = threading.Lock()
         self._collecting = threading.Lock()
         self._wanted: threading.Semaphore | None = None

@@ -33,15 +33,15 @@ class _RegistryClient:
     """A metric family's client of its registry: the server's, or this process's where there is no server."""
 
     def __init__(self) -> None:
-        self._server = context.find_link()
+        self._link = context.find_link()  # `context.link` comes first: a fork under share_weights has a new one
         self._holder = object()
-        if self._server is None:
+        if self._link is None:
             weakref.finalize(self, _collected.append, self._holder)  # so that the next unit test starts from zero
 
     def ask(self, topic: str, *payload: Any) -> Any:
         try:
-            if self._server is not None:
-                return self._server.ask(f"metric_{topic}", payload)
+            if server := context.link or self._link:
+                return server.ask(f"metric_{topic}", payload)
             with _local_lock:
                 while _collected:
                     _local_registry.release(_collected.pop())
@@ -52,8 +52,8 @@ class _RegistryClient:
             raise TritonModelException(error.message) from None
 
     def update(self, number: int, operation: str, value: float) -> None:
-        if self._server is not None:
-            self._server.notify("metric_update", (number, operation, value))
+        if server := context.link or self._link:
+            server.notify("metric_update", (number, operation, value))
         else:
             with _local_lock:
                 _local_registry.update(number, operation, value)

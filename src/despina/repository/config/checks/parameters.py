@@ -16,6 +16,7 @@ from despina.core.parameters import (
     MAX_QUEUE_SECONDS,
     MOST_CONCURRENT_BATCHES,
     SERVER_PARAMETERS,
+    SHARE_WEIGHTS,
     SPLIT_BATCHES,
     SWITCHES,
     parse_count,
@@ -33,6 +34,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     MAX_EXECUTION_SECONDS: parse_seconds,
     MAX_CONCURRENT_BATCHES: lambda text: parse_count(text, MOST_CONCURRENT_BATCHES),
 }
+_SWITCHES = (GPU_ISOLATION, SPLIT_BATCHES, BRANCHING, SHARE_WEIGHTS)
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"
 
 
@@ -59,7 +61,7 @@ def check_parameters(config: ConfigMessage, report: Report) -> None:
                 _PARSERS[key](value.string_value)
             except ValueError as error:
                 report.fault(path, f"the parameter {key} is {quote(value.string_value)}; {error}")
-        elif key in (GPU_ISOLATION, SPLIT_BATCHES, BRANCHING) and value.string_value.strip().lower() not in SWITCHES:
+        elif key in _SWITCHES and value.string_value.strip().lower() not in SWITCHES:
             report.fault(path, f"the parameter {key} is {quote(value.string_value)}; write true or false")
         elif key not in _KNOWN and (hint := spelling_hint(key, _KNOWN)):
             report.warn(path, f"the server ignores the parameter {quote(key)}{hint}")

@@ -1,4 +1,4 @@
-"""Checks the parameters that split, pad, branch and overlap a model's requests."""
+"""Checks the parameters that split, pad, branch and overlap a model's requests, or share its weights."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from despina.core.parameters import (
     PAD_BATCH_TO,
     PAD_INPUTS,
     PAD_TO,
+    SHARE_WEIGHTS,
     SPLIT_BATCHES,
     TRIM_OUTPUTS,
 )
@@ -63,6 +64,7 @@ def find_obstacles(config: ModelConfig) -> Iterator[tuple[str, tuple[str, str]]]
     of_lengths = [key for key in padding if key != PAD_BATCH_TO]
     splitting = [SPLIT_BATCHES] * config.switch(SPLIT_BATCHES, False)
     overlapping = [MAX_CONCURRENT_BATCHES] * (config.max_concurrent_batches > 1)
+    sharing = [SHARE_WEIGHTS] * config.switch(SHARE_WEIGHTS, False)
     is_ragged = bool(config.batch_input or config.batch_output) or any(each.allow_ragged_batch for each in config.input)
     rules = [
         (of_lengths, PAD_INPUTS not in padding, f"needs {PAD_INPUTS}", "name the inputs to pad there"),
@@ -81,7 +83,20 @@ def find_obstacles(config: ModelConfig) -> Iterator[tuple[str, tuple[str, str]]]
             "is for a Python model with `async def execute`",
             "raise the count in instance_group instead",
         ),
-        (padding + overlapping, config.is_ensemble, "is not for an ensemble", "set it on a step's model"),
+        (
+            sharing,
+            any(group.kind != "KIND_CPU" for group in config.instance_group),
+            "is for instances on the CPU, since a forked process cannot use CUDA",
+            "write kind: KIND_CPU in instance_group, or remove it",
+        ),
+        (sharing, bool(config.worker_group), "cannot go with worker_group", "remove one of the two"),
+        (
+            sharing,
+            not (config.is_ensemble or backend_of(config).implementation == "python"),
+            "is for a Python model",
+            "remove it: the instances of this backend share one process already",
+        ),
+        (padding + overlapping + sharing, config.is_ensemble, "is not for an ensemble", "set it on a step's model"),
         ([BRANCHING] * config.switch(BRANCHING, False), not config.is_ensemble, "is for an ensemble", "set it there"),
     ]
     for keys, applies, problem, fix in rules:

@@ -11,10 +11,12 @@ from despina.core.errors import quote
 from despina.core.log import logger
 from despina.core.system.machine import return_free_memory
 from despina.core.tensors import Array
+from despina.runtime.backends import import_framework
 from despina.runtime.backends.forest.early_stopping import ALL_TREES, trees_to_use
 from despina.runtime.backends.forest.files import read_forest
 from despina.runtime.backends.forest.scores import Scorer
 from despina.runtime.backends.forest.sklearn_checks import ONLY_SEEN, check_sklearn_import
+from despina.runtime.backends.onnx import backend as onnx_backend
 from despina.runtime.backends.parameters import read_switch, read_thread_count, warn_of_unknown_parameter
 
 INPUT, OUTPUT = "input__0", "output__0"
@@ -23,6 +25,13 @@ _FOR_ALL = ("model_type", "is_classifier", "output_class", "predict_proba", "thr
 _EFFECTIVE = (*_FOR_ALL, "xgboost_allow_unknown_field", ALL_TREES, ONLY_SEEN)
 _CLASSIFICATION_TASKS = (0, 2)  # Treelite's codes for binary and multi-class
 _DEFAULT_THRESHOLD = 0.5
+
+
+def preload() -> None:
+    """Imports what reads and runs a forest, in a template."""
+    onnx_backend.preload()
+    for module in ("treelite", "onnx"):
+        import_framework(module, extra="forest")
 
 
 class ForestBackend(Backend):

@@ -37,6 +37,20 @@ _DATATYPES: dict[str, ElementType] = {
 }
 
 
+# The graph y = Relu(x), at opset 13.
+_SMALLEST_MODEL = bytes.fromhex(
+    "08073a270a0c0a0178120179220452656c751201675a090a017812040a02080162090a017912040a0208014202100d"
+)
+
+
+def preload() -> None:
+    """Runs one session without threads, so that a template holds ONNX Runtime's tables of operators and kernels."""
+    ort = import_framework("onnxruntime", extra="onnx")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    ort.InferenceSession(_SMALLEST_MODEL, options, ["CPUExecutionProvider"]).run(None, {"x": np.ones(1, np.float32)})
+
+
 class OnnxBackend(Backend):
     """The `onnxruntime` backend. If CUDA cannot start and the GPU is optional, it loads the model on the CPU."""
 

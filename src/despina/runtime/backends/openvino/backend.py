@@ -27,6 +27,9 @@ def import_openvino() -> ModuleType:
     return import_framework("openvino", extra="openvino")
 
 
+preload = import_openvino  # in a template
+
+
 class OpenVinoBackend(Backend):
     """The `openvino` backend. Under sequence batching, each sequence has its own copy of a graph's variables."""
 

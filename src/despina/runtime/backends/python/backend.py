@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from despina.core.config import ModelConfig
 from despina.core.errors import Code, ServingError
-from despina.core.parameters import MAX_CONCURRENT_BATCHES, PAD_BATCH_TO, PAD_INPUTS
+from despina.core.parameters import MAX_CONCURRENT_BATCHES, PAD_BATCH_TO, PAD_INPUTS, SHARE_WEIGHTS
 from despina.runtime.backend import Batch, Deferred, InstanceRunner, InstanceSpec, ModelSource, Outcome
 from despina.runtime.backends.python.model_import import import_model
 from despina.runtime.backends.python.overlapped import OverlappedBatch
@@ -35,6 +35,7 @@ class PythonBackend:
         self._own_module = source.implementation.partition(":")[2]
         module = importlib.import_module(self._own_module) if self._own_module else import_model(source)
         self._model_class = _find_model_class(module, source)
+        self._shared_model: Any = None
 
     def inspect(self, auto_complete: bool) -> dict[str, Any]:
         hook = getattr(self._model_class, "auto_complete_config", None)
@@ -50,6 +51,27 @@ class PythonBackend:
         return {**findings, "config": completed.as_dict()}
 
     def create_instance(self, config: ModelConfig, spec: InstanceSpec) -> InstanceRunner:
+        if self._shared_model is None:
+            model = self._initialize(config, spec)
+            finalize = getattr(model, "finalize", lambda: None)
+            self._shared_model = model if config.switch(SHARE_WEIGHTS, default=False) else None
+        else:  # in a fork of the worker that has initialized the model, and will finalize it
+            model, finalize = self._shared_model, lambda: None
+        is_stacked = hasattr(model, _STACKED) and not config.is_decoupled
+        if not (is_stacked or hasattr(model, "execute")):
+            raise _internal_error(f"{_STACKED} gives one response, so a decoupled model needs execute(self, requests)")
+        if config.max_concurrent_batches > 1 and (is_stacked or not inspect.iscoroutinefunction(model.execute)):
+            fix = "write that, or raise the count in instance_group instead"
+            raise _internal_error(f"the parameter '{MAX_CONCURRENT_BATCHES}' needs `async def execute`; {fix}")
+        instance = (_stacked_instance if is_stacked else PythonInstance)(model, config, finalize)
+        if PAD_INPUTS in config.parameters or PAD_BATCH_TO in config.parameters:
+            from despina.runtime.execution.padding import with_padding  # it brings all that stacks batches
+
+            return with_padding(instance, config)
+        return instance
+
+    def _initialize(self, config: ModelConfig, spec: InstanceSpec) -> Any:
+        """Returns a new object of the model's class, on which `initialize` has run."""
         gpu = spec.gpu
         model = self._model_class()
         if hasattr(model, "initialize"):
@@ -65,18 +87,7 @@ class PythonBackend:
                 "model_name": self._source.name,
             }
             model.initialize(arguments)
-        is_stacked = hasattr(model, _STACKED) and not config.is_decoupled
-        if not (is_stacked or hasattr(model, "execute")):
-            raise _internal_error(f"{_STACKED} gives one response, so a decoupled model needs execute(self, requests)")
-        if config.max_concurrent_batches > 1 and (is_stacked or not inspect.iscoroutinefunction(model.execute)):
-            fix = "write that, or raise the count in instance_group instead"
-            raise _internal_error(f"the parameter '{MAX_CONCURRENT_BATCHES}' needs `async def execute`; {fix}")
-        instance = _stacked_instance(model, config) if is_stacked else PythonInstance(model, config)
-        if PAD_INPUTS in config.parameters or PAD_BATCH_TO in config.parameters:
-            from despina.runtime.execution.padding import with_padding  # it brings all that stacks batches
-
-            return with_padding(instance, config)
-        return instance
+        return model
 
 
 class PythonInstance:
@@ -84,8 +95,9 @@ class PythonInstance:
 
     keeps_outputs = True
 
-    def __init__(self, model: Any, config: ModelConfig) -> None:
+    def __init__(self, model: Any, config: ModelConfig, finalize: Callable[[], None]) -> None:
         self._model = model
+        self._finalize = finalize
         self._model_name = config.name
         self._decoupled = config.is_decoupled
         sequences = config.sequence_batching
@@ -151,11 +163,10 @@ class PythonInstance:
 
     def close(self) -> None:
         """Waits for running coroutines, calls the model's `finalize`, and closes the event loop."""
-        finalize = getattr(self._model, "finalize", lambda: None)
         if self._loop:
-            self._loop.close(finalize)
+            self._loop.close(self._finalize)
         else:
-            finalize()
+            self._finalize()
 
     def _ensure_loop(self, slots: Sequence[int] = ()) -> "EventLoopThread":
         if self._loop is None:
@@ -220,7 +231,7 @@ class PythonInstance:
         )
 
 
-def _stacked_instance(model: Any, config: ModelConfig) -> InstanceRunner:
+def _stacked_instance(model: Any, config: ModelConfig, finalize: Callable[[], None]) -> InstanceRunner:
     """Makes the instance for a model with `execute_stacked`, which takes and returns a whole batch's arrays."""
     from despina.runtime.backends.native import make_stacked_instance
 
@@ -232,7 +243,6 @@ def _stacked_instance(model: Any, config: ModelConfig) -> InstanceRunner:
         # The model may write to its inputs, and a batch that fails is run again with them.
         return method({name: array.copy() for name, array in inputs.items()})
 
-    finalize = getattr(model, "finalize", lambda: None)
     instance = make_stacked_instance(config, run, finalize, keeps_outputs=True, takes_gpu_inputs=False)
     instance.hooks = _find_hooks(model)
     return instance

@@ -34,6 +34,9 @@ def import_tensorflow() -> ModuleType:
     return import_framework("tensorflow", extra="tensorflow")
 
 
+preload = import_tensorflow  # in a template
+
+
 class TensorFlowBackend(Backend):
     """The `tensorflow` backend.
 

@@ -1,0 +1,167 @@
+"""`share_weights`: `initialize` runs once, and the instances are forks of the process that ran it."""
+
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.e2e.workers.test_templates import EVALUATES, PORTS, evaluate, load, unload
+from tests.support.repositories import onnx_bytes, onnx_model, parameters, python_model
+from tests.support.server import wait_for
+
+NEGATES = "g (float[1] X) => (float[1] Y) { Y = Neg(X) }"
+SHARED = parameters(share_weights="true")
+THREE = "instance_group { count: 3 kind: KIND_CPU }"
+WEIGHTS_BYTES = 40_000_000
+ONNX_SESSION = (
+    "import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2; "
+    f"self.session = ort.InferenceSession({onnx_bytes(NEGATES)}, options)"
+)
+
+
+def shared_model(repository, name, initialize, config=THREE):
+    source = f"""{EVALUATES}
+    def initialize(self, args):
+        self.folder = os.path.dirname(args["model_repository"])
+        self.note("initialize")
+        {initialize}
+
+    def finalize(self):
+        self.note("finalize")
+
+    def note(self, event):
+        with open(f"{{self.folder}}/{name}.events", "a") as file:
+            print(event, file=file)
+"""
+    python_model(repository, name, PORTS + config + SHARED, source)
+
+
+def events(repository, name):
+    return (repository / f"{name}.events").read_text().split()
+
+
+def from_each_instance(server, model, expression, count=3):
+    answers = {}
+
+    def ask():
+        pid, value = evaluate(server, model, f"[os.getpid(), {expression}]")
+        answers.setdefault(pid, value)
+        return len(answers) == count
+
+    wait_for(ask, "an answer from each instance")
+    return answers
+
+
+def holder_of(server, model):
+    return next((each for each in server.workers() if each.cmdline()[-1] == f"{model}:1(weights)"), None)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module, repository):
+    python_model(repository, "plain", PORTS, EVALUATES)
+    return serve_for_module(repository, "--model-control-mode=explicit", "--load-model=plain")
+
+
+def test_the_life_of_shared_weights(server, repository):
+    shared_model(repository, "m", f"self.weights = np.ones({WEIGHTS_BYTES}, np.uint8); np.eye(300) @ np.eye(300)")
+    load(server, "m")
+    answers = from_each_instance(server, "m", "[int(self.weights.sum()), (np.eye(300) @ np.eye(300)).sum()]")
+    assert list(answers.values()) == [[WEIGHTS_BYTES, 300]] * 3
+    assert all(psutil.Process(pid).memory_full_info().uss < WEIGHTS_BYTES / 2 for pid in answers)
+
+    # A write stays in its instance, and a restart is forked from what `initialize` left.
+    writer = evaluate(server, "m", "[self.weights.fill(2), os.getpid()]")[1]
+    assert sorted(from_each_instance(server, "m", "int(self.weights[0])").values()) == [1, 1, 2]
+    psutil.Process(writer).kill()
+    server.wait_for_log("model 'm' version 1 is serving again")
+    assert list(from_each_instance(server, "m", "int(self.weights[0])").values()) == [1, 1, 1]
+    assert events(repository, "m") == ["initialize"]
+
+    # The instances outlive the holder, which is replaced for those to come.
+    before = from_each_instance(server, "m", "1")
+    holder_of(server, "m").send_signal(signal.SIGKILL)
+    psutil.Process(crashed := before.popitem()[0]).kill()
+    wait_for(lambda: server.log.count("model 'm' version 1 is serving again") == 3, "both restarts")
+    after = from_each_instance(server, "m", "1")
+    assert before.keys() < after.keys() - {crashed}
+
+    unload(server, "m")
+    server.wait_for_log("model 'm' version 1 is unloaded")
+    assert events(repository, "m") == ["initialize", "initialize", "finalize"]
+    assert [each.cmdline()[-1] for each in server.workers()] == ["plain:1"]
+
+
+def test_what_initialize_has_made_works_in_each_instance(server, repository):
+    (repository / "text").write_text("abcdef")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        setup = (
+            "import socket, tempfile",
+            "self.file = open(self.folder + '/text', 'rb', buffering=0); self.file.read(1)",
+            f"self.connection = socket.create_connection({listener.getsockname()})",
+            "self.temporary = tempfile.TemporaryDirectory()",
+            "self.count = pb_utils.MetricFamily('forked_total', 'help', pb_utils.MetricFamily.COUNTER).Metric()",
+            "self.call = lambda: pb_utils.InferenceRequest(model_name='plain', requested_output_names=['Y'], "
+            "inputs=[pb_utils.Tensor('X', np.array([b'7'], object))])"
+            ".exec().output_tensors()[0].as_numpy()[0].decode()",
+            "self.called = self.call(); np.random.random()",
+        )
+        shared_model(repository, "kept", "; ".join(setup))
+        load(server, "kept")
+        expression = "[self.file.read(2).decode(), self.connection.recv(1).decode(), self.called, self.call()]"
+        assert list(from_each_instance(server, "kept", expression).values()) == [["bc", "", "7", "7"]] * 3
+    assert "initialize has left 1 connection(s) open" in server.log
+    assert len(set(from_each_instance(server, "kept", "np.random.random()").values())) == 3
+    assert evaluate(server, "kept", "[self.count.increment(5), self.count.value()]")[1] == 5
+
+    server.infer("kept", ("X", "BYTES", [1], ["sys.exit(3)"]))
+    assert evaluate(server, "kept", "os.path.isdir(self.temporary.name)")
+    assert events(repository, "kept") == ["initialize"]
+
+
+@pytest.mark.parametrize(
+    ("name", "initialize", "reason"),
+    [
+        ("thread", "import threading; threading.Timer(600, print).start()", "the thread 'Thread-1' is running"),
+        ("native", ONNX_SESSION, "a native thread (onnxruntime_pybind11_state"),
+        ("child", "import subprocess; self.child = subprocess.Popen('cat', stdin=-1, stdout=-1)", "a pipe is open"),
+        ("loop", "import asyncio; self.loop = asyncio.new_event_loop()", "an event loop is open"),
+        ("raises", "raise ValueError('no weights')", "no weights"),
+    ],
+)
+def test_a_load_that_cannot_share_says_why_and_leaves_no_process(server, repository, name, initialize, reason):
+    shared_model(repository, name, initialize)
+    assert reason in server.post(f"/v2/repository/models/{name}/load").error
+    assert not [each for each in server.workers() if each.cmdline()[-1].startswith(name)]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "problem"),
+    [
+        ("grouped", parameters(worker_group="g"), "share_weights cannot go with worker_group"),
+        ("anywhere", "instance_group { kind: KIND_MODEL }", "share_weights is for instances on the CPU"),
+    ],
+)
+def test_a_config_that_cannot_share_is_refused(server, repository, name, config, problem):
+    shared_model(repository, name, "pass", config)
+    assert problem in server.post(f"/v2/repository/models/{name}/load").error
+
+
+def test_another_backend_needs_no_such_parameter(server, repository):
+    onnx_model(repository, "graph", SHARED, NEGATES)
+    assert "share_weights is for a Python model" in server.post("/v2/repository/models/graph/load").error
+
+
+def test_a_new_count_of_instances_is_a_reload(server, repository):
+    shared_model(repository, "grows", "pass", "")
+    load(server, "grows")
+    config = server.get("/v2/models/grows/config").json() | {"instance_group": [{"count": 3, "kind": "KIND_CPU"}]}
+    assert server.post("/v2/repository/models/grows/load", {"parameters": {"config": json.dumps(config)}}).status == 200
+    assert len(from_each_instance(server, "grows", "1")) == 3
+    wait_for(lambda: events(repository, "grows") == ["initialize", "initialize", "finalize"], "the old copy's end")
