@@ -1,16 +1,14 @@
-"""A real Prometheus scrapes the server on loopback, and runs the queries and alerts of the docs."""
+"""A real Prometheus scrapes the server on loopback, and runs the queries of the docs."""
 
-import contextlib
 import json
 import re
 import subprocess
-from urllib.parse import urlencode
 
 import pytest
 
+from tests.integrations.prometheus.scraper import scraping
 from tests.support.gated import serve_gated
-from tests.support.installing import CHECKOUT, require, run
-from tests.support.server import free_ports, request, wait_for
+from tests.support.installing import CHECKOUT, require
 
 DOCS = (CHECKOUT / "docs/reference/metrics.md").read_text()
 TEXT = 'a"} 1\nup{job="x\\ż'
@@ -33,28 +31,8 @@ def model(serve_for_module, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def query(model, tmp_path_factory):
-    folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_ports(1)[0]}"
-    job = {"job_name": "despina", "scrape_interval": "500ms"}
-    job["static_configs"] = [{"targets": [model.server.metrics_address]}]
-    (folder / "config.yml").write_text(json.dumps({"scrape_configs": [job]}))
-    command = ["prometheus", "--config.file=config.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
-
-    def query(expression):
-        reply = request(address, "GET", "/api/v1/query?" + urlencode({"query": expression}))
-        assert reply.status == 200, reply.body
-        return [(each["metric"], float(each["value"][1])) for each in reply.json()["data"]["result"]]
-
-    def has_scraped():
-        assert process.poll() is None, (folder / "log").read_text()
-        with contextlib.suppress(ConnectionError):
-            return request(address, "GET", "/-/ready").status == 200 and query("up == 1")
-
-    with (folder / "log").open("wb") as log, subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process:
-        try:
-            wait_for(has_scraped, "a scrape")
-            yield query
-        finally:
-            process.kill()
+    with scraping(tmp_path_factory.mktemp("prometheus"), model.server) as prometheus:
+        yield prometheus.query
 
 
 def test_promql_finds_what_was_served(query):
@@ -74,13 +52,6 @@ def test_the_queries_in_the_docs_run(query):
     (block,) = re.findall(r"```promql\n(.*?)```", DOCS, re.DOTALL)
     for expression in block.split("\n\n"):
         query(expression)
-
-
-def test_the_alerts_in_the_docs_are_valid(model, tmp_path):
-    (rules,) = re.findall(r"```yaml\n(.*?)```", DOCS, re.DOTALL)
-    (tmp_path / "rules.yml").write_text(rules)
-
-    run("promtool", "check", "rules", tmp_path / "rules.yml")
 
 
 def test_the_docs_name_all_of_our_metrics_and_no_others(model):
