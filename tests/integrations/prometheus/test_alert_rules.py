@@ -66,7 +66,10 @@ SILENT = {
         "fixed long ago": {loads("failed"): "1x30", READY: "1x30"},
         "interrupted": {loads("failed"): "0x30", loads("interrupted"): "0x9 1x20"},
     },
-    "DespinaWorkersKeepDying": {"twice": {RESTARTS: "0x20 1 2x8"}, "a new server": {RESTARTS: "9x9 0x20"}},
+    "DespinaWorkersKeepDying": {
+        "twice, which Prometheus extrapolates to 2.5": {RESTARTS: "_x20 5 6 7x8"},
+        "a new server": {RESTARTS: "9x9 0x20"},
+    },
     "DespinaRefusingRequests": {
         "idle": {SUCCESS: "7x30", failures("REJECTED"): "7x30", REFUSALS: "7x30"},
         "a burst": {SUCCESS: "0+90x30", failures("REJECTED"): "0x9 500x20", REFUSALS: "0x9 500x20"},
