@@ -6,12 +6,19 @@ from typing import Literal
 from despina.tools.analyze.records import AnalysisResults, Changes, ConfigTrial, Limits, TrialFailure, TrialMeasurement
 from despina.tools.analyze.report import wording
 from despina.tools.analyze.search.optimizer import ConfigOptimizer
-from despina.tools.analyze.search.paired_comparison import LEAST_GAIN, LEAST_ROUNDS, PairedComparison, all_comparisons
+from despina.tools.analyze.search.paired_comparison import (
+    LEAST_GAIN,
+    LEAST_ROUNDS,
+    NOTABLE_GAIN,
+    PairedComparison,
+    all_comparisons,
+)
 from despina.tools.analyze.search.space import SearchSpace
 
 OutcomeKind = Literal["gain", "meets_limits", "no_gain", "unconfirmed", "nothing_fits"]
 
 _MORE_TIME = "Run the command again with a larger --time-budget, and it goes on from here."
+LESS_NOISE = "For firmer figures, stop other work on the machine, and run again with --fresh and a longer --window."
 
 
 @dataclass(frozen=True)
@@ -47,26 +54,68 @@ def conclude(results: AnalysisResults, space: SearchSpace) -> Conclusion:
         reason = f"{_default_fault(limits, default, failure)} {turns}"
         return Conclusion("meets_limits", paired.changes, default, paired.rival.typical, paired, headline, reason)
 
-    def unconfirmed(reason: str, paired: PairedComparison | None = None) -> Conclusion:
+    def unconfirmed(reason: str) -> Conclusion:
         kept = default if default_fits else None
         headline = "No gain is confirmed yet: keep the default config." if kept else "No config is confirmed yet."
-        return Conclusion("unconfirmed", {}, default, kept, paired, headline, f"{reason} {_MORE_TIME}")
+        return Conclusion("unconfirmed", {}, default, kept, None, headline, f"{reason} {_MORE_TIME}")
 
     untested = None if compared else next(map(space.to_changes, ConfigOptimizer(space, results).finalists()), None)
     if untested and not any(trial.failure for trial in results.trials_of(untested)):
         favourite = wording.config(untested)
         return unconfirmed(f"The search favoured {favourite}, but the time ran out before that could be confirmed.")
-    if not default_fits:
+    if not (default and default_fits):
         headline = f"No config that was tried works{' within the limits' * (limits != Limits())}."
         reason = _nothing_fits_reason(results, _default_fault(limits, default, failure))
         return Conclusion("nothing_fits", {}, default, None, None, headline, reason)
     if not compared and space.knobs and len(results.trials_for("search")) == 1:
         return unconfirmed("Only the default config was measured.")
-    closest = max(compared, key=lambda paired: paired.gain.estimate if paired.gain else -1, default=None)
+    return _conclude_default(results, space, default, compared)
+
+
+def _conclude_default(
+    results: AnalysisResults, space: SearchSpace, default: TrialMeasurement, compared: list[PairedComparison]
+) -> Conclusion:
+    """Keeps the default, and says whether the others were shown to be no better, or only not shown to be better."""
+    closest = max(
+        compared, key=lambda each: (each.is_inconclusive, each.gain.estimate if each.gain else -1), default=None
+    )
+    if closest and closest.default.typical and closest.default.is_within_limits:
+        default = closest.default.typical  # which alone compares with the rival's figures
+
+    def keep(outcome: OutcomeKind, headline: str, *sentences: str) -> Conclusion:
+        return Conclusion(outcome, {}, default, default, closest, headline, " ".join(filter(None, sentences)))
+
+    inconclusive = "The result is inconclusive: keep the default config for now."
+    if closest and closest.is_inconclusive:
+        measured = f"In {closest.rounds} turns with the default, {wording.config(closest.changes)} gave {closest.gain}."
+        noise = "The measurements are too noisy to tell which is faster."
+        return keep("unconfirmed", inconclusive, measured, noise, "" if closest.is_over else _MORE_TIME, LESS_NOISE)
     reason = _no_gain_reason(closest, space)
     if closest and not closest.is_over and closest.gain and closest.gain.estimate >= LEAST_GAIN:
-        return unconfirmed(reason, closest)
-    return Conclusion("no_gain", {}, default, default, closest, "Keep the default config.", reason)
+        return keep("unconfirmed", "No gain is confirmed yet: keep the default config.", reason, _MORE_TIME)
+    if lead := _describe_untested_lead(results, compared):
+        return keep("unconfirmed", inconclusive, reason if closest else "", lead, _MORE_TIME, LESS_NOISE)
+    return keep("no_gain", "Keep the default config.", reason)
+
+
+def _describe_untested_lead(results: AnalysisResults, compared: list[PairedComparison]) -> str:
+    """Returns a sentence on the config that looked notably faster in the search but took no turns, or ""."""
+    limits, decided = results.limits, [{}, *(paired.changes for paired in compared)]
+
+    def throughput(changes: Changes) -> float:
+        """Returns the config's throughput over all its trials, or 0 if it failed or broke a limit."""
+        trials = results.trials_of(changes)
+        if any(trial.failure for trial in trials):
+            return 0.0
+        best = limits.best_of(ConfigTrial.typical_by_load(trials))
+        return best.throughput if limits.worst_ratio(best) <= 1 else 0.0
+
+    others = (trial.changes for trial in results.trials_for("search") if trial.changes not in decided)
+    fastest = max(others, key=throughput, default={})
+    if (lead := throughput(fastest) / throughput({}) - 1) < NOTABLE_GAIN:
+        return ""
+    looked = f"In the search, {wording.config(fastest)} looked {lead:.0%} faster than the default"
+    return f"{looked}, but that may be noise, and it has not been confirmed in turns."
 
 
 def _conclude_gain(paired: PairedComparison) -> Conclusion:
@@ -87,7 +136,9 @@ def _no_gain_reason(paired: PairedComparison | None, space: SearchSpace) -> str:
     if not paired.rival.is_within_limits:
         failure = paired.rival.failure
         return f"{subject} it {wording.FAILURES[failure.kind] if failure else 'broke a limit'}."
-    return f"{subject} no gain held: {paired.gain}."
+    if paired.gain.low > 0:
+        return f"{subject} its gain was too small to be worth a change: {paired.gain}."
+    return f"{subject} {'it was slower' if paired.gain.high < 0 else 'no gain held'}: {paired.gain}."
 
 
 def _default_fault(limits: Limits, default: TrialMeasurement | None, failure: TrialFailure | None) -> str:

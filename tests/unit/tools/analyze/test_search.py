@@ -22,6 +22,7 @@ from despina.tools.analyze.records import (
 )
 from despina.tools.analyze.search import colocation
 from despina.tools.analyze.search.concurrency_sweep import levels_up_to, sweep_concurrency
+from despina.tools.analyze.search.paired_comparison import all_comparisons
 from despina.tools.analyze.search.plan import SearchBudget, TrialPlan
 from despina.tools.analyze.search.space import BATCH, DELAY, INSTANCES, THREADS, build_space
 
@@ -142,7 +143,15 @@ def test_noise_and_drift_alone_are_seldom_taken_for_a_gain():
     kept = [each for each in conclusions if each.outcome in ("no_gain", "unconfirmed")]
     assert len(kept) >= 19
     assert all(each.changes == {} and each.recommended == each.default for each in kept)
-    assert any("no gain held" in each.reason for each in kept)  # so the search was fooled, and the turns were not
+    assert any(each.comparison for each in kept)  # so the search was fooled, and the turns were not
+
+
+def test_a_noisy_comparison_goes_on_though_the_rival_is_behind():
+    simulations = [Simulation(flat, seed=seed, noise=0.3) for seed in range(3)]
+    for simulation in simulations:
+        simulation.analyze(300)
+    compared = [paired for each in simulations for paired in all_comparisons(each.results) if paired.is_inconclusive]
+    assert compared and all(paired.rounds == 12 or not paired.is_over for paired in compared)
 
 
 def test_the_first_sweep_is_patient_until_the_batches_that_its_server_reports_are_full():

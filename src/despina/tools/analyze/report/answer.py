@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from despina.core.errors import counted
 from despina.repository.backends.resolve import backend_of
-from despina.tools.analyze.conclusion import Conclusion
+from despina.tools.analyze.conclusion import LESS_NOISE, Conclusion
 from despina.tools.analyze.records import AnalysisResults, ConfigTrial, TrialMeasurement
 from despina.tools.analyze.report import wording
+from despina.tools.analyze.report.search_tables import tried_values
 from despina.tools.analyze.search.colocation import DeviceFit
 from despina.tools.analyze.search.padding import OFF, padding_of
 from despina.tools.analyze.search.space import BATCH, PADDING, SearchSpace, batch_limit
@@ -16,6 +17,7 @@ from despina.tools.analyze.store import OutputFolder
 Table = list[list[str]]  # the first row has the headings
 
 _FEW_FOR_P99 = 100
+_WIDE_INTERVAL = 1.5  # its upper end over its lower, as ratios to the default's throughput
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,14 @@ class AnalysisReport:
         return text + (f"; {len(self.failed)} failed" if self.failed else "")
 
     def comparison(self) -> Table:
-        """Returns the table of the default config's figures beside the recommended one's."""
+        """Returns the table of the default config's figures beside those of the recommended one, or of the rival."""
         conclusion, several = self.conclusion, len(self.results.models) > 1
-        recommended = conclusion.recommended if conclusion.changes else None
-        sides = [("default", conclusion.default), ("recommended", recommended)]
+        paired, sides = conclusion.comparison, [("default", conclusion.default)]
+        if conclusion.changes:
+            sides.append(("recommended", conclusion.recommended))
+        elif conclusion.recommended:
+            sides = [("default (recommended)", conclusion.default)]
+            sides += [(f"rival ({paired.verdict})", paired.rival.typical)] if paired else []
         rows = [
             [*[model] * several, label, *self.figure_cells(measurement, model)]
             for model in self.results.models
@@ -110,6 +116,9 @@ class AnalysisReport:
             if size and size > 1 >= batch_limit(served) and backend_of(served).is_python and not was_compared:
                 advice = f"see that {model} is right for several requests in one execute"
                 cautions.append(f"Answers were not compared: {advice}.")
+        gain = conclusion.comparison.gain if conclusion.comparison and conclusion.outcome == "gain" else None
+        if gain and 1 + gain.high > _WIDE_INTERVAL * (1 + gain.low):
+            cautions.append(f"The turns were noisy, so the size of the gain is uncertain: {gain.span}. {LESS_NOISE}")
         refused = (trial.failure for trial in self.failed if trial.failure and trial.failure.kind == "answers")
         cautions += dict.fromkeys(f"A change of padding was ruled out: {failure.detail}." for failure in refused)
         if (shown := conclusion.recommended) and shown.client_bound:
@@ -119,6 +128,15 @@ class AnalysisReport:
         if self._has_gpus:
             cautions.append("The code that reads a GPU has been tested only against a stand-in; compare nvidia-smi.")
         return cautions
+
+    def never_varied(self) -> list[str]:
+        """Returns a sentence on the settings that the search could have varied and did not, if there are any."""
+        names: dict[str, list[str]] = {}
+        for knob, values in tried_values(self.results, self.space).items():
+            if not values:
+                names.setdefault(", ".join(knob.models), []).append(wording.KNOB_NAMES[knob.name])
+        listed = "; ".join(f"{models}: {', '.join(knobs)}" for models, knobs in names.items())
+        return [f"These settings were never varied, so the result says nothing about them: {listed}."] * bool(names)
 
     @property
     def _has_gpus(self) -> bool:

@@ -9,6 +9,7 @@ import despina
 from despina.core.errors import counted
 from despina.tools.analyze.report import plots, wording
 from despina.tools.analyze.report.answer import AnalysisReport, Table
+from despina.tools.analyze.report.search_tables import rank_configs, tried_values
 
 _TEMPLATE = Path(__file__).with_name("report.html")
 
@@ -24,8 +25,8 @@ def render(answer: AnalysisReport) -> str:
         version=despina.__version__,
         charts=_draw_charts(answer),
         differences={name: _config_diff(answer, name) for name in answer.conclusion.changes},
-        trials=_trials_table(answer),
-        ranges=_knob_ranges_table(answer),
+        configs=_configs_table(answer),
+        ranges=_tried_values_table(answer),
     )
     return page
 
@@ -54,27 +55,18 @@ def _config_diff(answer: AnalysisReport, model: str) -> list[str]:
     return [line for line in list(lines)[2:] if not line.startswith("@@")]
 
 
-def _trials_table(answer: AnalysisReport) -> Table:
-    """Returns the table of the search's trials: those within the limits first, and among them the fastest."""
-    limits, blank = answer.results.limits, ["-"] * len(answer.figure_headings())
-    ranked = []
-    for number, trial in enumerate(answer.results.trials_for("search"), 1):
-        if trial.failure:
-            rank, remark, cells = (2, 0.0), wording.FAILURES[trial.failure.kind], blank
-        else:
-            best = limits.best_of(trial.measurements)
-            is_beyond = limits.worst_ratio(best) > 1
-            chosen = trial.changes and trial.changes == answer.conclusion.changes
-            remark = "recommended" if chosen else "beyond the limits" if is_beyond else ""
-            rank, cells = (int(is_beyond), -best.throughput), answer.figure_cells(best)
-        ranked.append((rank, [str(number), wording.config(trial.changes), remark, *cells]))
-    rows = [row for _, row in sorted(ranked, key=lambda pair: pair[0])]
-    return [["Trial", "Config", "", *answer.figure_headings()], *rows]
+def _configs_table(answer: AnalysisReport) -> Table:
+    headings, rows = answer.figure_headings(), []
+    for each in rank_configs(answer.results, answer.conclusion):
+        cells = answer.figure_cells(each.measurement) if each.measurement else ["-"] * len(headings)
+        rows.append([wording.config(each.changes), each.verdict, each.evidence, *cells])
+    return [["Config", "Verdict", "Measured in", *headings], *rows]
 
 
-def _knob_ranges_table(answer: AnalysisReport) -> Table:
+def _tried_values_table(answer: AnalysisReport) -> Table:
     rows = []
-    for knob in answer.space.knobs:
-        default, *values = (wording.format_knob_value(knob.name, value) for value in (knob.default, *knob.values))
-        rows.append([", ".join(knob.models), wording.KNOB_NAMES[knob.name], default, ", ".join(values)])
-    return [["Model", "Setting", "Default", "Values"], *rows] if rows else []
+    for knob, tried in tried_values(answer.results, answer.space).items():
+        if tried:
+            default, *values = (wording.format_knob_value(knob.name, value) for value in (knob.default, *tried))
+            rows.append([", ".join(knob.models), wording.KNOB_NAMES[knob.name], default, "; ".join(values)])
+    return [["Model", "Setting", "Default", "Also tried"], *rows] if rows else []

@@ -95,7 +95,7 @@ def plot_memory(answer: AnalysisReport, on_gpu: bool) -> str:
 def _highlighted_configs(answer: AnalysisReport) -> list[tuple[Changes, str, str]]:
     """Returns the changes, label and colour of the default config, and of the rival if one was compared."""
     paired = answer.conclusion.comparison
-    label = "recommended" if answer.conclusion.changes else "the search's favourite"
+    label = "recommended" if answer.conclusion.changes else "rival"
     return [({}, "default", _DEFAULT), *([(paired.changes, label, _CHOSEN)] if paired else [])]
 
 

@@ -8,6 +8,7 @@ from despina.repository.layout import CONFIG_FILE
 from despina.tools import terminal
 from despina.tools.analyze.report import wording
 from despina.tools.analyze.report.answer import AnalysisReport, Table
+from despina.tools.analyze.report.search_tables import tried_values
 
 
 def print_summary(answer: AnalysisReport) -> None:
@@ -33,7 +34,7 @@ def print_summary(answer: AnalysisReport) -> None:
     tabulate(answer.comparison(), 1 + (len(answer.results.models) > 1))
     tabulate(answer.changes(), 2)
     tabulate(answer.sharing(), 1)
-    if remarks := [*map(str, answer.fits), *answer.cautions()]:
+    if remarks := [*map(str, answer.fits), *answer.cautions(), *answer.never_varied()]:
         say("\n" + "\n".join(remarks))
     say(f"\n{answer.effort()}. The report is {answer.output.report}")
     if conclusion.changes:
@@ -49,6 +50,13 @@ def as_json(answer: AnalysisReport) -> dict[str, Any]:
         "summary": f"{conclusion.headline} {conclusion.reason}",
         "changes": conclusion.changes,
         "gain": gain,
+        "comparison": paired
+        and {"changes": paired.changes, "verdict": paired.verdict, "rounds": paired.rounds, "gain": paired.gain},
+        "varied": [
+            {"models": knob.models, "setting": knob.name, "default": knob.default, "values": values}
+            for knob, values in tried_values(answer.results, answer.space).items()
+            if values
+        ],
         "default": conclusion.default,
         "recommended": conclusion.recommended,
         "alone": answer.alone,
@@ -58,7 +66,7 @@ def as_json(answer: AnalysisReport) -> dict[str, Any]:
             for trial in answer.failed
             if trial.failure
         ],
-        "notes": [*answer.cautions(), *answer.space.notes],
+        "notes": [*answer.cautions(), *answer.never_varied(), *answer.space.notes],
         "seconds": answer.results.spent_seconds,
         "configs": {name: str(answer.output.configs / name / CONFIG_FILE) for name in answer.configs},
         "report": str(answer.output.report),

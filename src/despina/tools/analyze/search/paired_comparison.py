@@ -12,6 +12,7 @@ from despina.tools.analyze.records import AnalysisResults, Changes, ConfigTrial,
 
 LEAST_ROUNDS, MOST_ROUNDS = 3, 12
 LEAST_GAIN = 0.03
+NOTABLE_GAIN = 0.1  # a comparison that can neither confirm nor rule out this much is inconclusive
 
 # Student's t at 97.5% and at 99.95%, from 2 degrees of freedom on.
 _T = (4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228, 2.201)
@@ -36,8 +37,12 @@ class Gain:
     low: float
     high: float
 
+    @property
+    def span(self) -> str:
+        return f"{self.low:+,.0%} to {self.high:+,.0%}"
+
     def __str__(self) -> str:
-        return f"{self.estimate:+,.0%}, with a 95% confidence interval from {self.low:+,.0%} to {self.high:+,.0%}"
+        return f"{self.estimate:+,.0%}, with a 95% confidence interval from {self.span}"
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,30 @@ class PairedComparison:
         return bool(gain and self.rival.is_within_limits and gain.low > 0 and gain.estimate >= LEAST_GAIN)
 
     @property
+    def is_inconclusive(self) -> bool:
+        """Whether the turns are too few or too noisy to either confirm a gain or rule out a notable one."""
+        gain = self.gain
+        return bool(gain and self.rival.is_within_limits and gain.high >= NOTABLE_GAIN and not self.is_gain_confirmed)
+
+    @property
+    def verdict(self) -> str:
+        """What the turns show of the rival, in a few words. --json has them too."""
+        if not self.rival.is_within_limits:
+            return "ruled out"
+        if not self.gain or self.is_inconclusive:
+            return "inconclusive"
+        if self.is_gain_confirmed:
+            return "faster"
+        return "slower" if self.gain.high < 0 else "about the same"
+
+    @property
     def is_over(self) -> bool:
         """Whether to stop. An early win needs far more evidence, or repeated looks would prove anything in time."""
         if self.rival.failure or self.default.failure:
             return bool(self.rival.failure) or len(self.rival.turns) >= LEAST_ROUNDS
         if not (strict := self._gain_with_interval(_STRICT_T)) or len(self.default.turns) != len(self.rival.turns):
             return False
-        is_lost = not self.rival.is_within_limits or strict.estimate < 0
+        is_lost = not self.rival.is_within_limits or (strict.estimate < 0 and not self.is_inconclusive)
         return is_lost or strict.low > LEAST_GAIN or self.rounds >= MOST_ROUNDS
 
     @property
