@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from despina.tools import perf
+from despina.tools.analyze.search.optimizer import ConfigOptimizer
+from despina.tools.analyze.trials.padding_check import PaddingCheck
+from despina.tools.analyze.trials.traffic import Workload
+from tests.integrations.analyze.test_trials import runner_for
 from tests.support.repositories import parameters, python_model, write_model
 from tests.support.tools import despina
 
@@ -33,16 +38,22 @@ STEPS = """ensemble_scheduling { step [
 PADDED = parameters(pad_inputs="X:0", trim_outputs="Y")
 
 
+def write_models(folder, model="sums", config=""):
+    """Writes the repository, and returns a file of requests to `model` whose lengths vary."""
+    root = folder / "models"
+    python_model(root, "sums", f"max_batch_size: 16 input {X} output {Y} dynamic_batching {{}}\n{config}", SUMS)
+    python_model(root, "words", f"max_batch_size: 16 input {TEXT} output {X}", LENGTHS)
+    write_model(root, "both", f'platform: "ensemble" max_batch_size: 16 input {TEXT} output {Y} {STEPS}', {})
+    data = [{"X": [1] * length} if model == "sums" else {"TEXT": ["a" * length]} for length in range(9, 17)]
+    (file := folder / "data.json").write_text(json.dumps({"data": data}))
+    return file
+
+
 @pytest.fixture
 def analyze(tmp_path):
-    def run(*flags, model="sums", config="", trials=2):
-        root = tmp_path / "models"
-        python_model(root, "sums", f"max_batch_size: 16 input {X} output {Y} dynamic_batching {{}}\n{config}", SUMS)
-        python_model(root, "words", f"max_batch_size: 16 input {TEXT} output {X}", LENGTHS)
-        write_model(root, "both", f'platform: "ensemble" max_batch_size: 16 input {TEXT} output {Y} {STEPS}', {})
-        data = [{"X": [1] * length} if model == "sums" else {"TEXT": ["a" * length]} for length in range(9, 17)]
-        (tmp_path / "data.json").write_text(json.dumps({"data": data}))
-        quick = "--window=0.1", "--max-concurrency=8", "--time-budget=1h", f"--max-trials={trials}", "--json"
+    def run(*flags, model="sums"):
+        write_models(tmp_path, model)
+        quick = "--window=0.1", "--max-concurrency=8", "--time-budget=1h", "--max-trials=2", "--json"
         done = despina("analyze", "models", model, *flags, *quick, cwd=tmp_path)
         stored = json.loads((tmp_path / "despina-analysis" / "results.json").read_text())
         return json.loads(done.stdout), [trial for trial in stored["trials"] if trial["purpose"] == "search"]
@@ -65,16 +76,22 @@ def test_padding_that_changes_an_ensembles_answers_is_ruled_out(analyze):
     assert "ruled out: with this padding of sums, both's output 'Y' has other values" in " ".join(answer["notes"])
 
 
-def test_a_padded_model_is_tried_without_padding_and_with_pad_to(analyze):
-    _, trials = analyze("--input-data=data.json", config=PADDED, trials=3)
-    tried = [(trial["changes"].get("sums"), trial["failure"]) for trial in trials]
+def test_a_padded_model_is_tried_without_padding_and_with_pad_to(tmp_path):
+    workload = Workload(perf.Inputs(files=[write_models(tmp_path, config=PADDED)]), window=0.05)
+    with runner_for(tmp_path, ["sums"], workload=workload) as trials:
+        trials.run({})
+        for _ in range(2):
+            space = trials.runner.space
+            trials.run(space.to_changes(ConfigOptimizer(space, trials.results).next_point()))
+    tried = [(trial.changes.get("sums"), trial.failure) for trial in trials.results.trials]
     assert tried == [(None, None), ({"padding": 0}, None), ({"padding": 3}, None)]
 
 
-@pytest.mark.parametrize(
-    ("flags", "note"),
-    [(["--input-data=data.json"], "give them with --pad-inputs"), (["--shape=X:9", "--pad-inputs=X:0"], "do not vary")],
-)
-def test_padding_needs_values_and_lengths_that_vary(analyze, flags, note):
-    answer, _ = analyze(*flags, trials=1)
-    assert note in " ".join(answer["notes"])
+def test_padding_needs_values_and_lengths_that_vary(tmp_path):
+    workload = Workload(perf.Inputs(files=[write_models(tmp_path)]), window=0.05)
+    with runner_for(tmp_path, ["sums"], workload=workload) as trials:
+        trials.run({})
+        space = trials.runner.space
+    assert not space.pad_values and "give them with --pad-inputs" in " ".join(space.notes)
+    check = PaddingCheck(trials.results, Workload(perf.Inputs(shapes={"X": [9]}), pad_inputs=("X:0",)))
+    assert not check.values and "do not vary" in " ".join(check.notes)

@@ -68,7 +68,7 @@ class TritonPythonModel:
 
 
 @contextlib.contextmanager
-def runner_for(folder, models, limits=None, **timeouts):
+def runner_for(folder, models, limits=None, workload=None, **timeouts):
     repository = folder / "models"
     sources = UserRepository(repository, ConfigOptions(), models)
     members = {model: sources.needed_by([model]) for model in models}
@@ -77,9 +77,8 @@ def runner_for(folder, models, limits=None, **timeouts):
     )
     children = psutil.Process().children(recursive=True)
     with contextlib.closing(OutputFolder(folder / "out", repository)) as store:
-        trial_config = TrialConfig(
-            sources, StagingRepository(repository, store.scratch / "models"), store, Workload(window=0.05), **timeouts
-        )
+        staging = StagingRepository(repository, store.scratch / "models")
+        trial_config = TrialConfig(sources, staging, store, workload or Workload(window=0.05), **timeouts)
         runner = TrialRunner(results, trial_config, time.monotonic(), lambda _: None)
 
         def run(changes, clients=1, seconds=100):
