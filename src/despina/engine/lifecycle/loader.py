@@ -311,6 +311,7 @@ class Loader:
                     if not failures and isinstance(model := record.versions[version], HostedModel):
                         try:
                             await within_load_timeout(self._builder.update_instances(model, snapshot), self._timeout)
+                            self._on_serving(model)  # its earlier measurements no longer hold
                         except ServingError as error:
                             failures[version] = self._log_failure(record, version, error)
             self._have_interrupted.discard(record)
