@@ -17,6 +17,7 @@ from tests.support.repositories import python_model
 from tests.support.server import request, wait_for
 from tests.support.timed import BATCHES
 from tests.support.tools import despina
+from tests.unit.engine.explain.steps import kinds
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def server(serve_for_module, tmp_path_factory):
 
     def gets_advice():
         crowd(crowded)
-        return [each["kind"] for each in server.get("/v2/explain").json()["advice"]][:1] == ["batching"]
+        return "batching" in kinds(server.get("/v2/explain").json()["advice"])
 
     wait_for(gets_advice, "advice")
     return server
@@ -55,7 +56,7 @@ def test_plain_text_in_a_pipe(server):
     for words in (
         "crowded version 1 (python; 1 on CPU; pid ",
         "goes to waiting in the queue",
-        "1. crowded: Turn on dynamic batching",
+        ". crowded: Turn on dynamic batching",
         "\n     dynamic_batching { }\n",
         "ValueError: [bold]",
         "idle",
@@ -66,7 +67,7 @@ def test_plain_text_in_a_pipe(server):
 def test_exit_codes(server, explain):
     url = f"--url=http://{server.http_address}/"
     result = despina("explain", "crowded", url, "--json", "--fail-on-advice")
-    assert (result.returncode, json.loads(result.stdout)["advice"][0]["kind"]) == (3, "batching")
+    assert result.returncode == 3 and "batching" in kinds(json.loads(result.stdout)["advice"])
     result = explain("idle", url, "--fail-on-advice")
     assert (result.returncode, "Send it traffic" in result.stdout) == (0, True)
     assert "no model is loaded" in explain("broken", url).stdout

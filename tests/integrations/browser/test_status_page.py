@@ -38,7 +38,7 @@ def test_models_figures_pipeline_and_advice(serve, tmp_path, page):
         return has_lines and "step crowded" in summary and "dynamic_batching" in server.get("/v2/explain").body.decode()
 
     wait_for(shows_a_crowd, "the page to show the traffic")
-    expect(page.locator("#advice pre").first).to_contain_text("dynamic_batching { }")
+    expect(page.locator("#advice")).to_contain_text("dynamic_batching { }")
     page.locator("#models").get_by_role("link", name="pipe").click()
     expect(page.locator("#detail")).to_contain_text("goes to the step crowded")
     expect(page.locator(".graph title")).to_have_text(["pipe", MARKUP, "crowded"])

@@ -83,7 +83,7 @@ class OverloadLog:
 def overload_advice(batches: bool, bounds_wait: bool) -> str:
     advice = "Send less, or raise `count` in instance_group"
     if not batches:
-        advice += ", or set max_batch_size and dynamic_batching"
+        advice += ", or set max_batch_size and dynamic_batching (from 0, that changes the clients' shapes)"
     if not bounds_wait:
         advice += "; to refuse requests rather than queue them, give clients a deadline or set --max-queue-seconds"
     return advice

@@ -4,9 +4,12 @@ import json
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from despina.core.config import DynamicBatching, InstanceGroup, ModelConfig
 from despina.core.durations import format_duration
+from despina.engine.explain.batch_cost import measure_fixed_share
+from despina.engine.explain.recorder import TimeSlice
 from despina.engine.explain.window import ActivityWindow
 from despina.repository.config.complete.graph import Graph
 
@@ -17,6 +20,11 @@ _OVERDUE = 10  # times the p99
 _LONG_BATCH_SECONDS = 2.0
 BUSY = 0.6
 MOST = 0.5  # of the batches
+LITTLE_CPU = 0.4  # of a core, for an instance whose slots are all busy
+LIKELY, UNSURE = 0.9, 0.5  # that a change saves what is at stake
+
+# What a change takes. "review" may change answers, and "clients" breaks requests that work today.
+Needs = Literal["config", "code", "hardware", "review", "clients"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class AdviceCase:
     workers: int
     cores: int
     window: ActivityWindow
+    slices: Sequence[TimeSlice]  # all since the model was loaded that are still kept
     shapes: Sequence[Hashable]  # the batcher's keys of requests that could not share a batch
     oversized_rows: int  # of the latest request that was refused for its rows
     callee: Callable[[str], "AdviceCase | None"]
@@ -93,6 +102,28 @@ class AdviceCase:
         """An estimate of how many requests want each slot, with the one that runs and those that were refused."""
         return max(self.backlog / self.window.service + 1, 2 * bool(self.refused_share)) / (1 - self.refused_share)
 
+    @property
+    def fixed_share(self) -> float | None:
+        """The share of a batch's time that does not grow with its rows; None unless that has been measured."""
+        return measure_fixed_share(self.slices, self.window.rows_per_batch)
+
+    @property
+    def may_loop_over_requests(self) -> bool:
+        """Whether nothing suggests that the model computes a batch's requests together, as `execute` need not."""
+        return self.is_python and not self.is_stacked and self.batching is None
+
+    @property
+    def batching_likelihood(self) -> float:
+        """How likely larger batches are to save the time at stake, from 0 to 1."""
+        window, cpu = self.window, self.window.cpu_per_busy_slot
+        if self.fixed_share is not None or self.is_on_gpu or (cpu is not None and cpu < LITTLE_CPU):
+            likelihood = LIKELY
+        else:  # work on a CPU mostly grows with the rows
+            likelihood = 0.7 if cpu is None else 0.4
+        likelihood *= UNSURE if self.may_loop_over_requests else 1
+        # A batch makes one trip to the worker, whatever the model does.
+        return max(likelihood, window.copies / window.service if window.service else 0.0)
+
     def describe_backlog(self) -> str:
         window, share = self.window, self.refused_share
         refused = f"{share:.0%} of the requests were refused for overload. " * bool(share)
@@ -113,6 +144,14 @@ class Advice:
     at_stake: float  # the most seconds that it could save a request
     config: Sequence[tuple[str, str]] = ()  # a model, and lines for its config.pbtxt
     failures: int = 0  # the failed requests that it would have served
+    needs: Needs = "config"
+    likelihood: float = LIKELY
+
+    def rank(self, requests_per_second: float = 1.0) -> tuple[int, bool, float]:
+        """Returns the sort key: what mends failures first, what may harm clients last, and then by likely gain."""
+        gain = self.at_stake * self.likelihood * requests_per_second
+        # Work or money counts against a change, so that a line of config that gains nearly as much comes before it.
+        return -self.failures, self.needs in ("review", "clients"), -gain / (1 if self.needs == "config" else 2)
 
 
 def power_of_two(least: float) -> int:

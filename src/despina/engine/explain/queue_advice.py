@@ -9,9 +9,12 @@ from despina.core.errors import counted
 from despina.core.parameters import MAX_QUEUE_SECONDS, PAD_BATCH_TO
 from despina.engine.explain.case import (
     BUSY,
+    LIKELY,
     MOST,
+    UNSURE,
     Advice,
     AdviceCase,
+    Needs,
     instance_group_pbtxt,
     parameter_pbtxt,
     power_of_two,
@@ -36,13 +39,18 @@ def advise_dynamic_batching(case: AdviceCase) -> Iterator[Advice]:
     why = f"{case.describe_backlog()} They run {'one at a time' if case.slots == case.instances else 'one to a batch'}"
     each = waiting * case.config.max_concurrent_batches
     why += "." if case.refused_share else f", though about {each:.0f} wait for each instance."
-    if case.is_python:
-        why += " It helps if `execute` computes its requests together."
+    if case.may_loop_over_requests:
+        why += " It helps only if `execute` computes its requests together, as `execute_stacked` does."
+    title = "Turn on dynamic batching"
     if not limit and all(tensor.dims[:1] == (-1,) for tensor in (*case.config.input, *case.config.output)):
+        title += ", which limits its clients' shapes"
+        why += f" A request whose first dimension is over {size}, or differs between its inputs, is then refused."
         lines.append("# and take the first -1 out of each `dims`, if that is the batch dimension")
     elif not limit:
-        why += " The model and its clients then need a batch dimension before each tensor's `dims`."
-    yield Advice("batching", "Turn on dynamic batching", why, case.backlog, [(case.name, "\n".join(lines))])
+        title += ", which changes its clients' shapes"
+        why += " Every input and output gains a batch dimension before its `dims`, so the model and all its clients "
+        why += "have to change: requests in today's shapes are refused."
+    yield _batching_advice(case, "batching", title, why, case.backlog, "\n".join(lines))
 
 
 def advise_larger_batches(case: AdviceCase) -> Iterator[Advice]:
@@ -57,11 +65,11 @@ def advise_larger_batches(case: AdviceCase) -> Iterator[Advice]:
         why += "It helps if twice the batch takes less than twice the time, and fits in memory."
         if case.batching is not None and case.batching.preferred_batch_size not in ((), (limit,)):
             lines += "\n# and take preferred_batch_size out of dynamic_batching"
-        yield Advice("batch_size", "Allow larger batches", why, case.backlog / 2, [(case.name, lines)])
+        yield _batching_advice(case, "batch_size", "Allow larger batches", why, case.backlog / 2, lines)
     elif closed_by.get(PREFERRED_SIZE, 0) >= MOST:
         why = f"{case.describe_backlog()} {closed_by[PREFERRED_SIZE]:.0%} of the batches stopped at a preferred size."
         lines = f"dynamic_batching {{ preferred_batch_size: [{limit}] }}"
-        yield Advice("preferred_size", f"Let batches grow to {limit}", why, case.backlog / 2, [(case.name, lines)])
+        yield _batching_advice(case, "preferred_size", f"Let batches grow to {limit}", why, case.backlog / 2, lines)
 
 
 def advise_no_queue_delay(case: AdviceCase) -> Iterator[Advice]:
@@ -89,7 +97,7 @@ def advise_more_instances(case: AdviceCase) -> Iterator[Advice]:
     callees = filter(None, (case.callee(each.model) for each in window.calls if each.share > 0.25))
     if not case.backlog or case.busy_share < BUSY or any(callee.backlog for callee in callees):
         return  # they wait for something else: a rate limit, their own sequence, or another model
-    growth = min(case.requests_per_slot, _MOST_GROWTH)
+    growth, likelihood = min(case.requests_per_slot, _MOST_GROWTH), UNSURE
     why = f"{case.describe_backlog()} The instances were busy {case.busy_share:.0%} of the time"
     if case.is_on_gpu:
         growth, why = 2, f"{why}. It helps if they leave the GPU idle in between, and each takes its memory."
@@ -98,13 +106,15 @@ def advise_more_instances(case: AdviceCase) -> Iterator[Advice]:
     else:
         own = window.mean_cpu("ran") + window.mean_cpu("waited") * (window.mean_cpu("ran") > 0.1)
         spare = case.cores - window.mean_cpu("demand") - window.loop_share
-        growth = min(growth, 1 + max(spare, 0) / max(own, 1e-3))
+        growth, likelihood = min(growth, 1 + max(spare, 0) / max(own, 1e-3)), LIKELY
         why += f", and used {window.mean_cpu('ran'):.1f} of the {case.cores} cores."
     groups = case.config.instance_group
     grown = _scale_counts(groups, growth)
     if (after := _active_instance_count(grown)) > (before := _active_instance_count(groups)):
         title, at_stake = f"Run {after} instances, not {before}", case.backlog * (1 - before / after)
-        yield Advice("instances", title, why, at_stake, [(case.name, instance_group_pbtxt(grown))])
+        yield Advice(
+            "instances", title, why, at_stake, [(case.name, instance_group_pbtxt(grown))], likelihood=likelihood
+        )
         return
     why += " The rest are taken, so more instances would not help."
     config = []
@@ -112,7 +122,7 @@ def advise_more_instances(case: AdviceCase) -> Iterator[Advice]:
         why += " Meanwhile, a limit refuses what would wait long."
         seconds = max(case.queue_delay + 4 * window.service, 0.1)
         config = [(case.name, parameter_pbtxt(MAX_QUEUE_SECONDS, f"{seconds:.2g}"))]
-    yield Advice("capacity", "Add cores or replicas", why, case.backlog / 3, config)
+    yield Advice("capacity", "Add cores or replicas", why, case.backlog / 3, config, needs="hardware")
 
 
 def advise_more_sequence_slots(case: AdviceCase) -> Iterator[Advice]:
@@ -133,6 +143,15 @@ def advise_more_sequence_slots(case: AdviceCase) -> Iterator[Advice]:
     else:
         lines = instance_group_pbtxt(_scale_counts(case.config.instance_group, 2))
     yield Advice("slots", "Make room for more sequences", why, case.backlog, [(case.name, lines)])
+
+
+def _batching_advice(case: AdviceCase, kind: str, title: str, why: str, at_stake: float, lines: str) -> Advice:
+    """Returns advice for larger batches, which can save only the part of a batch's time that is fixed."""
+    if (fixed := case.fixed_share) is not None:
+        why += f" Going by batches of other sizes, {1 - fixed:.0%} of a batch's time grows with its rows."
+        at_stake *= fixed
+    needs: Needs = "config" if case.config.max_batch_size else "clients"
+    return Advice(kind, title, why, at_stake, [(case.name, lines)], needs=needs, likelihood=case.batching_likelihood)
 
 
 def _scale_counts(groups: Sequence[InstanceGroup], factor: float) -> list[InstanceGroup]:

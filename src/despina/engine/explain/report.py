@@ -72,7 +72,7 @@ async def make_report(
         raise redact_lookup(error, context, name, "") from None
     records = [asked] if asked else list(registry)
     rows: list[dict[str, Any]] = []
-    advice: list[tuple[tuple[int, float], dict[str, Any]]] = []
+    advice: list[tuple[tuple[int, bool, float], dict[str, Any]]] = []
     for record in records:  # grows as it goes
         for state in record.index_rows():
             model = record.versions.get(int(state.get("version", -1)))
@@ -84,9 +84,7 @@ async def make_report(
             if not may_see_index:
                 rows[-1].pop("reason", None)
             weight = case.window.requests / case.window.span
-            advice += [
-                ((-each.failures, -each.at_stake * weight), _describe_advice(model, each)) for each in advise(case)
-            ]
+            advice += [(each.rank(weight), _describe_advice(model, each)) for each in advise(case)]
             if name:
                 names = [step.name for step in model.steps.values()] + [*case.window.family("calls")]
                 called = (registry.find_unambiguous(each, model.namespace) for each in names)
@@ -111,7 +109,7 @@ def advise(case: AdviceCase) -> list[Advice]:
     found += [each for rule in _WORK_RULES for each in rule(case) if each.at_stake >= least]
     if any(advice.kind == "threads" for advice in found):  # the cores only seem to be taken
         found = [advice for advice in found if advice.kind not in ("instances", "capacity")]
-    return on_failures + sorted(found, key=lambda advice: -advice.at_stake)
+    return on_failures + sorted(found, key=Advice.rank)
 
 
 class _CaseCache:
@@ -140,6 +138,7 @@ class _CaseCache:
                 workers=len({instance.worker for instance in model.instances}),
                 cores=self._recorder.cores,
                 window=ActivityWindow(latest_activity(slices), model.decoupled, config.is_ensemble),
+                slices=slices,
                 shapes=model.timings.close_reasons.shapes,
                 oversized_rows=model.timings.oversized_rows,
                 callee=functools.partial(self._callee_case, model),
@@ -269,6 +268,7 @@ def _describe_advice(model: LoadedModel, advice: Advice) -> dict[str, Any]:
         "kind": advice.kind,
         "title": advice.title,
         "why": advice.why,
+        "needs": advice.needs,
         "seconds_at_stake": advice.at_stake,
         "failures_at_stake": advice.failures,
         "config": [{"model": name, "lines": lines} for name, lines in advice.config],

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from despina.core.padding import Padding, PaddingError
 from despina.core.parameters import PAD_INPUTS, PAD_TO, TRIM_OUTPUTS
 from despina.core.tensors import Shape
-from despina.engine.explain.case import MOST, Advice, AdviceCase, parameter_pbtxt, pbtxt_string, power_of_two
+from despina.engine.explain.case import MOST, Advice, AdviceCase, Needs, parameter_pbtxt, pbtxt_string, power_of_two
 from despina.repository.config.proposals import can_have, padding_parameters
 from despina.scheduling.dynamic_batching.close_reasons import SHAPES
 
 Varied = Mapping[str, list[Shape]]  # by input: the shapes that kept requests apart
-Remedy = tuple[str, list[str]]  # sentences, and config lines
+Remedy = tuple[str, list[str], Needs]  # sentences, config lines, and what else the change takes
+
+_WARNINGS = {"review": ", which may change the answers", "clients": ", which changes what its clients send"}
 
 
 def advise_common_shapes(case: AdviceCase) -> Iterator[Advice]:
@@ -30,15 +32,18 @@ def advise_common_shapes(case: AdviceCase) -> Iterator[Advice]:
     for name, found in unpadded.items():
         why += f"The input {name} came as {' and '.join(str(list(shape)) for shape in found[:3])}. "
     if unpadded:
-        words, lines = _pad_inputs(case, unpadded) or _do_without_padding(case, unpadded)
+        words, lines, needs = _pad_inputs(case, unpadded) or _do_without_padding(case, unpadded)
     elif varied and padding and padding.lengths:
         sizes = [*padding.lengths, 2 * padding.lengths[-1], 4 * padding.lengths[-1]]
         words = f"Requests longer than {padding.lengths[-1]} run apart from the others. Add sizes that the model takes."
-        lines = [parameter_pbtxt(PAD_TO, ",".join(map(str, sizes)))]
+        lines, needs = [parameter_pbtxt(PAD_TO, ",".join(map(str, sizes)))], "config"
     else:
-        words, lines = "They differ in which optional inputs they have: have every client send the same ones.", []
+        words = "They differ in which optional inputs they have: have every client send the same ones."
+        lines, needs = [], "clients"
     config = [(case.name, "\n".join(lines))] if lines else []
-    yield Advice("shapes", "Let requests of different shapes share a batch", why + words, window.queue, config)
+    title = "Let requests of different shapes share a batch" + _WARNINGS.get(needs, "")
+    at_stake = window.queue * (1 if (fixed := case.fixed_share) is None else fixed)
+    yield Advice("shapes", title, why + words, at_stake, config, needs=needs, likelihood=case.batching_likelihood)
 
 
 def _pad_inputs(case: AdviceCase, varied: Varied) -> Remedy | None:
@@ -57,13 +62,18 @@ def _pad_inputs(case: AdviceCase, varied: Varied) -> Remedy | None:
         words += f" {TRIM_OUTPUTS} has to name just the outputs that are as long as a padded input."
     if case.is_python and not Padding.from_config(case.config):
         words += " If `execute` can take mixed shapes, `allow_ragged_batch: true` on those inputs needs no padding."
-    return words, [parameter_pbtxt(key, text) for key, text in parameters.items()]
+    return words, [parameter_pbtxt(key, text) for key, text in parameters.items()], "review"
 
 
 def _do_without_padding(case: AdviceCase, varied: Varied) -> Remedy:
     if case.is_python and not Padding.from_config(case.config):
         lines = [f"input {{ name: {pbtxt_string(name)} allow_ragged_batch: true }}" for name in varied]
-        return "A ragged input may have any shape in a batch, and `execute` can pad it.", lines
+        return (
+            "A ragged input may have any shape in a batch, and `execute` then has to take mixed shapes.",
+            lines,
+            "code",
+        )
     padded = {name: [power_of_two(max(sizes)) for sizes in zip(*found, strict=True)] for name, found in varied.items()}
     lines = [f"input {{ name: {pbtxt_string(name)} dims: {dims} }}" for name, dims in padded.items()]
-    return "Have clients pad to one size that holds their longest, or to a few sizes.", lines
+    words = "Have clients pad to one size that holds their longest, or to a few sizes. These lines refuse other shapes."
+    return words, lines, "clients"

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from despina.core.durations import format_duration
 from despina.core.errors import listing
 from despina.core.parameters import MAX_CONCURRENT_BATCHES, MOST_CONCURRENT_BATCHES
-from despina.engine.explain.case import BUSY, MOST, Advice, AdviceCase, parameter_pbtxt, power_of_two
+from despina.engine.explain.case import BUSY, LITTLE_CPU, MOST, Advice, AdviceCase, Needs, parameter_pbtxt, power_of_two
 from despina.engine.explain.window import CalleeUse
 from despina.repository.config.proposals import can_have
 from despina.scheduling.dynamic_batching.close_reasons import SHAPES
 
 _MOSTLY_CALLS = 0.6  # of a batch's time
-_LITTLE_CPU = 0.4  # of a core, for an instance whose slots are all busy
 _SATURATED = 0.8
 _MOST_GROWTH = 32  # in one step
 _SHORTEST_BLOCK_SECONDS = 0.002  # anything shorter is lost in the trip to the worker
@@ -41,7 +40,8 @@ def advise_concurrent_batches(case: AdviceCase) -> Iterator[Advice]:
         lines = f"# once execute is async:\n# {lines}"
     changes = [(case.name, lines), *((name, "dynamic_batching { }") for name in unbatched)]
     title = f"Let an instance run {count} batches at once" + f", not {now}" * (now > 1)
-    yield Advice("concurrent_batches", title, why, case.backlog * (1 - now / count), changes)
+    needs: Needs = "config" if case.is_async else "code"
+    yield Advice("concurrent_batches", title, why, case.backlog * (1 - now / count), changes, needs=needs)
 
 
 def advise_awaiting(case: AdviceCase) -> Iterator[Advice]:
@@ -54,7 +54,7 @@ def advise_awaiting(case: AdviceCase) -> Iterator[Advice]:
         f"and runs for {format_duration(window.compute)}. A call that blocks, such as `exec` or `time.sleep`, holds up "
         "all of the instance's batches. Await `async_exec`, an async client or `asyncio.to_thread` in its place."
     )
-    yield Advice("blocking", "Do not block the event loop", why, window.copies + case.backlog)
+    yield Advice("blocking", "Do not block the event loop", why, window.copies + case.backlog, needs="code")
 
 
 def _blocks_its_loop(case: AdviceCase) -> bool:
@@ -69,7 +69,7 @@ def _describe_waits(case: AdviceCase) -> str:
     cpu = case.window.cpu_per_busy_slot
     cores = None if cpu is None else cpu * case.config.max_concurrent_batches
     calls = [each for each in case.window.calls if not each.is_direct]
-    if cores is not None and cores > _LITTLE_CPU:
+    if cores is not None and cores > LITTLE_CPU:
         return ""
     if (share := sum(each.share for each in calls)) >= _MOSTLY_CALLS:
         callees = listing(each.model for each in calls)

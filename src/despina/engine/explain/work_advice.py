@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from despina.core.durations import format_duration
 from despina.core.errors import listing
 from despina.core.parameters import EXECUTION_ENV_PATH, MAX_EXECUTION_SECONDS, WORKER_GROUP
-from despina.engine.explain.case import MOST, Advice, AdviceCase, parameter_pbtxt
+from despina.engine.explain.case import MOST, Advice, AdviceCase, Needs, parameter_pbtxt
 from despina.engine.explain.window import CalleeUse
 from despina.repository.backends.known import OPENVINO, PYTORCH, TENSORFLOW, THREAD_PARAMETERS
 
@@ -83,7 +83,8 @@ def advise_concurrent_calls(case: AdviceCase) -> Iterator[Advice]:
                 kind = callee.config.instance_group[0].kind
                 config.append((callee.name, f"instance_group [{{ count: {min(round(calls.count), 4)} kind: {kind} }}]"))
     # Half, since only the model's author knows which calls can overlap.
-    yield Advice("serial_calls", "Make the calls at the same time", why, window.compute * min(share, 1) / 2, config)
+    at_stake = window.compute * min(share, 1) / 2
+    yield Advice("serial_calls", "Make the calls at the same time", why, at_stake, config, needs="code")
 
 
 def advise_fewer_threads(case: AdviceCase) -> Iterator[Advice]:
@@ -103,6 +104,7 @@ def advise_fewer_threads(case: AdviceCase) -> Iterator[Advice]:
         f"They spent {waited / (ran + waited):.0%} of their time waiting for a core, and a batch waits for the last."
     )
     count, lines = min(case.instances, own_cores), []
+    needs: Needs = "config"
     if count < case.instances:
         several = len(case.config.instance_group) > 1
         lines.append(f"instance_group [{{ count: {count} kind: KIND_CPU }}]" + "  # in place of all groups" * several)
@@ -114,11 +116,13 @@ def advise_fewer_threads(case: AdviceCase) -> Iterator[Advice]:
             lines.append(parameter_pbtxt(THREAD_PARAMETERS[backend][0], size))
         else:
             why += f" In model.py, size each instance's thread pools for {each}, as by torch.set_num_threads({each})."
+            needs = "code"
     elif not lines:
         return
     # Fewer threads would still have the same work to do.
     at_stake = (window.compute + case.backlog) * waited / (ran + waited) / 2
-    yield Advice("threads", "Use fewer threads", why, at_stake, [(case.name, "\n".join(lines))] if lines else [])
+    config = [(case.name, "\n".join(lines))] if lines else []
+    yield Advice("threads", "Use fewer threads", why, at_stake, config, needs=needs)
 
 
 def advise_cheaper_transfer(case: AdviceCase) -> Iterator[Advice]:
@@ -132,7 +136,7 @@ def advise_cheaper_transfer(case: AdviceCase) -> Iterator[Advice]:
         "have clients send and ask for binary data, or use gRPC. If they do, the network or the client is slow: "
         "send less, such as an encoded image that a model decodes, or use shared memory on one machine."
     )
-    yield Advice("transfer", "Move tensors more cheaply", why, window.receiving + window.sending)
+    yield Advice("transfer", "Move tensors more cheaply", why, window.receiving + window.sending, needs="code")
 
 
 def advise_on_busy_event_loop(case: AdviceCase) -> Iterator[Advice]:
@@ -145,7 +149,7 @@ def advise_on_busy_event_loop(case: AdviceCase) -> Iterator[Advice]:
             "--reuse-grpc-port."
         )
         at_stake = window.latency - window.compute - min(window.queue, case.queue_delay) - case.backlog
-        yield Advice("event_loop", "Take load off the server's process", why, at_stake)
+        yield Advice("event_loop", "Take load off the server's process", why, at_stake, needs="hardware")
 
 
 def _share_environment(case: AdviceCase, other: AdviceCase) -> bool:

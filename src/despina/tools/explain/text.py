@@ -34,7 +34,7 @@ def print_report(out: Console, report: dict[str, Any], is_of_one: bool) -> None:
     if not report["advice"]:
         out.print(_why_no_advice(models))
         return
-    out.print("What would help, the most first", style="bold")
+    out.print("What would help, the safest and likeliest first", style="bold")
     for rank, advice in enumerate(report["advice"], 1):
         title = Text(printable(f"{rank}. {advice['model']}: {advice['title']}"), style="bold yellow")
         out.print()

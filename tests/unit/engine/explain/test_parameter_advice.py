@@ -127,7 +127,8 @@ MIXED = {"clients": 8, "each": 5, "width": lambda client: 10 + client}
 def test_shapes_that_prevent_batching(sim):
     load_sleeper(sim, "m", 0.03, BATCHING)
     before = latency(sim, "m", **MIXED)
-    advice = explain(sim, "m")[1][0]
+    instances, advice = explain(sim, "m")[1]
+    assert (instances["kind"], advice["needs"]) == ("instances", "review") and "change the answers" in advice["title"]
     assert advice["config"][0]["lines"] + "\n" == parameters(pad_inputs="X:0", trim_outputs="Y")
     assert all(words in advice["why"] for words in ("The input X came as [1", "as with a mask", "allow_ragged_batch"))
 
