@@ -8,7 +8,7 @@ from despina.tools import perf
 from despina.tools.analyze.search.optimizer import ConfigOptimizer
 from despina.tools.analyze.trials.padding_check import PaddingCheck
 from despina.tools.analyze.trials.traffic import Workload
-from tests.integrations.analyze.test_trials import runner_for
+from tests.integrations.analyze.single_trials import runner_for
 from tests.support.repositories import parameters, python_model, write_model
 from tests.support.tools import despina
 

@@ -1,22 +1,17 @@
 """Single trials on real servers: what is measured, and each way in which a config can fail."""
 
 import contextlib
-import time
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from despina.core.system.gpus import Gpu
-from despina.repository.definition import ConfigOptions
-from despina.tools.analyze.records import AnalysisError, AnalysisResults, ConfigTrial, Limits, OutOfTime
-from despina.tools.analyze.sources import UserRepository
-from despina.tools.analyze.store import OutputFolder
+from despina.tools.analyze.records import AnalysisError, ConfigTrial, Limits, OutOfTime
 from despina.tools.analyze.trials.monitor import ResourceMonitor
-from despina.tools.analyze.trials.runner import TrialConfig, TrialRunner
 from despina.tools.analyze.trials.staging import StagingRepository
-from despina.tools.analyze.trials.traffic import Workload
 from despina.workers.gpus import nvml
+from tests.integrations.analyze.single_trials import runner_for
 from tests.support.repositories import FOREVER, python_model
 
 TENSORS = """max_batch_size: 8
@@ -65,30 +60,6 @@ class TritonPythonModel:
             sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("X_OUT", np.float32([[1]]))]))
             sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
-
-
-@contextlib.contextmanager
-def runner_for(folder, models, limits=None, workload=None, **timeouts):
-    repository = folder / "models"
-    sources = UserRepository(repository, ConfigOptions(), models)
-    members = {model: sources.needed_by([model]) for model in models}
-    results = AnalysisResults(
-        setting={}, repository="", models=models, limits=limits or Limits(), cpus=2, devices=[], members=members
-    )
-    children = psutil.Process().children(recursive=True)
-    with contextlib.closing(OutputFolder(folder / "out", repository)) as store:
-        staging = StagingRepository(repository, store.scratch / "models")
-        trial_config = TrialConfig(sources, staging, store, workload or Workload(window=0.05), **timeouts)
-        runner = TrialRunner(results, trial_config, time.monotonic(), lambda _: None)
-
-        def run(changes, clients=1, seconds=100):
-            load = dict.fromkeys(models, clients)
-            return runner.run(
-                ConfigTrial("search", changes, []), lambda measure: measure(load), runner.spent() + seconds
-            )
-
-        yield SimpleNamespace(run=run, results=results, runner=runner, trial_config=trial_config, store=store)
-    assert set(psutil.Process().children(recursive=True)) <= set(children)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,23 @@ import msgspec
 import pytest
 
 from despina.tools.analyze.conclusion import conclude
-from despina.tools.analyze.records import AnalysisResults, ConfigTrial, ModelFigures, TrialFailure, TrialMeasurement
+from despina.tools.analyze.records import (
+    AnalysisResults,
+    ConfigTrial,
+    Limits,
+    ModelFigures,
+    TrialFailure,
+    TrialMeasurement,
+)
 from despina.tools.analyze.report import page, summary
 from despina.tools.analyze.report.answer import AnalysisReport
 from despina.tools.analyze.search.space import build_space
-from tests.unit.tools.analyze.test_search import ONNX, Simulation
 
+ONNX = {
+    "backend": "onnxruntime",
+    "max_batch_size": 32,
+    "instance_group": [{"kind": "KIND_CPU", "count": 1, "passive": False}],
+}
 RIVAL, OTHER = {"m": {"instances": 2}}, {"m": {"batch_size": 16}}
 OUTPUT = SimpleNamespace(**{name: Path(name) for name in ("configs", "report", "results")})
 
@@ -36,10 +47,10 @@ def show(capsys, monkeypatch):
 
     def show(*trials, results=None):
         if not results:  # the default comes last in the search
-            results = Simulation().results
             searched = [trial("search", *each) for each in (({}, 95), (RIVAL, 140), (OTHER, 101))]
+            setting = {"the machine": "x86_64", "--protocol": "http"}
+            results = AnalysisResults(setting=setting, repository="", models=["m"], limits=Limits(), cpus=8, devices=[])
             results.served, results.trials = {"m": ONNX}, [*searched, *trials]
-            results.setting = {"the machine": "x86_64", "--protocol": "http"}
         space = build_space(results.served_configs(), [], results.cpus, results.rows)
         texts = dict.fromkeys(results.models, "")
         answer = AnalysisReport(results, space, conclude(results, space), {}, [], texts, texts, OUTPUT)
