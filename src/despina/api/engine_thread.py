@@ -165,7 +165,7 @@ class EngineThread:
         """Returns a loaded model, usually from a cache and not by way of the loop. Read only its constant fields."""
         generation, model = self._model_cache.get((name, version), (-1, None))
         if model is None or generation != self.engine.router.generation or self._refusal:
-            generation, model = self.engine.router.generation, self.call_engine(Engine.find, name, version)
+            generation, model = self.engine.router.generation, self.call_engine(Engine.find_or_load, name, version)
             self._model_cache[name, version] = generation, model
         return model
 

@@ -40,11 +40,12 @@ class DLDeviceType(enum.IntEnum):
 
 
 class ModelControlMode(enum.IntEnum):
-    """When models load: at the start only, whenever the repository changes, or on `Server.load`."""
+    """When models load: at the start only, whenever the repository changes, on `Server.load`, or on a request."""
 
     NONE = 0
     POLL = 1
     EXPLICIT = 2
+    ON_DEMAND = 3
 
 
 class RateLimitMode(enum.IntEnum):

@@ -53,6 +53,8 @@ class Options:
     backend_configuration: dict[str, dict[str, str]] = field(default_factory=dict)
 
     isolation: Literal["process", "thread"] = "process"
+    model_memory_limit: int | None = None
+    model_idle_secs: float | None = None
     flags: list[str] = field(default_factory=list)  # of `despina serve`; they win over the fields
 
     # Triton's, which have no effect here.
@@ -86,6 +88,8 @@ _PLAIN: dict[str, tuple[str, Any]] = {
     "backend_directory": ("backend-directory", (str, os.PathLike)),
     "isolation": ("isolation", str),
     "model_control_mode": ("model-control-mode", (ModelControlMode, str)),
+    "model_memory_limit": ("model-memory-limit", int),
+    "model_idle_secs": ("model-idle-secs", (int, float)),
     "log_format": ("log-format", (LogFormat, str)),
 }
 _NO_EFFECT = {
@@ -155,7 +159,7 @@ def _check_type(option: str, value: Any, kind: Any) -> Any:
 
 def _format_value(value: object) -> str:
     if isinstance(value, enum.Enum):
-        return value.name
+        return value.name.replace("_", "-") if isinstance(value, ModelControlMode) else value.name
     if isinstance(value, bool):
         return str(value).lower()
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

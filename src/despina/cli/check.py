@@ -28,6 +28,8 @@ The exit code is 0 without errors, 1 with errors, and 2 for wrong usage."""
 _SERVE_FLAGS = {
     "--model-repository": ("REPO", "the same as REPO"),
     "--load-model": ("NAME", "check only this model, with its steps; repeatable"),
+    "--model-memory-limit": ("BYTES", "that of on-demand mode; a model whose files exceed it is an error"),
+    "--model-idle-secs": ("SECONDS", "that of on-demand mode"),
     "--model-config-name": ("NAME", "prefer each model's configs/NAME.pbtxt to its config.pbtxt"),
     "--model-namespacing": ("BOOL", "let each repository have its own model of a name"),
     "--strict-model-config": ("BOOL", "the old spelling of --disable-auto-complete-config"),
@@ -86,5 +88,8 @@ def _serve_arguments(flags: argparse.Namespace) -> list[str]:
     """Returns the arguments of `despina serve` that would load the same models in the same way."""
     given = [f"--model-repository={each}" for each in flags.repositories]
     given += [f"{name}={value}" for name in _SERVE_FLAGS for value in getattr(flags, name[2:].replace("-", "_"))]
-    given += ["--model-control-mode=explicit"] * bool(flags.load_model)
+    if flags.model_memory_limit or flags.model_idle_secs:
+        given += ["--model-control-mode=on-demand", *["--load-model=*"] * (not flags.load_model)]
+    elif flags.load_model:
+        given.append("--model-control-mode=explicit")
     return given + ["--disable-auto-complete-config"] * flags.disable_auto_complete_config

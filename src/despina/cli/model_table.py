@@ -4,6 +4,7 @@ import collections
 import re
 from collections.abc import Iterator
 
+from despina.core.errors import counted
 from despina.engine.lifecycle.registry import ModelRegistry
 from despina.engine.models.model import LoadedModel
 from despina.runtime.backend import InstanceSpec
@@ -14,10 +15,14 @@ _LONGEST_REASON = 160
 
 def model_table(registry: ModelRegistry) -> str:
     rows = [_HEADINGS, *_table_rows(registry)]
+    offered = sum(not record.versions and registry.is_offered(record) for record in registry)
+    on_demand = [f"{counted(offered, 'model')} will load on demand"] * bool(offered)
+    if len(rows) == 1 and on_demand:
+        return on_demand[0]
     if len(rows) == 1:
         return "no models are loaded; a repository holds NAME/VERSION/FILE, such as my_model/1/model.py"
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + on_demand)
 
 
 def _table_rows(registry: ModelRegistry) -> Iterator[tuple[str, ...]]:

@@ -13,10 +13,10 @@ from despina.core.version import __version__
 from despina.engine.background import poll_until
 from despina.engine.bls.services import ModelServices
 from despina.engine.explain.recorder import Recorder
-from despina.engine.inference.context import Api, RequestContext
+from despina.engine.inference.context import TRUSTED_CONTEXT, Api, RequestContext
 from despina.engine.inference.pending_bytes import make_budget
 from despina.engine.inference.redaction import find_model, redact_lookup
-from despina.engine.inference.request import Request
+from despina.engine.inference.request import Infer, Request
 from despina.engine.inference.router import Router
 from despina.engine.lifecycle.archives import Archive
 from despina.engine.lifecycle.builder import ModelBuilder
@@ -25,6 +25,7 @@ from despina.engine.lifecycle.loader import Loader
 from despina.engine.lifecycle.registry import ModelRegistry
 from despina.engine.log_settings import LogControl
 from despina.engine.models.model import LoadedModel
+from despina.engine.on_demand.waiters import OnDone, WantedModel
 from despina.engine.options import EngineOptions
 from despina.engine.shared_memory.registry import SharedMemory
 from despina.engine.stats.instance_report import report_instances
@@ -77,7 +78,9 @@ class Engine:
         self.arena = arena = OwnedArena()
         self.heap = heap = Heap(arena, arena.lease(), _WARM_BYTES)
         self.allocate = heap.allocate  # an input that is read into this reaches its worker without a copy
-        self.registry = registry = ModelRegistry(options.namespacing, on_change=self._on_registry_changed)
+        self.registry = registry = ModelRegistry(
+            options.namespacing, self._on_registry_changed, on_demand=options.control_mode == "on-demand"
+        )
 
         # Inference.
         self.recorder = Recorder(registry, options.cpus)
@@ -86,7 +89,7 @@ class Engine:
         self.shared_memory = SharedMemory(options.allow_client_shm, heap.allocate, self.budget, self._resubmit)
         transfers = self.shared_memory.transfers if options.allow_client_shm else None
         self.router: Router = Router(registry, self.recorder, self.tracer, self.shared_memory.submit, transfers)
-        self.infer = self.router.infer  # every request for a model enters here
+        self.infer: Infer = self.router.infer  # every request for a model enters here
         self.count_late_sending = self.router.count_late_sending
 
         # Loading and unloading.
@@ -102,6 +105,9 @@ class Engine:
         )
         self._control = ModelControl(options, registry, self._loader)
         self.archives = self._control.archives
+        self.on_demand = self._control.on_demand
+        if self.on_demand:
+            self.router.park = self.on_demand.park
 
         # What models may ask of all that.
         self.services: ModelServices = ModelServices(
@@ -138,7 +144,7 @@ class Engine:
         return [model for model in self.registry.models_and_retiring() if model.is_busy]
 
     async def wait_until_idle(self) -> None:
-        await poll_until(lambda: not self.busy_models())
+        await poll_until(lambda: not (self.busy_models() or (self.on_demand and self.on_demand.waiting)))
 
     async def stop(self, timeout: float) -> None:
         """Unloads every model, giving running batches and `finalize` `timeout` seconds, and closes all parts."""
@@ -146,6 +152,8 @@ class Engine:
         self._control.stop_polling()
         self._control.stop_transfers()
         self.recorder.close()
+        if self.on_demand:
+            self.on_demand.close()
         await self._loader.close()
         reason = shutting_down()
         await asyncio.gather(*(model.unload(reason, timeout) for model in self.registry.models_and_retiring()))
@@ -165,16 +173,19 @@ class Engine:
         server = {"name": self.options.server_id, "version": __version__, "serving": self.serving}
         return await make_report(self.recorder, self.registry, server, name, context)
 
-    def served_models(self, context: RequestContext) -> list[LoadedModel]:
-        """Returns the newest loaded version of each model."""
+    def served_models(self, context: RequestContext) -> dict[str, float]:
+        """Returns the models that take requests, each with when it was read, or 0 if it is yet to load on demand."""
         context.require(Api.METADATA)
-        visible = (model for model in self.registry.serving_models() if self.registry.records_named(model.name))
-        return list({model.name: model for model in visible}.values())
+        return {
+            record.name: record.versions[max(record.versions)].snapshot.read_at if record.versions else 0
+            for record in self.registry
+            if not record.is_private and (record.versions or self.registry.is_offered(record))
+        }
 
     def only_model_name(self, context: RequestContext, fix: str) -> str:
         """Returns the name of the server's only model, for a request that names none. `fix` ends the error's text."""
         context.require(Api.INFERENCE)
-        names = sorted({record.name for record in self.registry if record.versions and not record.is_private})
+        names = list(self.served_models(TRUSTED_CONTEXT))
         if not (self.serving or self.draining):
             raise ServingError(Code.UNAVAILABLE, "the models are still loading", retry_after=1)
         if len(names) > 1 and context.hides_models:
@@ -188,6 +199,22 @@ class Engine:
         context.require(Api.INFERENCE)
         return find_model(self.registry, context, name, version)
 
+    async def find_or_load(self, context: RequestContext, name: str, version: str) -> LoadedModel:
+        """Does what `find` does, but in on-demand mode first waits for the model to load."""
+        context.require(Api.INFERENCE)
+        return await self._find_or_load(context, name, version)
+
+    def when_loaded(
+        self, context: RequestContext, name: str, version: str, on_done: OnDone, timeout_us: int = 0
+    ) -> Callable[[], None] | None:
+        """In on-demand mode, loads a model and calls `on_done` once, later. Returns what cancels that wait.
+
+        Returns None, and calls nothing, if the model serves or no load would help. Raises ServingError.
+        """
+        context.require(Api.INFERENCE)
+        waiter = self.on_demand and self.on_demand.hold(WantedModel(context, name, version, None, timeout_us), on_done)
+        return waiter.cancel if waiter else None
+
     def is_live(self, context: RequestContext) -> bool:
         context.require(Api.HEALTH)
         return True
@@ -197,9 +224,11 @@ class Engine:
         context.require(Api.HEALTH)
         if not (self.serving and self.options.strict_readiness):
             return self.serving
-        if any(record.failures for record in self.registry):
+        on_demand = self.on_demand  # then one customer's broken model must not take the server out of service
+        records = [record for record in self.registry if not on_demand or on_demand.room.is_named_at_start(record)]
+        if any(record.failures for record in records):
             return False
-        return all(await asyncio.gather(*(model.is_ready() for model in self.registry.serving_models())))
+        return all(await asyncio.gather(*(model.is_ready() for each in records for model in each.versions.values())))
 
     async def is_model_ready(self, context: RequestContext, name: str, version: str) -> bool:
         """Returns whether a model is ready for requests. Raises NOT_FOUND only for a name that no repository has."""
@@ -214,20 +243,27 @@ class Engine:
         extensions = [each for each in _EXTENSIONS if self.options.allow_client_shm or "shared_memory" not in each]
         return {"name": self.options.server_id, "version": __version__, "extensions": extensions}
 
-    def model_metadata(self, context: RequestContext, name: str, version: str) -> dict[str, Any]:
+    async def model_metadata(self, context: RequestContext, name: str, version: str) -> dict[str, Any]:
         context.require(Api.METADATA)
-        model, record = find_model(self.registry, context, name, version), self.registry.find_record(name)
+        model, record = await self._find_or_load(context, name, version), self.registry.find_record(name)
         return model.metadata([model.version] if version or not record else sorted(record.versions))
 
-    def model_definition(self, context: RequestContext, name: str, version: str) -> ModelDefinition:
+    async def model_definition(self, context: RequestContext, name: str, version: str) -> ModelDefinition:
         context.require(Api.MODEL_CONFIG)
-        return find_model(self.registry, context, name, version).definition
+        return (await self._find_or_load(context, name, version)).definition
 
     def statistics(self, context: RequestContext, name: str = "", version: str = "") -> dict[str, Any]:
         """Returns the inference statistics of all models, or all versions of one, or one version."""
         context.require(Api.STATISTICS)
         models = [model for model in self.registry.serving_models() if name in ("", model.name)]
-        if name and (version or not models):
+        evicted = [
+            {"name": record.name, "version": str(number), **statistics.report()}
+            for record in self.registry
+            if record.evicted and not record.versions and name in ("", record.name)
+            for number, (_, statistics) in record.evicted.items()
+            if version in ("", "-1", str(number))
+        ]
+        if name and (version or not models) and not self.registry.find_loadable(name, version):
             try:
                 models = [find_model(self.registry, context, name, version)]
             except ServingError as error:
@@ -238,12 +274,13 @@ class Engine:
                 | report_instances(model.whole_instances)
                 for model in models
             ]
+            + evicted
         }
 
     async def index(self, context: RequestContext, only_ready: bool = False) -> list[dict[str, str]]:
         """Returns the repository index: the state of each known model and version."""
         context.require(Api.MODEL_REPOSITORY)
-        if self.options.control_mode == "explicit" and not only_ready:
+        if self.options.takes_load_calls and not only_ready:
             await self._control.scan()
         rows = [row for record in self.registry for row in record.index_rows()]
         return [row for row in rows if not only_ready or row.get("state") == "READY"]
@@ -292,9 +329,16 @@ class Engine:
             raise shutting_down()
         await self.archives.unload(key)
 
-    def _on_registry_changed(self) -> None:
-        self.router.forget_routes()
+    async def _find_or_load(self, context: RequestContext, name: str, version: str) -> LoadedModel:
+        if self.on_demand:
+            await self.on_demand.wait(WantedModel(context, name, version))
+        return find_model(self.registry, context, name, version)
+
+    def _on_registry_changed(self, name: str) -> None:
+        self.router.forget_routes(name)
         self.cache.calls.on_registry_changed()
+        if self.on_demand:
+            self.on_demand.on_registry_changed(name)
 
     def _resubmit(self, request: Request) -> None:
         """Routes a request again, now that its inputs have been read from shared memory."""
@@ -316,6 +360,8 @@ class Engine:
 
     async def _is_model_ready(self, name: str, version: str, namespace: str | None) -> bool:
         self.registry.find_record(name, namespace)
+        if self.on_demand and await self.on_demand.is_loadable(name, version, namespace):
+            return True
         try:
             model = self.registry.find(name, version, namespace)
         except ServingError as error:

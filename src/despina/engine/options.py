@@ -58,7 +58,9 @@ class EngineOptions:
     repositories: tuple[RepositoryLocation, ...]
     llms: Mapping[str, str] = field(default_factory=dict)  # Hugging Face models that need no repository, by name
     server_id: str = "triton"
-    control_mode: str = "none"  # or "poll" or "explicit"
+    control_mode: str = "none"  # or "poll", "explicit" or "on-demand"
+    model_memory_limit: int = 0  # bytes, in on-demand mode; 0 for a share of the memory
+    model_idle_seconds: float = 0.0  # in on-demand mode; 0 for never
     poll_seconds: int = 15
     namespacing: bool = False
     allow_model_upload: bool = False
@@ -83,6 +85,11 @@ class EngineOptions:
     metrics: MetricsOptions = field(default_factory=MetricsOptions)
     trace: TraceOptions = field(default_factory=TraceOptions)
     log: LogSettings = field(default_factory=LogSettings)
+
+    @property
+    def takes_load_calls(self) -> bool:
+        """Whether the API may load and unload models."""
+        return self.control_mode in ("explicit", "on-demand")
 
     def with_visible_gpus(self) -> "EngineOptions":
         """Returns a copy that lists the GPUs which this process can use, or why it can use none."""

@@ -24,6 +24,8 @@ from despina.runtime.backends.onnx import options
 from despina.runtime.backends.tensorflow.options import KEYS as TENSORFLOW_KEYS
 from despina.scheduling.rate_limiter import ResourceKey
 
+_MODES_WITH_API = ("explicit", "on-demand")
+
 
 @dataclass(frozen=True)
 class ServeOptions:
@@ -71,8 +73,11 @@ def parse_options(arguments: Sequence[str]) -> ServeOptions:
         raise ValueError("--model-repository DIR is required, unless a language model is named with --llm MODEL")
     if len(dict(flags.llm)) < len(flags.llm):
         raise ValueError("two --llm models would have one name; give each its own, as --llm NAME=MODEL")
-    if flags.load_model and flags.model_control_mode != "explicit":
-        raise ValueError("--load-model needs --model-control-mode=explicit; otherwise all models are loaded")
+    if flags.load_model and flags.model_control_mode not in _MODES_WITH_API:
+        raise ValueError("--load-model needs --model-control-mode=explicit or on-demand; otherwise all are loaded")
+    for name, value in (("model-memory-limit", flags.model_memory_limit), ("model-idle-secs", flags.model_idle_secs)):
+        if value is not None and flags.model_control_mode != "on-demand":
+            raise ValueError(f"--{name} needs --model-control-mode=on-demand; no other mode unloads a model by itself")
     if "*" in flags.load_model and len(flags.load_model) > 1:
         raise ValueError("--load-model='*' loads all models, so it must be the only --load-model")
     warnings = [*ignored.warnings(flags), *_no_effect_warnings(flags)]
@@ -85,7 +90,7 @@ def _engine_options(flags: argparse.Namespace, warnings: list[str]) -> EngineOpt
     backend_settings: dict[str, dict[str, str]] = {}
     for backend, key, value in flags.backend_config:
         backend_settings.setdefault(backend, {})[key] = value
-    loads_all = flags.model_control_mode != "explicit" or "*" in flags.load_model
+    loads_all = flags.model_control_mode not in _MODES_WITH_API or "*" in flags.load_model
     return EngineOptions(
         repositories=tuple(flags.model_repository),
         server_id=flags.id,
@@ -106,6 +111,8 @@ def _engine_options(flags: argparse.Namespace, warnings: list[str]) -> EngineOpt
             gpu_fallback=flags.gpu_fallback == "cpu",
         ),
         control_mode=flags.model_control_mode,
+        model_memory_limit=flags.model_memory_limit or 0,
+        model_idle_seconds=flags.model_idle_secs or 0.0,
         poll_seconds=flags.repository_poll_secs,
         namespacing=flags.model_namespacing,
         allow_model_upload=flags.allow_model_upload,
@@ -129,7 +136,7 @@ def _no_effect_warnings(flags: argparse.Namespace) -> list[str]:
         for backend, key, _ in flags.backend_config
         if not (_may_have_effect(backend, key) or is_in_backend_directory(backend, flags.backend_directory))
     ]
-    if flags.allow_model_upload and flags.model_control_mode != "explicit":
+    if flags.allow_model_upload and flags.model_control_mode not in _MODES_WITH_API:
         warnings.append("--allow-model-upload has no effect without --model-control-mode=explicit")
     if flags.rate_limit_resource and flags.rate_limit == "off":
         warnings.append("--rate-limit-resource has no effect without --rate-limit=execution_count")
@@ -161,9 +168,18 @@ def _make_parser() -> _RaisingParser:
     add = flag_group(parser, "models")
     add("model-repository model-store", repository, [], "a folder of models, or an s3://, gs:// or as:// URL", "DIR")
     add("llm", _parse_llm, [], "a Hugging Face language model, by its name there or its folder", "[NAME=]MODEL")
-    modes = choice("none", "poll", "explicit")
-    add("model-control-mode", modes, "none", "poll follows the files; explicit, the API", "MODE")
-    add("load-model", str, [], "a model to load in explicit mode, or * for all", "NAME")
+    modes = choice("none", "poll", "explicit", "on-demand")
+    add(
+        "model-control-mode",
+        modes,
+        "none",
+        "poll follows the files; explicit, the API; on-demand, the requests",
+        "MODE",
+    )
+    add("load-model", str, [], "a model to load at the start in explicit or on-demand mode, or * for all", "NAME")
+    text = "in on-demand mode, unload models to keep all processes within this (default: 80%% of the memory)"
+    add("model-memory-limit", integer(MIB, 2**62), None, text, "BYTES")
+    add("model-idle-secs", seconds, None, "in on-demand mode, unload a model that is unused for so long", "SECONDS")
     add("repository-poll-secs", integer(0), 15, "how often the files are looked at in poll mode")
     add("model-namespacing", boolean, False, "let each repository have its own model of a name")
     add("model-config-name", str, "", "prefer each model's configs/NAME.pbtxt to its config.pbtxt", "NAME")

@@ -31,6 +31,7 @@ class ModelDirectory:
     archive_role: str = ""
     # For a model in an object store: brings `path` up to date. Given a worker group, it refuses other models.
     fetch: Callable[[str], None] | None = field(default=None, compare=False)
+    listing: int = field(default=0, compare=False)  # for such a model: a hash of its files, as they were last listed
 
 
 def find_models(repositories: Iterable[Path]) -> list[ModelDirectory]:

@@ -63,12 +63,16 @@ class Repositories:
                 outage = outage or error.detached()
             for model in self._models_in(repository):
                 if name := names.get(model.name, model.name):
-                    found.append(replace(model, name=name, renamed=name != model.name))
+                    found.append(model if name == model.name else replace(model, name=name, renamed=True))
         return sorted(found, key=lambda model: model.name), outage
 
     def seconds_to_settle(self) -> float:
         """Returns how long it takes until a scan may take up the changes that the last one saw in the stores."""
         return max((mirror.seconds_to_settle() for mirror in list(self._mirrors.values())), default=0)
+
+    @property
+    def has_stores(self) -> bool:
+        return bool(self._mirrors)
 
     def keep_only(self, folders: Collection[Path]) -> None:
         """Deletes the downloads of all models but those in `folders`."""

@@ -47,6 +47,11 @@ def check_options(options: ServeOptions) -> None:
         )
     if options.engine.allow_client_shm:
         raise invalid(f"--allow-client-shm: {_CHANGES[Api.SHARED_MEMORY]}")
+    if options.engine.control_mode == "on-demand":
+        raise invalid(
+            "--model-control-mode=on-demand is not supported under Ray Serve, since a replica checks its models as it "
+            "starts; leave it out, or name the models with --model-control-mode=explicit and --load-model"
+        )
     if options.engine.control_mode == "poll":
         raise invalid(
             "--model-control-mode=poll is not supported under Ray Serve, since each replica would change at its own "

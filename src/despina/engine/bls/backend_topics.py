@@ -6,7 +6,10 @@ from typing import Any
 
 from despina.core.errors import invalid
 from despina.core.ipc import wire
+from despina.engine.inference.context import TRUSTED_CONTEXT
 from despina.engine.lifecycle.registry import ModelRegistry
+from despina.engine.on_demand.loads import OnDemandLoads
+from despina.engine.on_demand.waiters import WantedModel
 from despina.repository.config.checks.batching import set_default_preferred_size
 from despina.repository.config.complete.from_hook import BACKEND, apply_hook_config
 from despina.repository.config.faults import ConfigError, ConfigSource, Report
@@ -15,10 +18,16 @@ from despina.repository.config.to_json import to_json
 from despina.workers.worker import Worker
 
 
-def look_up_model(registry: ModelRegistry, worker: Worker, payload: list[str]) -> list[object]:
+async def look_up_model(
+    registry: ModelRegistry, on_demand: OnDemandLoads | None, worker: Worker, payload: list[str]
+) -> list[object]:
     """Returns the version that a name and a version mean, and one fact about that model. Raises ServingError."""
     name, version, what = payload
-    model = registry.find(name, version, worker.owners[0].source.namespace)
+    namespace = worker.owners[0].source.namespace
+    # One that is loading may be the very model that asks.
+    if on_demand and (record := registry.find_loadable(name, version, namespace)) and not record.is_loading:
+        await on_demand.wait(WantedModel(TRUSTED_CONTEXT, name, version, namespace))
+    model = registry.find(name, version, namespace)
     if what == "metadata":
         return [model.version, model.metadata([model.version])]
     config = model.definition.config

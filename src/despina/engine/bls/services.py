@@ -65,7 +65,7 @@ class ModelServices:
         self.topics: dict[str, Topic] = {
             "is_model_ready": self._is_model_ready,
             "calls": self._count_calls,
-            "look_up_model": functools.partial(backend_topics.look_up_model, registry),
+            "look_up_model": functools.partial(backend_topics.look_up_model, registry, control.on_demand),
             "complete_config": backend_topics.complete_config,
             "load_model": control.load_for_model,
             "unload_model": control.unload_for_model,
@@ -111,6 +111,8 @@ class ModelServices:
         if frame.flags & IN_TRACE:
             span, _, call.id = wire.split_id(call.id)
             call.context = RequestContext(trace=span)
+        if self._jobs and not worker.owners[instance].started:
+            self._control.load_for_call(header.model_name, key[0])
         if self._jobs and self._is_loading(header):
             spawn(self._call_once_loaded(call, instance), call.fail)
         else:

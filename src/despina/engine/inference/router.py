@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Callable
 from time import monotonic_ns
 
 from despina.core.errors import ServingError, shutting_down
@@ -25,7 +26,7 @@ class Router:
     """Takes each request to the first stage of its model. `Engine.infer` is this class's `infer`.
 
     Finding the model and validating the header happen once for each RequestHeader, and the result is remembered until
-    the registry changes. Only access and the inputs' byte sizes are checked for every request.
+    that model changes. Only access and the inputs' byte sizes are checked for every request.
     """
 
     def __init__(
@@ -44,22 +45,29 @@ class Router:
         self._validated: Memo[RequestHeader, ValidatedRequest] = Memo()
         self._forwarded_names: ForwardedNames | None = None
         self.generation = 0  # grows whenever a name may come to mean another model
+        # In on-demand mode: takes a request whose model is not loaded, and passes it on to the callback once it is.
+        self.park: Callable[[Request, Infer], bool] | None = None
 
-    def infer(self, request: Request) -> None:
+    def infer(self, request: Request, resumed: bool = False) -> None:
         """Validates a request and submits it to its model. It is ended exactly once, perhaps before this returns."""
         request.arrival_ns = arrival_ns = monotonic_ns()
         if self._recorder.is_asleep:
             self._recorder.wake()
         context = request.context
         is_special = bool(context.denied) or context.opened_during_drain or self._forwarded_names is not None
-        if is_special and request.header.namespace is None and not self._apply_access_rules(request):
+        if is_special and request.header.namespace is None and not resumed and not self._apply_access_rules(request):
             return
         transfers = self._transfers
-        if transfers is not None and request.parameters.correlation_id and transfers.keep_in_order(request):
+        if (
+            transfers is not None
+            and request.parameters.correlation_id
+            and not resumed
+            and transfers.keep_in_order(request)
+        ):
             return
         validated = self._validated.get(request.header)
         if validated is None or self._continues_on_other_model(request, validated.model):
-            validated = self._validate(request)
+            validated = self._validate(request, resumed)
         if validated is None:
             return
         model, sizes = validated.model, validated.sizes
@@ -107,9 +115,14 @@ class Router:
             return bool(self._models_holding_sequence(header, id))
         return False
 
-    def forget_routes(self) -> None:
-        self._validated.clear()
+    def forget_routes(self, name: str) -> None:
+        """Forgets the routes to the models of one name."""
+        for header in [header for header in self._validated if header.model_name == name]:
+            del self._validated[header]
         self.generation += 1
+
+    def _resume(self, request: Request) -> None:
+        self.infer(request, True)
 
     def _apply_access_rules(self, request: Request) -> bool:
         """Applies a client's access rules and forwarded headers. Returns False if it has failed the request."""
@@ -131,8 +144,8 @@ class Router:
             return False
         return self.is_sequence_open(request.header, parameters.correlation_id)
 
-    def _validate(self, request: Request) -> ValidatedRequest | None:
-        """Finds the model and validates the header. Returns None if the request failed, or went to shared memory."""
+    def _validate(self, request: Request, resumed: bool) -> ValidatedRequest | None:
+        """Finds the model and validates the header. Returns None if the request has failed or gone elsewhere."""
         header = request.header
         if header.regions:
             self._read_regions(request)
@@ -140,7 +153,9 @@ class Router:
         try:
             model, is_lasting = self._model_for(request)
         except ServingError as error:
-            request.fail(redact_lookup(error, request.context, header.model_name, header.model_version))
+            park = self.park
+            if park is None or resumed or not park(request, self._resume):
+                request.fail(redact_lookup(error, request.context, header.model_name, header.model_version))
             return None
         try:
             validated = validate(header, model)

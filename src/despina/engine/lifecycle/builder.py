@@ -184,8 +184,9 @@ class ModelBuilder:
         return model
 
     def _statistics_for(self, record: ModelRecord, snapshot: ModelSnapshot, version: int) -> Statistics:
-        """Returns the statistics of the copy being replaced, so that its last answers count too, or else new ones."""
+        """Returns the statistics of the copy that is replaced or was evicted, so that they go on, or else new ones."""
         old, config = record.versions.get(version), snapshot.draft.config
         if old and old.snapshot.draft.config.model_metrics == config.model_metrics:
             return old.statistics
-        return Statistics(config, self._options.metrics)
+        model_metrics, kept = record.evicted.get(version, (None, None))
+        return kept if kept and model_metrics == config.model_metrics else Statistics(config, self._options.metrics)

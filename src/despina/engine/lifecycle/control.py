@@ -11,6 +11,7 @@ from despina.engine.lifecycle.archives import Archives
 from despina.engine.lifecycle.loader import Loader, LoadOptions
 from despina.engine.lifecycle.polling import Poller
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
+from despina.engine.on_demand.loads import OnDemandLoads
 from despina.engine.options import EngineOptions
 from despina.repository.layout import write_llm_repository
 from despina.repository.overrides import LoadOverride
@@ -32,6 +33,9 @@ class ModelControl:
         self._scanning = asyncio.Lock()
         self._repositories = Repositories(options.control_mode == "poll", options.poll_seconds)
         self.archives = Archives(registry, loader, self._scan_reachable)
+        self.on_demand: OnDemandLoads | None = None
+        if options.control_mode == "on-demand":
+            self.on_demand = OnDemandLoads(options, registry, loader, self.scan)
 
     async def start(self) -> None:
         """Loads the startup models, and begins to poll. Raises ServingError for a bad repository, not a bad model."""
@@ -42,6 +46,8 @@ class ModelControl:
             self._generated = ScratchFolder("llm")
             self._repositories.add_unchecked([write_llm_repository(self._generated.path, options.llms)])
         await self.scan()
+        if self.on_demand:
+            await self.on_demand.room.start()
         if options.control_mode == "poll":
             await self._poller.record_baseline()
         for record in self._startup_records():
@@ -51,6 +57,8 @@ class ModelControl:
         for record in self._registry:
             if record.name in options.optional_models and record.failures:
                 await self._loader.unload(record)
+        if self.on_demand:
+            self.on_demand.takes_clients = True
         if options.control_mode == "poll" and options.poll_seconds:
             self._polling = asyncio.create_task(self._poller.run(options.poll_seconds))
 
@@ -63,7 +71,11 @@ class ModelControl:
 
     def free_downloads(self) -> None:
         """Removes the local copies of object stores' models that nothing uses any more."""
-        self._repositories.keep_only({folder for record in self._registry for folder in record.folders_in_use()})
+        if self._repositories.has_stores:
+            used = (
+                each for each in self._registry if each.snapshot or each.is_loading or each.versions or each.retiring
+            )
+            self._repositories.keep_only({folder for record in used for folder in record.folders_in_use()})
 
     def close(self) -> None:
         self._repositories.close()
@@ -106,7 +118,8 @@ class ModelControl:
         """
         self.require_explicit_mode()
         override = await asyncio.to_thread(LoadOverride, name, config, files) if config or files else None
-        outage = await self._scan_reachable()
+        is_listed = any(map(self._registry.is_offered, self._records_named(name, namespace)))
+        outage = None if is_listed else await self._scan_reachable()
         records = self._records_named(name, namespace)
         if not records and not files:
             if outage:
@@ -139,7 +152,8 @@ class ModelControl:
             await self._unload_record(record, dependents, waiter)
 
     def require_explicit_mode(self) -> None:
-        if (mode := self._options.control_mode) != "explicit":
+        if not self._options.takes_load_calls:
+            mode = self._options.control_mode
             problem = "explicit model load / unload is not allowed" + " if polling is enabled" * (mode == "poll")
             raise ServingError(Code.UNAVAILABLE, f"{problem}; start the server with --model-control-mode=explicit")
 
@@ -152,7 +166,7 @@ class ModelControl:
     async def _load_for_model(
         self, name: str, config: str, encoded: dict[str, str], namespace: str, waiter: ModelRecord | None
     ) -> None:
-        if self._options.control_mode == "explicit" or config or encoded:
+        if self._options.takes_load_calls or config or encoded:
             files = await asyncio.to_thread(lambda: {key: base64.b64decode(text) for key, text in encoded.items()})
             await self.load(name, config, files, namespace, waiter)
             return
@@ -172,6 +186,11 @@ class ModelControl:
         namespace, waiter = self._namespace_and_waiter(worker, number)
         if record := self._registry.find_record(name, namespace):
             await self.jobs.wait_for_job(record, waiter)
+
+    def load_for_call(self, name: str, namespace: str) -> None:
+        """In on-demand mode, starts the load of a model that another calls while that is itself loading."""
+        if self.on_demand:
+            self.on_demand.begin_load(name, namespace)
 
     def _startup_records(self) -> list[ModelRecord]:
         registry, names = self._registry, self._options.startup_models

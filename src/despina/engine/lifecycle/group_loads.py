@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -37,6 +38,12 @@ class GroupLoads:
         self._read = read
         self._planning = asyncio.Lock()
         self._pending: dict[ModelRecord, collections.deque[GroupMemberLoad]] = {}  # that a job has yet to take
+        # Each model's group when it was last read, so that a load on demand need not read the whole repository.
+        self._last_groups: weakref.WeakKeyDictionary[ModelRecord, str] = weakref.WeakKeyDictionary()
+
+    @property
+    def is_planning(self) -> bool:
+        return self._planning.locked()
 
     def take_pending(self, record: ModelRecord) -> GroupMemberLoad | None:
         loads = self._pending.get(record)
@@ -73,16 +80,22 @@ class GroupLoads:
     async def _read_other_members(self, leader: ModelRecord, group: str) -> dict[ModelRecord, ModelSnapshot]:
         """Returns fresh snapshots of the group's other members, except those that were unloaded or cannot be read."""
         others = {}
+        self._last_groups[leader] = group
         for record in self._registry:
             is_outside = record.snapshot and record.versions and record.snapshot.draft.config.worker_group != group
             if record is leader or record.namespace != leader.namespace or is_outside:
                 continue
             if record.was_unloaded and not record.is_loading:
                 continue
+            if self._registry.is_offered(record) and self._last_groups.get(record, group) != group:
+                continue  # if it has joined since, it brings the group along when it is loaded
             try:
                 snapshot = await self._read(record, record.override, group)
             except ServingError:
+                if not record.versions:
+                    self._last_groups[record] = ""
                 continue  # if it is asked to load, it says why it cannot
+            self._last_groups[record] = snapshot.draft.config.worker_group
             if not snapshot.draft.is_ensemble and snapshot.draft.config.worker_group == group:
                 others[record] = snapshot
         return others

@@ -39,6 +39,8 @@ class LoadJobs:
 
     def __init__(self, parallel: int, on_ended: Callable[[], None]) -> None:
         self._on_ended = on_ended
+        # Called as a model's last job ends, with that job's error.
+        self.on_idle: Callable[[ModelRecord, ServingError | None], None] = lambda record, error: None
         self.latest: dict[ModelRecord, Job] = {}
         self._queues: dict[ModelRecord, list[_QueuedJob]] = {}
         self._successors: weakref.WeakKeyDictionary[Job, Job] = weakref.WeakKeyDictionary()
@@ -82,8 +84,7 @@ class LoadJobs:
             cycle = " -> ".join(each.name for each in (waiter, *path))
             problem = f"model '{waiter.name}' cannot wait for '{record.name}' to load"
             raise invalid(f"{problem}, since each waits for the next: {cycle}")
-        if record in self._wanted:
-            self._wanted[record].set()
+        self.skip_queue(record)
         waits_for = self._waits_for.setdefault(waiter, [])
         waits_for.append(record)
         try:
@@ -92,6 +93,11 @@ class LoadJobs:
             waits_for.remove(record)
             if not waits_for:
                 self._waits_for.pop(waiter, None)
+
+    def skip_queue(self, record: ModelRecord) -> None:
+        """Lets the model's load, if it has one, begin without a slot."""
+        if record in self._wanted:
+            self._wanted[record].set()
 
     def is_waiting_for(self, waiter: ModelRecord, record: ModelRecord) -> bool:
         return record in self._waits_for.get(waiter, ())
@@ -131,6 +137,7 @@ class LoadJobs:
         """Runs `work` once `earlier` has ended or been interrupted, and returns its error, if any."""
         queue = self._queues[record]
         queued = next(queued for queued in reversed(queue) if queued.job is asyncio.current_task())
+        outcome: ServingError | None = None
         try:
             while earlier and not earlier.done():
                 await asyncio.wait([earlier], timeout=_GRACE_SECONDS / 3 if interrupter else None)
@@ -143,18 +150,19 @@ class LoadJobs:
             queued.began = time.monotonic()
             await work()
         except ServingError as error:
-            return error.detached()
+            outcome = error.detached()
         except asyncio.CancelledError:
-            return queued.interruption or shutting_down()
+            outcome = queued.interruption or shutting_down()
         except Exception as error:
             logger.exception("cannot handle a change to model '%s'", record.name)
-            return ServingError(Code.INTERNAL, f"internal error: {error!r}")
+            outcome = ServingError(Code.INTERNAL, f"internal error: {error!r}")
         finally:
             queue.remove(queued)
             if self.latest.get(record) is queued.job:
                 del self.latest[record], self._wanted[record], self._queues[record]
                 record.is_loading = False
-        return None
+                self.on_idle(record, outcome)
+        return outcome
 
     def _interrupt(self, record: ModelRecord, by: _QueuedJob, why: str) -> None:
         """Cancels the model's running job, and skips the loads that are queued between it and `by`."""

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from despina.core.errors import Code, ServingError, invalid, listing, quote
 from despina.core.log import logger
@@ -40,6 +41,21 @@ class LoadOptions:
 _DEFAULT_OPTIONS = LoadOptions()
 
 
+class LoadGate(Protocol):
+    """What every version's load passes through where memory is limited."""
+
+    async def build_within_limit(
+        self, record: ModelRecord, snapshot: ModelSnapshot, version: int, build: Callable[[], Awaitable[LoadedModel]]
+    ) -> LoadedModel:
+        """Calls `build` once there is room, and returns its model. Raises ServingError."""
+
+    def has_refused(self, record: ModelRecord) -> bool:
+        """Returns whether a version of the model's present load has got no room."""
+
+    def on_progress(self) -> None:
+        """Hears that a job has ended or a model has stopped."""
+
+
 class Loader:
     """Runs the loads and unloads that ModelControl asks for, and is what changes the versions that serve.
 
@@ -57,13 +73,14 @@ class Loader:
         on_serving: Callable[[LoadedModel], None],
         on_settled: Callable[[], None],
     ) -> None:
-        """`on_settled` is called when a job has ended or a model has stopped, and no job is left."""
+        """`on_settled` is called when a job has ended or a model has stopped, and unused downloads may go."""
         self._options = options
         self._timeout = options.load_timeout_seconds
         self._registry = registry
         self._builder = builder
         self._on_serving = on_serving
         self._on_settled = on_settled
+        self.gate: LoadGate | None = None
         self.snapshots = SnapshotTracker(options, builder.environments)
         self.jobs = LoadJobs(options.parallel_loads, self._on_progress)
         self._groups = GroupLoads(registry, builder, self._read_snapshot)
@@ -83,6 +100,7 @@ class Loader:
             unloaded = record.versions or record.failures or record.notes or wanted
             record.snapshot, record.is_explicit = None, False
             record.loads.clear()
+            record.evicted = {}
             self._switch_versions(record, {}, notes=dict.fromkeys(unloaded, UNLOADED))
 
         async def interrupt() -> str:
@@ -90,29 +108,41 @@ class Loader:
 
         return self.jobs.start(record, stop_serving, interrupt)
 
+    def evict(self, record: ModelRecord) -> None:
+        """Unloads a model that has no job, in this step of the loop, and keeps its statistics for its next load."""
+        versions = record.versions.items()
+        record.evicted = {
+            number: (each.snapshot.draft.config.model_metrics, each.statistics) for number, each in versions
+        }
+        record.snapshot, record.is_explicit = None, False
+        self._switch_versions(record, {}, notes={})
+
     async def dependencies_among(self, record: ModelRecord, candidates: list[ModelRecord]) -> list[ModelRecord]:
         """Returns the `candidates` whose files a load of `record` would now use: its steps, or its group's members."""
-        snapshot = await self._read_without_agents(record)
+        snapshot = await self.read_without_agents(record)
         if snapshot and (group := snapshot.draft.config.worker_group) and not snapshot.draft.is_ensemble:
-            others = {each: await self._read_without_agents(each) for each in candidates}
+            others = {each: await self.read_without_agents(each) for each in candidates}
             return [each for each, other in others.items() if other and other.draft.config.worker_group == group]
         return [step for step in self.steps_of(record, snapshot) if step in candidates]
 
-    async def _read_without_agents(self, record: ModelRecord) -> ModelSnapshot | None:
+    async def read_without_agents(self, record: ModelRecord) -> ModelSnapshot | None:
         """Returns a fresh snapshot, or the last one if reading fails or would have to run repository agents."""
         try:
             return await self._read_snapshot(record, None, group=_NO_GROUP)
         except ServingError:
             return record.snapshot
 
-    def steps_of(self, record: ModelRecord, snapshot: ModelSnapshot | None) -> list[ModelRecord]:
+    def steps_of(self, record: ModelRecord, snapshot: ModelSnapshot | None, only: str = "") -> list[ModelRecord]:
         """Returns the records of the models that the snapshot's ensemble names as steps; [] for any other model."""
-        names = dict.fromkeys(snapshot.draft.config.step_models) if snapshot else ()
+        names = dict.fromkeys(snapshot.draft.config.step_models) if snapshot else {}
+        if only:
+            names = {only: None} if only in names else {}
         # The ensemble's own load reports a name that is unknown or ambiguous.
         return [step for name in names if (step := self._registry.find_unambiguous(name, record.namespace))]
 
     def ensembles_using(self, step: ModelRecord) -> list[ModelRecord]:
-        return [record for record in self._registry if step in self.steps_of(record, record.snapshot)]
+        ensembles = (record for record in self._registry if record.snapshot and record.snapshot.draft.is_ensemble)
+        return [record for record in ensembles if step in self.steps_of(record, record.snapshot, only=step.name)]
 
     async def close(self) -> None:
         await self.jobs.close()
@@ -122,7 +152,10 @@ class Loader:
     def _on_progress(self) -> None:
         """Frees what unused snapshots hold, and tells the engine if no job is left."""
         self.snapshots.release_unused()
-        if not self.jobs.latest:
+        if self.gate:
+            self.gate.on_progress()
+        # Loads on demand may never all end. Only a group's plan reads the files of models that have no job.
+        if not self.jobs.latest or (self.gate and not self._groups.is_planning):
             self._on_settled()
 
     async def _why_outdated(self, record: ModelRecord, override: LoadOverride | None) -> str:
@@ -288,15 +321,20 @@ class Loader:
         failures: Failures = {}
         attempts = 1 if assignments else 1 + self._options.load_retries  # a group's worker opens only once
 
-        async def build(version: int) -> None:
+        async def build_in_time(version: int) -> LoadedModel:
+            logger.info("loading model '%s' version %d", record.name, version)
             shared = assignments[version] if assignments else None
+            return await within_load_timeout(self._builder.build(record, snapshot, version, shared), self._timeout)
+
+        async def build(version: int) -> None:
+            run, gate = functools.partial(build_in_time, version), self.gate
             # An ensemble mostly waits, and would keep a slot from the models that do the work.
             async with contextlib.AsyncExitStack() if snapshot.draft.is_ensemble else self.jobs.load_slot(record):
                 for _ in range(attempts):
-                    logger.info("loading model '%s' version %d", record.name, version)
                     try:
-                        building = self._builder.build(record, snapshot, version, shared)
-                        built[version] = await within_load_timeout(building, self._timeout)
+                        built[version] = await (
+                            gate.build_within_limit(record, snapshot, version, run) if gate else run()
+                        )
                     except Exception as error:
                         failures[version] = self._log_failure(record, version, error)
                     else:
@@ -315,7 +353,8 @@ class Loader:
                         except ServingError as error:
                             failures[version] = self._log_failure(record, version, error)
             self._have_interrupted.discard(record)
-            if not plan.takes_effect(bool(failures)):
+            # Or a lack of room would decide which version is the newest.
+            if not plan.takes_effect(bool(failures)) or (failures and self.gate and self.gate.has_refused(record)):
                 raise self._record_failures(record, failures)
         except BaseException as error:
             reason = ServingError(Code.UNAVAILABLE, f"model '{record.name}' failed to load")
@@ -343,7 +382,7 @@ class Loader:
             return
         for model in versions.values():
             self._on_serving(model)
-        self._registry.notify_changed()
+        self._registry.notify_changed(record.name)
         self._drainer.retire(record, (model for version, model in old.items() if versions.get(version) is not model))
         for ensemble in self.ensembles_using(record):
             if not self.jobs.is_waiting_for(ensemble, record):

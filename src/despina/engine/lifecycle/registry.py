@@ -1,5 +1,6 @@
 """The registry of all known models: which versions serve, and why the others do not."""
 
+import bisect
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,11 +11,14 @@ from despina.core.errors import Code, ServingError, invalid, listing, quote, sug
 from despina.engine.lifecycle.snapshot import ModelSnapshot
 from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import LoadOutcome
+from despina.engine.stats.statistics import Statistics
 from despina.repository.layout import ModelDirectory
 from despina.repository.overrides import LoadOverride
 
 UNLOADED = "unloaded"
 _WAITS_FOR_SLOT = "its load waits for others, since only --model-load-thread-count run at once"
+_MOST_COMPARED_NAMES = 100  # for a suggestion; with more, only those near it in the alphabet are compared
+_NEAR_NAMES = 4  # on each side
 
 Failures = dict[int | None, str]  # reasons by version; None is for a fault found before the versions were known
 
@@ -46,6 +50,12 @@ class ModelRecord:
     loads: Counter[LoadOutcome] = field(default_factory=Counter)  # since it was last unloaded
     is_private: bool = False  # a part of an archive, which only the models of its namespace can see
     is_explicit: bool = False  # asked for by name, rather than as a part of another
+    # The statistics of the versions that were evicted, each with its config's `model_metrics`, for the next load.
+    evicted: dict[int, tuple[object, Statistics]] = field(default_factory=dict)
+
+    @property
+    def is_archived(self) -> bool:
+        return bool(self.directories and self.directories[0].archive_role)
 
     @property
     def was_unloaded(self) -> bool:
@@ -108,19 +118,29 @@ class ModelRecord:
 class ModelRegistry:
     """The ModelRecords by name and namespace. Requests look models up here; only the lifecycle code changes it."""
 
-    def __init__(self, namespacing: bool, on_change: Callable[[], None]) -> None:
+    def __init__(self, namespacing: bool, on_change: Callable[[str], None], on_demand: bool = False) -> None:
         self._namespacing = namespacing
         self._records: dict[str, dict[str, ModelRecord]] = {}  # by name, then by namespace
-        self.notify_changed = on_change  # to be called whenever `find` may give another answer
+        self._on_demand = on_demand
+        self._sorted: list[ModelRecord] | None = None  # by name, until a record comes or goes
+        self.notify_changed = on_change  # to be called with a name whenever `find` may give another answer for it
 
     def __iter__(self) -> Iterator[ModelRecord]:
-        return iter([record for name in sorted(self._records) for record in self._records[name].values()])
+        return iter(self._in_order())
+
+    def _in_order(self) -> list[ModelRecord]:
+        if self._sorted is None:
+            self._sorted = [record for name in sorted(self._records) for record in self._records[name].values()]
+        return self._sorted
 
     def serving_models(self) -> Iterator[LoadedModel]:
-        return (record.versions[version] for record in self for version in sorted(record.versions))
+        return (record.versions[version] for record in self if record.versions for version in sorted(record.versions))
 
     def models_and_retiring(self) -> list[LoadedModel]:
-        return [model for record in self for model in record.models]
+        return [model for record in self if record.versions or record.retiring for model in record.models]
+
+    def records_of_any_namespace(self, name: str) -> list[ModelRecord]:
+        return list(self._records.get(name, {}).values())
 
     def records_named(self, name: str, namespace: str | None = None) -> list[ModelRecord]:
         """Returns the records of that name that can be seen from `namespace`. Clients have no namespace."""
@@ -129,13 +149,20 @@ class ModelRegistry:
 
     def suggest(self, name: str) -> str:
         """Returns the end of an error message that offers a similar model name, or ""."""
-        return suggestion(name, [other for other in self._records if other != name and self.records_named(other)])
+        records = self._in_order()
+        if len(records) > _MOST_COMPARED_NAMES:  # comparing a thousand would hold up the loop for 30 ms
+            at = bisect.bisect(records, name, key=lambda record: record.name)
+            records = records[max(at - _NEAR_NAMES, 0) : at + _NEAR_NAMES]
+        return suggestion(name, [record.name for record in records if record.name != name and not record.is_private])
 
     def get(self, name: str, namespace: str) -> ModelRecord | None:
         return self._records.get(name, {}).get(namespace)
 
     def get_or_add(self, name: str, namespace: str = "") -> ModelRecord:
-        return self._records.setdefault(name, {}).setdefault(namespace, ModelRecord(name, namespace))
+        if not (record := self.get(name, namespace)):
+            record = self._records.setdefault(name, {})[namespace] = ModelRecord(name, namespace)
+            self._sorted = None
+        return record
 
     def set_directories(self, directories: Sequence[ModelDirectory]) -> None:
         """Records the model folders that the repositories hold now, and forgets the models of which nothing is left."""
@@ -149,6 +176,7 @@ class ModelRegistry:
         for record in self:
             if not (record.directories or record.snapshot or record.failures or record.retiring or record.is_loading):
                 del self._records[record.name][record.namespace]
+                self._sorted = None
                 if not self._records[record.name]:
                     del self._records[record.name]
 
@@ -157,7 +185,7 @@ class ModelRegistry:
         if namespace is not None and (record := self.get(name, namespace)):
             return record
         visible = self.records_named(name)
-        loaded = [record for record in visible if record.versions or record.is_loading]
+        loaded = [record for record in visible if record.versions or record.is_loading or self.is_offered(record)]
         if len(loaded) > 1:
             places = listing(record.namespace for record in loaded)
             problem = f"There are {len(loaded)} identifiers of model {quote(name)}, in the repositories {places}"
@@ -170,6 +198,19 @@ class ModelRegistry:
             return self.find_record(name, namespace)
         except ServingError:
             return None
+
+    def is_offered(self, record: ModelRecord) -> bool:
+        """Returns whether a request loads this model whenever it is not loaded."""
+        return self._on_demand and bool(record.directories) and not record.is_archived
+
+    def find_loadable(self, name: str, version: str = "", namespace: str | None = None) -> ModelRecord | None:
+        """Returns the record that such a request would load on demand. None if it serves, or the request is wrong."""
+        try:
+            _version_number(version)
+        except ServingError:
+            return None
+        record = self.find_unambiguous(name, namespace)
+        return record if record and not record.versions and self.is_offered(record) else None
 
     def find_newest(self, name: str, namespace: str | None = None) -> LoadedModel | None:
         """Returns the highest serving version of the model, or None if there is none."""

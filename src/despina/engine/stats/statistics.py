@@ -22,6 +22,7 @@ _BATCH_FIELDS: Final = 8  # rows, successes, when it was sent, came back and was
 _SINGLE_FIELDS: Final = 3  # of an ensemble's request, or of a cache hit
 _pack_batch: Final = struct.Struct(f"{_BATCH_FIELDS}q").pack
 _pack_single: Final = struct.Struct(f"{_SINGLE_FIELDS}q").pack
+_unpack_field: Final = struct.Struct("q").unpack_from
 
 
 class FailureReason(enum.Enum):
@@ -70,7 +71,12 @@ class Statistics:
 
     @property
     def last_ended_ns(self) -> int:
-        return max(self.totals().last_ns, self._last_failure_ns)
+        """When the latest request ended. It reads the journals' last entries, which is far cheaper than a fold."""
+        last_ns = max(self._totals.last_ns, self._last_failure_ns)
+        for journal, field in ((self._batches, 4), (self._ensembles, 2), (self._hits, 2)):
+            if journal:
+                last_ns = max(last_ns, _unpack_field(journal[-1], 8 * field)[0])
+        return last_ns
 
     def totals(self) -> Totals:
         """Folds in the journals, and returns totals that are up to date until the next request is counted."""

@@ -60,7 +60,7 @@ class Tracer:
     ) -> dict[str, str | list[str]]:
         """Makes all of the `given` changes or none, and returns the settings. An empty name means all models."""
         context.require(Api.TRACE)
-        if model_name:
+        if model_name and not self._registry.find_loadable(model_name):
             try:
                 find_model(self._registry, context, model_name, "")
             except ServingError as error:

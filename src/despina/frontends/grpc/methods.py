@@ -25,8 +25,8 @@ async def _model_ready(engine: Engine, context: RequestContext, request: Any) ->
         return {"ready": False}  # clients poll this for a model that is yet to be loaded
 
 
-def _config(engine: Engine, context: RequestContext, request: Any) -> Fields:
-    return {"config": engine.model_definition(context, request.name, request.version).message}
+async def _config(engine: Engine, context: RequestContext, request: Any) -> Fields:
+    return {"config": (await engine.model_definition(context, request.name, request.version)).message}
 
 
 def _statistics(engine: Engine, context: RequestContext, request: Any) -> Fields:

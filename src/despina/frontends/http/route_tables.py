@@ -131,8 +131,8 @@ def _cuda_status(engine: Engine, context: RequestContext, name: str) -> object:
     return engine.shared_memory.cuda_status(context, name)
 
 
-def _config(engine: Engine, context: RequestContext, name: str, version: str) -> object:
-    return engine.model_definition(context, name, version).config.json
+async def _config(engine: Engine, context: RequestContext, name: str, version: str) -> object:
+    return (await engine.model_definition(context, name, version)).config.json
 
 
 # The first pattern that matches wins.

@@ -12,6 +12,7 @@ from despina.frontends.http.responses import Response, error_response
 from despina.frontends.metrics.lifecycle import lifecycle_lines
 from despina.frontends.metrics.machine import MachineMetrics
 from despina.frontends.metrics.models import model_lines
+from despina.frontends.metrics.on_demand import on_demand_lines
 from despina.frontends.metrics.server import custom_lines, server_lines
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import HttpService, Route, response_start
@@ -33,6 +34,7 @@ def metrics_page(engine: Engine) -> str:
     sections = (
         model_lines(engine.registry, engine.options),
         lifecycle_lines(engine.registry, engine.options.namespacing),
+        on_demand_lines(engine.on_demand, engine.options.namespacing) if engine.on_demand else (),
         server_lines(engine, lag),
         machine.lines(),
         custom_lines(engine.program_metrics() | engine.custom_metrics.families),

@@ -89,7 +89,7 @@ def _as_bytes(value: object) -> bytes:
 async def complete(is_chat: bool, exchange: OpenAiRequests, body: OpenAiBody) -> Json | AsyncIterator[Json]:
     """Answers a call for completions, with the whole reply or, if it streams, an iterator of its chunks."""
     name = body.require("model", str)
-    model = exchange.find(name)
+    model = await exchange.find(name)
     arguments = body, model, is_chat
     call = (
         await convert_in_thread(body.size, read_call, *arguments) if body.size > INLINE_BYTES else read_call(*arguments)

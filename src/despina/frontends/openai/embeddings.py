@@ -22,7 +22,7 @@ _COUNT = "num_input_tokens"
 async def embed(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     """Answers a call for embeddings, with one vector for each text."""
     name = body.require("model", str)
-    model = exchange.find(name)
+    model = await exchange.find(name)
     given = body.require("input", str, list)
     texts = [given] if isinstance(given, str) else given
     if not (0 < len(texts) <= _MAX_TEXTS and all(isinstance(text, str) for text in texts)):

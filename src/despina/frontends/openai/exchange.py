@@ -36,14 +36,14 @@ class OpenAiRequests:
         self.open: set[_OpenAiRequest] = set()
         self._reader = service.reader
 
-    def find(self, name: str) -> LoadedModel:
+    async def find(self, name: str) -> LoadedModel:
         """Returns the model `name`. For a Hugging Face id, it also tries the last part, under which that is served."""
         try:
-            return self.engine.find(self.context, name, "")
+            return await self.engine.find_or_load(self.context, name, "")
         except ServingError as error:
             if error.code is not Code.NOT_FOUND or "/" not in name:
                 raise
-        return self.engine.find(self.context, name.rpartition("/")[2], "")
+        return await self.engine.find_or_load(self.context, name.rpartition("/")[2], "")
 
     async def run(
         self, model: LoadedModel, bodies: Iterable[Mapping[str, object]]

@@ -12,7 +12,6 @@ from despina.core.buffers import Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
 from despina.engine.background import INLINE_BYTES, convert_in_thread, start_task
 from despina.engine.inference.context import Api, RequestContext
-from despina.engine.models.model import LoadedModel
 from despina.frontends.http.generate.response import EVENT
 from despina.frontends.http.generate.route import GenerateService, event_stream_start
 from despina.frontends.http.plain_route import ErrorRoute, wrong_method
@@ -58,10 +57,8 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
 async def _list_models(name: str, exchange: OpenAiRequests, body: OpenAiBody) -> Json:
     """Answers GET /v1/models with the list of served models or, given a `name`, with that one."""
 
-    def entry(model: LoadedModel) -> Json:
-        return {"id": model.name, "object": "model", "created": int(model.snapshot.read_at), "owned_by": "despina"}
-
-    entries = [*map(entry, exchange.engine.served_models(exchange.context))]
+    served = exchange.engine.served_models(exchange.context)
+    entries = [{"id": id, "object": "model", "created": int(at), "owned_by": "despina"} for id, at in served.items()]
     if not name:
         return {"object": "list", "data": entries}
     if found := next((each for each in entries if each["id"] == name.rpartition("/")[2]), None):

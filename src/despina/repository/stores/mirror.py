@@ -42,6 +42,7 @@ class Mirror:
         self._store: ObjectStore | None = None
         self._credentials: object = None  # those of the file that it was opened with
         self._names: list[str] | None = None  # of the models, at the last listing
+        self._listings: dict[str, int] = {}  # a hash of each one's files then
         self._downloaded: dict[str, Files] = {}
         self._locks: dict[str, threading.Lock] = {}
         self._logged_errors: dict[str, str] = {}
@@ -56,8 +57,11 @@ class Mirror:
 
     def models(self) -> list[ModelDirectory]:
         """Returns the models of the last listing that worked. Does not block."""
+        url, fetch, listings = self._location.url, self._fetch, self._listings
         return [
-            ModelDirectory(name, self._root / name, self._location.url, fetch=functools.partial(self._fetch, name))
+            ModelDirectory(
+                name, self._root / name, url, fetch=functools.partial(fetch, name), listing=listings.get(name, 0)
+            )
             for name in self._names or ()
         ]
 
@@ -69,6 +73,7 @@ class Mirror:
             self._check_layout(models)
         elif self._follows:
             self._note_uploads(models)
+        self._listings = {name: hash(repr(files)) for name, files in models.items()}
         offered = models if self._names is None else self._names
         # A model that is new is not offered until it is here, so that a failed download spoils no readiness.
         self._names = [n for n in sorted(models) if not self._follows or self._try_update(n, models[n]) or n in offered]

@@ -48,7 +48,7 @@ async def check_repositories(settings: CheckSettings, opener: FileOpener, say: S
         if not directories:
             places = ", ".join(map(str, settings.server.repositories))
             raise invalid(f"there is no model in {places}; each has a folder there, as NAME/VERSION/FILE")
-        registry = ModelRegistry(settings.server.namespacing, on_change=lambda: None)
+        registry = ModelRegistry(settings.server.namespacing, on_change=lambda name: None)
         registry.set_directories(directories)
         checked_models = await _read_models(registry, settings, cleanup)
         check_worker_groups(checked_models)

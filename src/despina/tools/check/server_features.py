@@ -1,11 +1,13 @@
-"""Checks what a config asks of the server itself: the response cache, the rate limiter and histograms."""
+"""Checks what a config asks of the server itself: the response cache, the rate limiter, histograms and memory."""
 
 from collections.abc import Iterable
 
 from despina.core.errors import ServingError
 from despina.engine.dispatch.rate_limits import RateLimits
+from despina.engine.on_demand.estimates import version_bytes
 from despina.engine.options import EngineOptions
 from despina.engine.stats.buckets import make_histograms
+from despina.repository.fingerprints import take_snapshot
 from despina.tools.check.checked_model import CheckedModel
 from despina.tools.check.logged import logged_warnings
 
@@ -19,6 +21,7 @@ def check_server_features(models: Iterable[CheckedModel], server: EngineOptions)
         if checked.draft:
             _check_cache(checked, server)
             _check_rate_limiter(checked, rate_limits)
+            _check_memory(checked, server.model_memory_limit)
             with logged_warnings() as warnings:
                 make_histograms(checked.draft.config)
             checked.findings.warning(*(checked.fault_at(("model_metrics",), _unnamed(each)) for each in warnings))
@@ -35,6 +38,16 @@ def _check_cache(checked: CheckedModel, server: EngineOptions) -> None:
     else:
         return
     checked.findings.warning(checked.fault_at(("response_cache",), f"response_cache has no effect {text}"))
+
+
+def _check_memory(checked: CheckedModel, limit: int) -> None:
+    assert checked.draft
+    if limit:
+        files = take_snapshot(checked.draft.path)
+        size = max((version_bytes(checked.draft, files, version) for version in checked.draft.versions), default=0)
+        if size > limit:
+            text = f"it cannot fit: its files have {size} bytes, and --model-memory-limit is {limit}; raise that limit"
+            checked.findings.error(checked.fault_at((), text))
 
 
 def _check_rate_limiter(checked: CheckedModel, rate_limits: RateLimits) -> None:

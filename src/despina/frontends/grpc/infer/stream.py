@@ -11,7 +11,7 @@ from despina.core.requests import NO_PARAMETERS, SEQUENCE_END, Buffers, RequestH
 from despina.engine.background import convert_in_thread, spawn
 from despina.engine.inference.access import Authenticator
 from despina.engine.inference.context import Api, RequestContext
-from despina.engine.inference.request import Backpressure, DecodedRequest, Request
+from despina.engine.inference.request import Backpressure, DecodedRequest, Request, cancelled_error
 from despina.frontends.engine_proxy import EngineOrProxy, as_local
 from despina.frontends.grpc import calls
 from despina.frontends.grpc.fields import ID_TAG, RAW_OUTPUT_TAG, field_start
@@ -70,6 +70,7 @@ class _InferStream:
         self._unanswered_bytes = 0
         self._in_order: collections.deque[_StreamRequest] = collections.deque()  # the requests answered in order
         self._decoding = False
+        self._cancel_wait: Callable[[], None] | None = None  # while a request waits for its model to load on demand
         self._half_closed = False
         self._winding_down = False
         self._closed = False
@@ -104,6 +105,7 @@ class _InferStream:
     def is_full(self) -> bool:
         return (
             self._decoding
+            or self._cancel_wait is not None
             or len(self._unanswered) >= MAX_UNANSWERED_REQUESTS
             or self._unanswered_bytes >= MAX_UNANSWERED_BYTES
         )
@@ -170,15 +172,19 @@ class _InferStream:
         self._call.resume()
         self._finish_if_done()
 
-    def _submit(self, decoded: DecodedRequest, size: int, reservation: MessageReservation | None) -> None:
+    def _submit(
+        self, decoded: DecodedRequest, size: int, reservation: MessageReservation | None, may_wait: bool = True
+    ) -> None:
         """Passes a decoded request to the engine. During a drain, only one that continues a sequence is let in."""
         header, _, parameters, _ = decoded
-        if parameters.correlation_id:
-            self._track_sequence(header, parameters)
         try:
             decoupled = self._engine.find(self._context, header.model_name, header.model_version).decoupled
         except ServingError:
+            if may_wait and self._wait_for_model(decoded, size, reservation):
+                return
             decoupled = False  # the engine is about to refuse it
+        if parameters.correlation_id:
+            self._track_sequence(header, parameters)
         request = self._add(decoded, size, decoupled)
         request.reservation = reservation
         if self._winding_down and not parameters.continues_sequence:
@@ -186,6 +192,32 @@ class _InferStream:
             return
         self._engine.infer(request)
         request.admitted = True
+
+    def _wait_for_model(self, decoded: DecodedRequest, size: int, reservation: MessageReservation | None) -> bool:
+        """Holds a request, and the call's later ones, while its model loads on demand. False if no load would help.
+
+        Only the loaded model tells whether its responses take their turn among the others.
+        """
+
+        def on_done(error: ServingError | None) -> None:
+            self._cancel_wait = None
+            if error or self._closed:
+                request = self._add(decoded, size, decoupled=False)
+                request.reservation = reservation
+                request.fail(error or cancelled_error())
+            else:
+                self._submit(decoded, size, reservation, may_wait=False)
+            asyncio.get_running_loop().call_soon(self._call.resume)
+
+        header, _, parameters, _ = decoded
+        try:
+            self._cancel_wait = self._engine.when_loaded(
+                self._context, header.model_name, header.model_version, on_done, parameters.timeout_us
+            )
+        except ServingError as error:
+            on_done(error.detached())
+            return True
+        return self._cancel_wait is not None
 
     def _track_sequence(self, header: RequestHeader, parameters: RequestParameters) -> None:
         """Records that this call has used or ended a sequence, so that a drain can wait for those still open."""
@@ -234,7 +266,7 @@ class _InferStream:
 
     def _finish_if_done(self) -> None:
         """Ends the call once all is answered: if the client has finished, or in a drain with no sequence open."""
-        if self._unanswered or self._decoding:
+        if self._unanswered or self._decoding or self._cancel_wait:
             return
         if self._half_closed:
             self._call.finish()
@@ -257,6 +289,8 @@ class _InferStream:
             asyncio.get_running_loop().call_soon(self._cancel_all)
 
     def _cancel_all(self) -> None:
+        if self._cancel_wait:
+            self._cancel_wait()
         for request in list(self._unanswered):
             request.cancel()
         self._backpressure.release()

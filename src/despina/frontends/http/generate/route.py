@@ -76,8 +76,26 @@ class GenerateRoute(Route):
         return HttpError(400, f"{problem}; raise --http-max-input-size")
 
     def handle(self, connection: ResponseWriter, body: Buffer) -> None:
+        engine = self._service.engine
+        try:
+            if engine.on_demand is not None:
+                on_done = functools.partial(self._on_loaded, connection, body)
+                if cancel := engine.when_loaded(self._context, self._model, self._version, on_done):
+                    connection.on_disconnect = cancel
+                    return
+        except ServingError as error:
+            self._service.refuse(connection, error)
+            return
+        self._decode(connection, body, connection.began_ns or monotonic_ns())
+
+    def _on_loaded(self, connection: ResponseWriter, body: Buffer, error: ServingError | None) -> None:
+        if error:
+            self._service.refuse(connection, error)
+        else:
+            self._decode(connection, body, monotonic_ns())
+
+    def _decode(self, connection: ResponseWriter, body: Buffer, began_ns: int) -> None:
         service = self._service
-        began_ns = connection.began_ns or monotonic_ns()
         try:
             signature = service.engine.find(self._context, self._model, self._version).signature
             read = functools.partial(service.reader.read, signature, self._version, body)

@@ -9,6 +9,7 @@ from despina.core.buffers import LARGE_BYTES, Buffer
 from despina.core.errors import Code, ServingError, invalid, quote
 from despina.core.limits import MAX_MESSAGE_BYTES
 from despina.core.requests import Buffers, ResponseHeader
+from despina.core.signature import Signature
 from despina.engine.background import INLINE_BYTES, convert_in_thread, spawn
 from despina.engine.inference.context import Api, RequestContext
 from despina.engine.inference.request import Infer, Request
@@ -46,7 +47,7 @@ class InferService:
 class InferRoute(Route):
     """Decodes one infer request's body and passes it to the engine. Making it raises ServingError for a bad head."""
 
-    __slots__ = ("_encoding", "_json_length", "_version", "context", "response_encoding", "service")
+    __slots__ = ("_encoding", "_json_length", "_signature", "_version", "context", "response_encoding", "service")
 
     def __init__(
         self, service: InferService, head: RequestHead, context: RequestContext, model: str, version: str
@@ -55,6 +56,7 @@ class InferRoute(Route):
         self.service = service
         self.context = context
         self._version = version
+        self._signature: Signature | None = None  # of the model, for a raw body
         self._json_length = _json_length(head)
         self._encoding = _request_encoding(head)
         accepted = head.headers.get("accept-encoding")
@@ -75,6 +77,9 @@ class InferRoute(Route):
         return HttpError(400, self.service.too_large_message("the request's body"))
 
     def handle(self, connection: ResponseWriter, body: Buffer) -> None:
+        if self._json_length == 0 and self._signature is None:
+            self._find_signature(connection, body, True, None)
+            return
         began_ns = connection.began_ns or monotonic_ns()
         json_length = len(body) if self._json_length is None else self._json_length
         if self._encoding:
@@ -95,6 +100,28 @@ class InferRoute(Route):
 
     def refuse(self, connection: ResponseWriter, error: ServingError) -> None:
         connection.respond(*self.service.dialect.error_response(error))
+
+    def _find_signature(
+        self, connection: ResponseWriter, body: Buffer, may_wait: bool, failure: ServingError | None
+    ) -> None:
+        """Looks up the model of a raw body, which may first have to load on demand, and then handles the request."""
+        if failure:
+            self.refuse(connection, failure)
+            return
+        engine, on_done = (
+            as_local(self.service.engine),
+            functools.partial(self._find_signature, connection, body, False),
+        )
+        try:
+            cancel = engine.when_loaded(self.context, self.account, self._version, on_done) if may_wait else None
+            if cancel is not None:
+                connection.on_disconnect = cancel
+                return
+            self._signature = engine.find(self.context, self.account, self._version).signature
+        except ServingError as error:
+            self.refuse(connection, error)
+            return
+        self.handle(connection, body)
 
     def _submit(self, connection: ResponseWriter, decoded: Decoded, began_ns: int) -> None:
         request = _HttpRequest(self, connection, decoded)
@@ -118,9 +145,9 @@ class InferRoute(Route):
         return None if connection.closed else self._read(body)  # closing has released its reservation
 
     def _read(self, body: Buffer) -> Decoded:
-        if not self.is_raw:
+        signature = self._signature
+        if signature is None:
             return self.service.reader.read(self.account, self._version, self._json_length, body)
-        signature = as_local(self.service.engine).find(self.context, self.account, self._version).signature
         return read_raw(signature, self._version, body)
 
     def _size(self, decoded: Decoded) -> int:

@@ -1,0 +1,88 @@
+"""Reads the memory of the server's process tree from /proc, a few processes at a time."""
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+_PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
+# Reading one worker takes about a millisecond, and a large one more.
+_ROTATION_SECONDS = 0.02
+_IDLE_REREAD_SECONDS = 10.0  # an idle worker's share of common pages changes as others come and go
+
+
+class MemoryMeter:
+    """Keeps each process's last proportional set size (PSS), which counts a shared page once over all who share it.
+
+    It blocks, and is used from one thread. Without /proc it finds nothing.
+    """
+
+    def __init__(self, root: int, proc: Path = Path("/proc")) -> None:
+        self._root = root
+        self._proc = proc
+        self._parents: dict[int, int] = {}  # of all the machine's processes, so that only new ones are looked up
+        self._readings: dict[int, tuple[float, int]] = {}  # when, and how many bytes
+
+    def measure(self, workers: Mapping[int, float], only: Collection[int] | None = None) -> dict[int, int]:
+        """Returns the bytes of each worker with its descendants, and those of each other process of the tree, by pid.
+
+        `workers` has the time at which each last worked. New processes are read, and so are the workers in `only`.
+        Without `only`, those that are no workers are read, and then the workers that are due, for a limited time.
+        """
+        owners = self._owners(workers)
+        readings = self._readings = {pid: reading for pid, reading in self._readings.items() if pid in owners}
+        for pid, owner in owners.items():
+            if pid not in readings or (owner not in workers if only is None else owner in only):
+                self._read(pid)
+        if only is None:
+            self._rotate({pid: workers[owner] for pid, owner in owners.items() if owner in workers})
+        sizes: Counter[int] = Counter()
+        for pid, owner in owners.items():
+            sizes[owner] += readings[pid][1]
+        return dict(sizes)
+
+    def _rotate(self, worked: dict[int, float]) -> None:
+        """Reads the processes that have worked since their last reading, or have an old one. The oldest come first."""
+        began = time.monotonic()
+        for pid in sorted(worked, key=self._readings.__getitem__):
+            if self._readings[pid][0] <= max(worked[pid], began - _IDLE_REREAD_SECONDS):
+                self._read(pid)
+                if time.monotonic() - began > _ROTATION_SECONDS:
+                    return
+
+    def _read(self, pid: int) -> None:
+        now = time.monotonic()
+        text = self._file(pid, "smaps_rollup") or self._file(pid, "smaps")  # gVisor has only the second
+        self._readings[pid] = now, 1024 * sum(map(int, _PSS.findall(text)))
+
+    def _owners(self, workers: Collection[int]) -> dict[int, int]:
+        """Returns each process of the tree, with the worker that it is or descends from, or else itself."""
+        known, pids = self._parents, set[int]()
+        with contextlib.suppress(OSError):
+            pids = {int(name) for name in os.listdir(self._proc) if name.isdigit()}
+        # A process whose parent has ended has another now.
+        self._parents = {pid: known[pid] if known.get(pid) in pids else self._parent_of(pid) for pid in pids}
+        children: dict[int, list[int]] = {}
+        for pid, parent in self._parents.items():
+            children.setdefault(parent, []).append(pid)
+        found = [self._root] if self._root in pids else []
+        owners = {pid: pid for pid in found}
+        for parent in found:  # grows as it goes
+            for pid in children.pop(parent, ()):
+                owners[pid] = owners[parent] if owners[parent] in workers and pid not in workers else pid
+                found.append(pid)
+        return owners
+
+    def _parent_of(self, pid: int) -> int:
+        fields = self._file(pid, "stat").rpartition(b")")[2].split()
+        return int(fields[1]) if fields else 0
+
+    def _file(self, pid: int, name: str) -> bytes:
+        try:
+            with open(f"{self._proc}/{pid}/{name}", "rb", buffering=0) as file:
+                return file.readall()
+        except OSError:  # it has ended
+            return b""
