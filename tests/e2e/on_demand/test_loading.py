@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
+import tritonclient.utils.shared_memory as shm
 from tritonclient.utils import InferenceServerException
 
 import despina
+from despina.engine.on_demand.loads import MAX_WANTED_MODELS
 from despina.flags.serve import parse_options
 from tests.e2e.on_demand.lazy_models import ON_DEMAND, ask, ensemble, lazy_model, loaded, loads_of, metric
 from tests.support.repositories import parameters
@@ -28,7 +30,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(serve_for_module, repository):
     lazy_model(repository, "shared")
-    flags = "--model-load-thread-count=1", "--http-restricted-api=statistics:admin=1", "--allow-client-shm=true"
+    flags = "--model-load-thread-count=1", "--allow-client-shm=true"
     return serve_for_module(repository, ON_DEMAND, *flags)
 
 
@@ -91,6 +93,37 @@ def test_the_routes_that_need_the_config_to_decode(server):
     assert "shared" in [each["id"] for each in server.get("/v1/models").json()["data"]]
     assert server.post("/v1/completions", {"model": "shared", "prompt": "a"}).status == 400  # it takes no text
     assert "shared" in loaded(server)
+
+
+def test_a_request_in_shared_memory(server):
+    assert server.post("/v2/repository/models/shared/unload").status == 200
+    name = f"on_demand_{server.process.pid}"
+    region = shm.create_shared_memory_region(name, f"/{name}", 4)
+    try:
+        shm.set_shared_memory_region(region, [np.int32([8])])
+        client = server.client("grpc")
+        client.register_system_shared_memory(name, f"/{name}", 4)
+        x = grpc.InferInput("X", [1], "INT32").set_shared_memory(name, 4)
+        assert client.infer("shared", [x]).as_numpy("Y") == [9]
+    finally:
+        shm.destroy_shared_memory_region(region)
+
+
+def test_too_many_wanted_models_are_refused(serve, tmp_path):
+    folders = [lazy_model(tmp_path, f"m{number}") for number in range(MAX_WANTED_MODELS + 1)]
+    (folders[0] / ".stuck").touch()
+    server = serve(tmp_path, ON_DEMAND, "--model-load-thread-count=1")
+    client, calls = server.client("grpc"), []
+    for folder in folders[:-1]:
+        calls.append(client.async_infer(folder.name, grpc_input(1), lambda result, error: None))
+        wait_for(lambda: loads_of(folders[0]))
+    wait_for(lambda: metric(server, WAITING) == MAX_WANTED_MODELS)
+    reply = ask(server, folders[-1].name)
+    assert (reply.status, reply.headers["Retry-After"], sum(map(loads_of, folders))) == (503, "1", 1)
+    assert "others wait" in reply.error
+    for call in calls:
+        call.cancel()
+    wait_for(lambda: metric(server, WAITING) == 0)
 
 
 def test_a_sequence_on_a_stream_keeps_its_order(server, add):

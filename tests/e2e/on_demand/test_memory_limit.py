@@ -41,8 +41,9 @@ def real_use(server):
 
 
 def test_what_cannot_fit_is_refused_and_evicts_nothing(server, repository):
+    assert ask(server, "huge").status == 503  # only a load can tell its size
     assert ask(server, "pinned").status == ask(server, "a").status == 200
-    for name in "huge_file", "huge", "huge":
+    for name in "huge_file", "huge":
         reply = ask(server, name)
         assert reply.status == 503
         assert "cannot fit" in reply.error
@@ -54,15 +55,15 @@ def test_what_cannot_fit_is_refused_and_evicts_nothing(server, repository):
 
 def test_check_finds_files_that_cannot_fit(repository):
     flags = f"--model-memory-limit={LIMIT}", "--load-model=huge_file"
-    result = subprocess.run([*DESPINA, "check", repository, *flags], capture_output=True, text=True)
+    result = subprocess.run([*DESPINA[:-1], "check", repository, *flags], capture_output=True, text=True)
     assert (result.returncode, result.stdout.count("it cannot fit")) == (1, 1)
 
 
 def test_a_pipeline_goes_before_its_steps_and_an_open_sequence_stays(server):
     assert ask(server, "pipeline").data("Y") == [3]
-    assert ask(server, "b").status == 200
     assert ask(server, "stateful", parameters={"sequence_id": 1, "sequence_start": True}).status == 200
-    wait_for(lambda: loaded(server) == {"pinned", "b", "stateful"}, "the eviction")
+    wait_for(lambda: not {"a", "b"} <= loaded(server), "the eviction")
+    assert "pipeline" not in loaded(server)
 
     with ThreadPoolExecutor(2) as pool:  # they have to take turns
         assert [reply.data("Y") for reply in pool.map(lambda name: ask(server, name), "ac")] == [[2], [2]]

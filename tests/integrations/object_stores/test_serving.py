@@ -86,6 +86,23 @@ def load(server, model="m"):
     return server.post(f"/v2/repository/models/{model}/load")
 
 
+def test_on_demand_keeps_only_the_downloads_of_loaded_models(proxied):
+    repository, _ = proxied
+    repository.add("m")
+    repository.add("broken", config=b"nonsense")
+    server = repository.serve("--model-control-mode=on-demand", "--model-idle-secs=2")
+    assert server.get("/v2/models/m/ready").status == 200
+    assert "model.py" not in repository.files()
+
+    assert [ask(server, "broken"), ask(server)] == [503, zlib.crc32(b"first")]
+    assert repository.files().count("model.py") == 1
+    wait_for(lambda: "model.py" not in repository.files(), "the eviction")
+
+    repository.add("broken", b"mended")
+    wait_for(lambda: server.get("/v2/models/broken/ready").status == 200, "the change to be seen")
+    assert ask(server, "broken") == zlib.crc32(b"mended")
+
+
 def test_polling_follows_the_store(repository):
     repository.add("m")
     repository.add("leaves")

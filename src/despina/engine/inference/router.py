@@ -49,7 +49,10 @@ class Router:
         self.park: Callable[[Request, Infer], bool] | None = None
 
     def infer(self, request: Request, resumed: bool = False) -> None:
-        """Validates a request and submits it to its model. It is ended exactly once, perhaps before this returns."""
+        """Validates a request and submits it to its model. It is ended exactly once, perhaps before this returns.
+
+        One that is `resumed` after a load on demand has passed the access rules, and taken its turn in its sequence.
+        """
         request.arrival_ns = arrival_ns = monotonic_ns()
         if self._recorder.is_asleep:
             self._recorder.wake()
@@ -58,12 +61,7 @@ class Router:
         if is_special and request.header.namespace is None and not resumed and not self._apply_access_rules(request):
             return
         transfers = self._transfers
-        if (
-            transfers is not None
-            and request.parameters.correlation_id
-            and not resumed
-            and transfers.keep_in_order(request)
-        ):
+        if transfers and request.parameters.correlation_id and not resumed and transfers.keep_in_order(request):
             return
         validated = self._validated.get(request.header)
         if validated is None or self._continues_on_other_model(request, validated.model):

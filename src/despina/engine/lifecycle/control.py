@@ -185,6 +185,8 @@ class ModelControl:
         """Holds instance `number`'s call until the model `name` has loaded. Raises ServingError on a deadlock."""
         namespace, waiter = self._namespace_and_waiter(worker, number)
         if record := self._registry.find_record(name, namespace):
+            if self.on_demand:
+                self.jobs.skip_queue(record)  # the caller may be what the loads that hold the slots wait for
             await self.jobs.wait_for_job(record, waiter)
 
     def load_for_call(self, name: str, namespace: str) -> None:
