@@ -153,9 +153,10 @@ def test_a_cycle_of_loads_fails(server, add):
 
 def test_a_group_loads_as_one(server, add):
     add("left", parameters(worker_group="pair"), answer='y = call("right", x) * 2')
-    add("right", parameters(worker_group="pair"))
+    folder = add("right", parameters(worker_group="pair"))
     assert ask(server, "left", 2).data("Y") == [6]
-    assert {"left", "right"} <= loaded(server)
+    wait_for(lambda: {"left", "right"} <= loaded(server), "both to serve")
+    assert loads_of(folder) == 1
 
 
 def test_a_failed_load_is_tried_again_only_when_its_files_change(server, repository, add):

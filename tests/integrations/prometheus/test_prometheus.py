@@ -22,7 +22,7 @@ FLAGS = [f"--metrics-config={kind}_latencies=true" for kind in ("summary", "hist
 @pytest.fixture(scope="module")
 def model(serve_for_module, tmp_path_factory):
     require("prometheus", "promtool")
-    flags = [*FLAGS, "--cache-config=local,size=1048576"]
+    flags = [*FLAGS, "--cache-config=local,size=1048576", "--model-control-mode=on-demand", "--load-model=*"]
     configs = {"m": CONFIG, "streaming": "model_transaction_policy { decoupled: true }"}
     _, model, _ = serve_gated(serve_for_module, tmp_path_factory.mktemp("models"), *flags, **configs)
     assert [model.call("a", rows=rows).status for rows in (1, 1, 4)] == [200] * 3
