@@ -228,7 +228,9 @@ class Engine:
         records = [record for record in self.registry if not on_demand or on_demand.room.is_named_at_start(record)]
         if any(record.failures for record in records):
             return False
-        return all(await asyncio.gather(*(model.is_ready() for each in records for model in each.versions.values())))
+        shadows = {record.rollout.shadow_model for record in records if record.rollout}
+        models = (model for record in records for model in record.versions.values() if model not in shadows)
+        return all(await asyncio.gather(*(model.is_ready() for model in models)))
 
     async def is_model_ready(self, context: RequestContext, name: str, version: str) -> bool:
         """Returns whether a model is ready for requests. Raises NOT_FOUND only for a name that no repository has."""

@@ -26,6 +26,7 @@ from despina.repository.config.checks.ensembles import check_ensemble_graph, is_
 from despina.repository.config.checks.instances import resolve_instance_groups
 from despina.repository.config.checks.model_file import check_against_graph
 from despina.repository.config.checks.parameters import EnvironmentSource, check_parameters, find_environment
+from despina.repository.config.checks.rollouts import check_rollout, set_default_version_policy
 from despina.repository.config.checks.scheduling_parameters import check_scheduling_parameters, open_padded_sizes
 from despina.repository.config.checks.sequences import check_sequence_batching, drop_unused_entries
 from despina.repository.config.checks.tensors import check_tensors, drop_repeated_tensors
@@ -201,9 +202,9 @@ def draft_model(directory: ModelDirectory, options: ConfigOptions, config: Confi
     if directory.renamed:
         config.name = ""
     _resolve_name(config, directory.name, report)
-    if not config.HasField("version_policy"):
-        config.version_policy.latest.num_versions = 1
+    set_default_version_policy(config, directory.path)
     versions = select_versions(config, directory.path, report)
+    check_rollout(config, directory.path, versions, report)
     demands_gpu = any(group.kind == group.KIND_GPU or group.gpus for group in config.instance_group)
     gpu_is_optional = options.gpu_fallback or not demands_gpu
     if is_ensemble(config):

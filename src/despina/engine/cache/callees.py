@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from despina.core.errors import ServingError
-from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
+from despina.engine.lifecycle.registry import NO_VERSION, ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
 
 MAX_ABSENT_CALLEES = 256  # of one caller, which may take their names from its clients
@@ -66,6 +66,8 @@ class CallGraph:
                 is_settled &= self._find(caller.namespace, step) is bound
             for name in names:
                 links.append(Callee(index, *name, model := self._find(caller.namespace, name)))
+                if model and name[1] in NO_VERSION and self._is_shared_out(model):
+                    return None
                 if model and model not in seen:
                     seen.add(model)
                     callers.append((len(links), model))
@@ -96,6 +98,11 @@ class CallGraph:
             return self._registry.find(*name, namespace) if self._registry.records_named(name[0], namespace) else None
         except ServingError:
             return None
+
+    def _is_shared_out(self, model: LoadedModel) -> bool:
+        """Returns whether a rollout sends some of the calls of this model to other versions."""
+        record = self._registry.get(model.name, model.namespace)
+        return bool(record and record.rollout and len(record.rollout.weights) > 1)
 
     def _group_members(self, model: LoadedModel) -> Iterator[tuple[LoadedModel, bool]]:
         """Yields each model of its worker group, and whether a direct call may reach a load that is not serving."""

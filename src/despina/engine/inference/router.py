@@ -15,8 +15,9 @@ from despina.engine.inference.forwarding import ForwardedNames
 from despina.engine.inference.redaction import redact_lookup
 from despina.engine.inference.request import Infer, Request
 from despina.engine.inference.validation import ANY_SIZE, ValidatedRequest, validate, wrong_size_error
-from despina.engine.lifecycle.registry import ModelRegistry
+from despina.engine.lifecycle.registry import NO_VERSION, ModelRegistry
 from despina.engine.models.model import LoadedModel
+from despina.engine.rollout.split import Rollout
 from despina.engine.shared_memory.transfer import TransferManager
 from despina.engine.stats.statistics import FailureReason
 from despina.engine.tracing.tracer import Tracer
@@ -86,6 +87,8 @@ class Router:
             request.scheduling = model.policy.scheduling_params(
                 scheduling.rows, scheduling.shape_key, parameters.priority, parameters.timeout_us, scheduling.extents
             )
+        if validated.make_copy is not None:
+            request = validated.make_copy(request)
         if model.is_traced or context.trace:
             self._tracer.submit(model, request)
         else:
@@ -156,6 +159,9 @@ class Router:
                 request.fail(redact_lookup(error, request.context, header.model_name, header.model_version))
             return None
         try:
+            if rollout := self._rollout_for(header, model):
+                model = self._version_for(request, rollout)
+                return rollout.validate(header, model)
             validated = validate(header, model)
         except ServingError as error:
             if isinstance(error, TooManyRows):
@@ -184,3 +190,15 @@ class Router:
     def _models_holding_sequence(self, header: RequestHeader, id: int | str) -> list[LoadedModel]:
         running = self._registry.find_running(header.model_name, header.model_version, header.namespace)
         return [model for model in running if model.holds_sequence(id)]
+
+    def _rollout_for(self, header: RequestHeader, model: LoadedModel) -> Rollout | None:
+        """Returns the rollout that decides on a request which has been routed to `model`, if one does."""
+        record = self._registry.get(model.name, model.namespace) if header.model_version in NO_VERSION else None
+        if record is None or record.rollout is None or record.versions.get(model.version) is not model:
+            return None
+        return record.rollout if model.version in record.rollout.weights else None
+
+    def _version_for(self, request: Request, rollout: Rollout) -> LoadedModel:
+        """Returns the rollout's choice, unless one of its versions holds the request's sequence."""
+        id = request.parameters.correlation_id
+        return (rollout.holder_of(id) if id else None) or rollout.choose()

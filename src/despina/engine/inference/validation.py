@@ -1,5 +1,6 @@
 """All that follows from a request's header and its model's config, worked out once."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
 from despina.core.errors import ServingError, invalid
@@ -10,7 +11,7 @@ from despina.core.requests import RequestHeader
 from despina.core.tensors import TensorSpec
 from despina.core.validation import check_request
 from despina.engine.inference.classification import ClassificationStage
-from despina.engine.inference.request import Stage
+from despina.engine.inference.request import Request, Stage
 from despina.engine.models.model import LoadedModel
 from despina.scheduling.dynamic_batching.policy import Extents, SchedulingParams
 
@@ -20,7 +21,7 @@ ANY_SIZE: Final = -1  # the elements of BYTES inputs are counted by the worker, 
 class ValidatedRequest:
     """The result of validating a header against its model, shared by all requests with that header."""
 
-    __slots__ = ("first_stage", "model", "scheduling", "sizes", "work_header")
+    __slots__ = ("first_stage", "make_copy", "model", "scheduling", "sizes", "work_header")
 
     def __init__(
         self, model: LoadedModel, first_stage: Stage, sizes: list[int], scheduling: SchedulingParams, work_header: bytes
@@ -30,6 +31,8 @@ class ValidatedRequest:
         self.sizes = sizes  # the bytes that each input must have
         self.scheduling = scheduling  # unless its parameters give it a priority or a timeout
         self.work_header = work_header  # for the worker
+        # Under a shadow version: takes a request, and returns the one to submit in its place.
+        self.make_copy: Callable[[Request], Request] | None = None
 
 
 def validate(header: RequestHeader, model: LoadedModel) -> ValidatedRequest:

@@ -164,7 +164,8 @@ class ModelBuilder:
 
     async def update_instances(self, model: HostedModel, snapshot: ModelSnapshot) -> None:
         """Changes a serving model's instances to those of `snapshot`. If it raises ServingError, nothing changed."""
-        logger.info("updating the instances of model '%s' version %d", model.name, model.version)
+        if snapshot.draft.config.instance_group != model.snapshot.draft.config.instance_group:
+            logger.info("updating the instances of model '%s' version %d", model.name, model.version)
         files = model.assignments[0].files
         (assignments,) = await self.assign_workers(model.namespace, [(snapshot, model.version)], [files])
         await model.update_instances(snapshot, assignments)

@@ -22,6 +22,7 @@ from despina.engine.models.hosted import FINALIZE_UNUSED_SECONDS, HostedModel
 from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import LoadOutcome, ModelState
 from despina.engine.options import EngineOptions
+from despina.engine.rollout.split import Rollout, require_same_interface
 from despina.repository.layout import ModelDirectory
 from despina.repository.overrides import LoadOverride
 from despina.workers.waits import LoadTimeout, within_load_timeout
@@ -345,6 +346,8 @@ class Loader:
             with self._recording_attempt(record, snapshot, plan.build | plan.update_instances):
                 # With return_exceptions, a cancelled gather waits until each load has ended its workers.
                 await asyncio.gather(*map(build, sorted(plan.build)), return_exceptions=True)
+                kept = {version: record.versions[version] for version in plan.keep | plan.update_instances}
+                self._check_rollout(record, snapshot, kept | built)
                 for version in sorted(plan.update_instances):
                     if not failures and isinstance(model := record.versions[version], HostedModel):
                         try:
@@ -367,10 +370,17 @@ class Loader:
         record.loads[LoadOutcome.SUCCEEDED] += len(built) + len(plan.update_instances)
         for model in built.values():
             model.move_to(ModelState.READY)
-        kept = {version: record.versions[version] for version in plan.keep | plan.update_instances}
         self._switch_versions(record, kept | built, dict.fromkeys(plan.retire, UNLOADED), failures)
         if failures:
             raise _load_error(record, failures)
+
+    def _check_rollout(self, record: ModelRecord, snapshot: ModelSnapshot, versions: dict[int, LoadedModel]) -> None:
+        """Fails the load if the snapshot's rollout would share requests among versions that differ."""
+        try:
+            if rollout := snapshot.rollout:
+                require_same_interface(rollout, versions)
+        except ServingError as error:
+            raise self._record_failures(record, {None: self._log_failure(record, None, error)}) from None
 
     def _switch_versions(
         self, record: ModelRecord, versions: dict[int, LoadedModel], notes: Failures, failures: Failures | None = None
@@ -378,8 +388,12 @@ class Loader:
         """Sends new requests to `versions`, drains the models that they replace, and has ensembles above follow."""
         old, record.versions = record.versions, versions
         record.failures, record.notes = failures or {}, notes
-        if versions == old:
+        rollout = record.snapshot.rollout if record.snapshot and versions else None
+        if versions == old and rollout == (record.rollout and record.rollout.config):
             return
+        if record.rollout:
+            record.rollout.close()
+        record.rollout = Rollout(rollout, versions) if rollout else None
         for model in versions.values():
             self._on_serving(model)
         self._registry.notify_changed(record.name)

@@ -9,7 +9,7 @@ class Change(enum.Enum):
     """How a version's files and config differ from those that it was loaded from."""
 
     NONE = enum.auto()
-    IN_PLACE = enum.auto()  # only the instances, or which versions are served
+    IN_PLACE = enum.auto()  # only the instances, which versions are served, or the rollout
     RELOAD = enum.auto()
 
 

@@ -11,11 +11,13 @@ from despina.core.errors import Code, ServingError, invalid, listing, quote, sug
 from despina.engine.lifecycle.snapshot import ModelSnapshot
 from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import LoadOutcome
+from despina.engine.rollout.split import Rollout
 from despina.engine.stats.statistics import Statistics
 from despina.repository.layout import ModelDirectory
 from despina.repository.overrides import LoadOverride
 
 UNLOADED = "unloaded"
+NO_VERSION = ("", "-1")  # as a request says that it names none
 _WAITS_FOR_SLOT = "its load waits for others, since only --model-load-thread-count run at once"
 _MOST_COMPARED_NAMES = 100  # for a suggestion; with more, only those near it in the alphabet are compared
 _NEAR_NAMES = 4  # on each side
@@ -40,6 +42,7 @@ class ModelRecord:
     namespace: str = ""
     directories: list[ModelDirectory] = field(default_factory=list)  # more than one is a fault
     versions: dict[int, LoadedModel] = field(default_factory=dict)
+    rollout: Rollout | None = None  # over `versions`
     retiring: list[LoadedModel] = field(default_factory=list)  # replaced or unloaded, and not yet stopped
     failures: Failures = field(default_factory=dict)  # why versions do not serve
     notes: Failures = field(default_factory=dict)  # the same, but the server stays ready
@@ -56,6 +59,11 @@ class ModelRecord:
     @property
     def is_archived(self) -> bool:
         return bool(self.directories and self.directories[0].archive_role)
+
+    @property
+    def default_model(self) -> LoadedModel | None:
+        """The version that stands for the model: the highest, or the one with the largest share of a rollout."""
+        return self.rollout.main if self.rollout else self.versions.get(max(self.versions, default=0))
 
     @property
     def was_unloaded(self) -> bool:
@@ -213,25 +221,25 @@ class ModelRegistry:
         return record if record and not record.versions and self.is_offered(record) else None
 
     def find_newest(self, name: str, namespace: str | None = None) -> LoadedModel | None:
-        """Returns the highest serving version of the model, or None if there is none."""
+        """Returns the version that stands for the model, or None if none serves."""
         record = self.find_unambiguous(name, namespace)
-        return record.versions[max(record.versions)] if record and record.versions else None
+        return record.default_model if record else None
 
     def find(self, name: str, version: str, namespace: str | None = None) -> LoadedModel:
-        """Returns the serving model, by default its highest version, or raises a ServingError that says why not."""
+        """Returns the serving model, by default its `default_model`, or raises a ServingError that says why not."""
         number = _version_number(version)
         record = self.find_record(name, namespace)
         unknown = f"Request for unknown model: {quote(name)}"
         if record is None:
             raise ServingError(Code.NOT_FOUND, f"{unknown} is not found{self.suggest(name)}")
-        if model := record.versions.get(max(record.versions, default=0) if number is None else number):
+        if model := record.default_model if number is None else record.versions.get(number):
             return model
         if record.is_loading and not record.versions and not record.retiring:
             raise ServingError(Code.UNAVAILABLE, f"{unknown} is not at ready state: it is still loading", retry_after=1)
         reasons = record.notes | record.failures
         if number is not None and number in reasons:
             raise ServingError(Code.UNAVAILABLE, f"{unknown} version {number} is not at ready state: {reasons[number]}")
-        if record.versions:
+        if record.versions and number is not None:
             served = ", ".join(map(str, sorted(record.versions)))
             raise ServingError(Code.NOT_FOUND, f"{unknown} version {number} is not found; it serves {served}")
         reason = next(iter(reasons.values()), "it is not loaded; name it with --load-model, or load it by the API")
@@ -246,7 +254,7 @@ class ModelRegistry:
 
 def _version_number(version: str) -> int | None:
     """Parses a request's version; None means the newest."""
-    if version in ("", "-1"):
+    if version in NO_VERSION:
         return None
     if not (version.isascii() and version.isdigit() and len(version) < 19):
         raise invalid(f"invalid model version {quote(version)}: expected a whole number, or nothing for the newest")

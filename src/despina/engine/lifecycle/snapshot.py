@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from despina.core.parameters import SHARE_WEIGHTS
+from despina.core.parameters import ROLLOUT_PARAMETERS, SHARE_WEIGHTS
+from despina.core.rollout import RolloutConfig
 from despina.engine.lifecycle.reconcile import Change
 from despina.repository.agents.runner import AgentInputs, AgentRun
 from despina.repository.config.faults import Report
@@ -46,6 +47,10 @@ class ModelSnapshot:
         source, message, report = read_through_agents(directory, options, override and override.message, run_agents)
         return ModelSnapshot(draft_model(source, options, message, report), files, override, now, directory.path)
 
+    @property
+    def rollout(self) -> RolloutConfig | None:
+        return RolloutConfig.from_parameters(self.draft.config.parameters)
+
     def change_since(self, earlier: "ModelSnapshot", version: int) -> Change:
         """Returns what it takes to bring `version` from the `earlier` snapshot to this one."""
         new, old = self.draft, earlier.draft
@@ -57,11 +62,12 @@ class ModelSnapshot:
         differing = {key for key in (*now, *before) if now.get(key) != before.get(key)}
         if not differing:
             return Change.NONE
+        if _model_parameters(new) == _model_parameters(old):
+            differing.discard("parameters")
         # What a model claims of the rate limiter's resources is settled at its load, and so are its forks.
-        is_settled = new.config.is_rate_limited or old.config.is_rate_limited
-        is_settled |= "instance_group" in differing and new.config.switch(SHARE_WEIGHTS, default=False)
-        in_place = differing <= {"instance_group", "version_policy"} and not is_settled
-        return Change.IN_PLACE if in_place else Change.RELOAD
+        is_settled = new.config.is_rate_limited or old.config.is_rate_limited or new.config.switch(SHARE_WEIGHTS, False)
+        changeable = {"version_policy"} if is_settled else {"version_policy", "instance_group"}
+        return Change.IN_PLACE if differing <= changeable else Change.RELOAD
 
     def is_same_as(self, other: "ModelSnapshot") -> bool:
         versions = self.draft.versions
@@ -78,3 +84,8 @@ class ModelSnapshot:
         now = take_snapshot(self.folder)
         differing = (name for name in (*now, *self.files) if now.get(name) != self.files.get(name))
         return any(not only_code or is_model_source(name) or name[-1].endswith(".pbtxt") for name in differing)
+
+
+def _model_parameters(draft: ModelDraft) -> dict[str, str]:
+    """Returns the parameters but for those of a rollout, which change no version."""
+    return {key: value for key, value in draft.config.parameters.items() if key not in ROLLOUT_PARAMETERS}

@@ -13,6 +13,7 @@ from despina.engine.options import MetricsOptions
 from despina.engine.stats.buckets import FIRST_RESPONSE_MS
 from despina.engine.stats.distributions import Values
 from despina.engine.stats.response_statistics import ResponseStatistics
+from despina.engine.stats.shadow_counts import ShadowCounts
 from despina.engine.stats.totals import STAGES, Totals
 
 # Fewer, and NumPy's cost for a call shows in each request. More, and a fold holds up the event loop.
@@ -56,6 +57,7 @@ class Statistics:
         self.refusals = dict.fromkeys(RefusalReason, 0)
         self.restarts = 0  # of workers
         self.has_cache = False
+        self.shadow = ShadowCounts()
         self._failure_ns = self._last_failure_ns = 0
         self._totals = Totals(config or ModelConfig(), with_summaries=bool(options and options.summary_latencies))
         self.timings = self._totals.timings  # complete only after `totals`

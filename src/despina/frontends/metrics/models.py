@@ -60,6 +60,7 @@ def model_lines(registry: ModelRegistry, options: EngineOptions) -> Iterator[str
         streaming = [each for each in versions if each.model.decoupled]
         yield from _histograms(FIRST_RESPONSE_MS, "Milliseconds from arrival to the first response", streaming)
     yield from _despina_metrics(versions)
+    yield from _rollout_metrics(registry, versions)
 
 
 def _versions(registry: ModelRegistry, namespacing: bool) -> Iterator[_VersionMetrics]:
@@ -125,6 +126,22 @@ def _despina_metrics(versions: Sequence[_VersionMetrics]) -> Iterator[str]:
     yield from _family(name, "counter", "Workers that died or hung", hosted, lambda v: v.statistics.restarts)
     name, serving = "despina_instances_up", [each for each in hosted if not each.is_draining]
     yield from _family(name, "gauge", "Instances that take requests", serving, lambda v: len(v.model.whole_instances))
+
+
+def _rollout_metrics(registry: ModelRegistry, versions: Sequence[_VersionMetrics]) -> Iterator[str]:
+    """Yields each version's share of a rollout, and what became of a shadow version's copies."""
+    rollouts = {model: record.rollout for record in registry if record.rollout for model in record.versions.values()}
+    sharing = [each for each in versions if each.model in rollouts]
+    name, text = "despina_version_share", "Share of the requests that name no version, from 0 to 1"
+    yield from _family(name, "gauge", text, sharing, lambda v: rollouts[v.model].weights.get(v.model.version, 0))
+    name = "despina_shadow_requests_total"
+    if shadows := [each for each in sharing if each.model is rollouts[each.model].shadow_model]:
+        yield heading(name, "counter", "Copies of requests for a shadow version")
+    for each in shadows:
+        counts = each.statistics.shadow
+        outcomes = {"agreed": counts.compared - counts.disagreed, "disagreed": counts.disagreed}
+        for outcome, count in (outcomes | {"failed": counts.failed, "dropped": counts.dropped}).items():
+            yield sample(name, f'{each.labels},outcome="{outcome}"', count)
 
 
 def _family(

@@ -16,12 +16,16 @@ from despina.core.parameters import (
     MAX_QUEUE_SECONDS,
     MOST_CONCURRENT_BATCHES,
     SERVER_PARAMETERS,
+    SHADOW_TOLERANCE,
+    SHADOW_VERSION,
     SHARE_WEIGHTS,
     SPLIT_BATCHES,
     SWITCHES,
+    VERSION_WEIGHTS,
     parse_count,
     parse_seconds,
 )
+from despina.core.rollout import parse_shadow, parse_tolerance, parse_weights
 from despina.core.spelling import spelling_hint
 from despina.repository.config.checks.ensembles import is_ensemble
 from despina.repository.config.faults import Report
@@ -33,6 +37,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     MAX_QUEUE_SECONDS: parse_seconds,
     MAX_EXECUTION_SECONDS: parse_seconds,
     MAX_CONCURRENT_BATCHES: lambda text: parse_count(text, MOST_CONCURRENT_BATCHES),
+    VERSION_WEIGHTS: parse_weights,
+    SHADOW_VERSION: parse_shadow,
+    SHADOW_TOLERANCE: parse_tolerance,
 }
 _SWITCHES = (GPU_ISOLATION, SPLIT_BATCHES, BRANCHING, SHARE_WEIGHTS)
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY"

@@ -1,0 +1,76 @@
+"""Chooses the version for each request that names none."""
+
+import bisect
+import itertools
+from collections.abc import Mapping
+
+from despina.core.errors import invalid
+from despina.core.memo import Memo
+from despina.core.parameters import VERSION_WEIGHTS
+from despina.core.requests import RequestHeader
+from despina.core.rollout import RolloutConfig
+from despina.engine.inference.validation import ValidatedRequest, validate
+from despina.engine.models.model import LoadedModel
+from despina.engine.rollout.shadow import Shadow
+
+# Its multiples spread evenly and never repeat, so each version gets its share of any short run of requests, and of
+# each client's, even where the clients take strict turns.
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class Rollout:
+    """A model's rollout over the versions that serve now. The Loader makes a new one whenever either changes."""
+
+    def __init__(self, config: RolloutConfig, versions: Mapping[int, LoadedModel]) -> None:
+        self.config = config
+        self.shadow = config.shadow
+        self.weights = config.shares_among(versions)
+        self._models = [versions[version] for version in self.weights]
+        self._bounds = list(itertools.accumulate(self.weights.values()))[:-1]
+        self._position = 0.0
+        self._validated: Memo[tuple[RequestHeader, int], ValidatedRequest] = Memo()
+        # It stands for the model where one version has to: in metadata, and as an ensemble's step.
+        self.main = max(self._models, key=lambda model: (self.weights[model.version], model.version), default=None)
+        self.shadow_model = shadow = None if config.shadow is None else versions.get(config.shadow)
+        self._copies = shadow and Shadow(shadow, self._models, config.tolerance)
+
+    def choose(self) -> LoadedModel:
+        """Returns the version for the next request. One with no instance up is passed over, if another has one."""
+        self._position = (self._position + _GOLDEN_RATIO) % 1
+        model = self._models[bisect.bisect(self._bounds, self._position)]
+        if model.is_up:
+            return model
+        return max(self._models, key=lambda other: (other.is_up, self.weights[other.version]))
+
+    def holder_of(self, id: int | str) -> LoadedModel | None:
+        return next((model for model in self._models if model.holds_sequence(id)), None)
+
+    def validate(self, header: RequestHeader, model: LoadedModel) -> ValidatedRequest:
+        """Validates a header for one of the serving versions, once. Raises ServingError."""
+        if known := self._validated.get((header, model.version)):
+            return known
+        validated = validate(header, model)
+        validated.make_copy = self._copies.watch if self._copies else None
+        return self._validated.remember((header, model.version), validated, len(validated.work_header))
+
+    def close(self) -> None:
+        if self._copies:
+            self._copies.drop_waiting()
+
+
+def require_same_interface(config: RolloutConfig, versions: Mapping[int, LoadedModel]) -> None:
+    """Raises ServingError unless a request that suits one of the versions that share requests suits them all."""
+    for first, second in itertools.pairwise(versions[version] for version in config.shares_among(versions)):
+        ours, theirs = _interface_of(first), _interface_of(second)
+        if differing := next((part for part in {**ours, **theirs} if ours.get(part) != theirs.get(part)), None):
+            problem = f"versions {first.version} and {second.version} differ in {differing}"
+            fix = f"make them alike, or remove one from {VERSION_WEIGHTS} and have its clients name it"
+            raise invalid(f"{problem}, so they cannot share requests; {fix}")
+
+
+def _interface_of(model: LoadedModel) -> dict[str, object]:
+    signature = model.signature
+    parts: dict[str, object] = {"max_batch_size": signature.max_batch_size, "being decoupled": model.decoupled}
+    for kind, tensors in (("input", signature.inputs), ("output", signature.outputs)):
+        parts |= {f"the {kind} '{name}'": (t.datatype, t.client_shape, t.optional) for name, t in tensors.items()}
+    return parts
