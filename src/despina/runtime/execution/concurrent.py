@@ -33,6 +33,7 @@ class ConcurrentBatches:
         self._after_batch = after_batch
         self._end_worker = end_worker
         self._results: dict[BatchRunner, ResultsFrame] = {}  # of the tasks that are ending
+        self._has_exited = False
         self._loop = instance.start_loop(list(runners))
 
     def start(self, frame: BatchFrame) -> None:
@@ -47,7 +48,10 @@ class ConcurrentBatches:
 
     def _end(self, runner: BatchRunner, error: BaseException | None) -> None:
         if isinstance(error, SystemExit):
+            self._has_exited = True
             self._end_worker(error)
+        if self._has_exited:  # on the server's threads, the other tasks run on, and take the exit for a cancellation
+            return
         if (results := self._results.pop(runner, None)) is None:
             assert runner.batch and error is not None
             results = runner.end(fail_batch(runner.batch, error, self._model_name))
