@@ -7,51 +7,26 @@ import socket
 import psutil
 import pytest
 
-from tests.e2e.workers.test_templates import EVALUATES, PORTS, evaluate, load, unload
+from tests.support.evaluating import (
+    EVALUATES,
+    PORTS,
+    SHARED,
+    evaluate,
+    events,
+    from_each_instance,
+    load,
+    shared_model,
+    unload,
+)
 from tests.support.repositories import onnx_bytes, onnx_model, parameters, python_model
 from tests.support.server import wait_for
 
 NEGATES = "g (float[1] X) => (float[1] Y) { Y = Neg(X) }"
-SHARED = parameters(share_weights="true")
-THREE = "instance_group { count: 3 kind: KIND_CPU }"
 WEIGHTS_BYTES = 40_000_000
 ONNX_SESSION = (
     "import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = 2; "
     f"self.session = ort.InferenceSession({onnx_bytes(NEGATES)}, options)"
 )
-
-
-def shared_model(repository, name, initialize, config=THREE):
-    source = f"""{EVALUATES}
-    def initialize(self, args):
-        self.folder = os.path.dirname(args["model_repository"])
-        self.note("initialize")
-        {initialize}
-
-    def finalize(self):
-        self.note("finalize")
-
-    def note(self, event):
-        with open(f"{{self.folder}}/{name}.events", "a") as file:
-            print(event, file=file)
-"""
-    python_model(repository, name, PORTS + config + SHARED, source)
-
-
-def events(repository, name):
-    return (repository / f"{name}.events").read_text().split()
-
-
-def from_each_instance(server, model, expression, count=3):
-    answers = {}
-
-    def ask():
-        pid, value = evaluate(server, model, f"[os.getpid(), {expression}]")
-        answers.setdefault(pid, value)
-        return len(answers) == count
-
-    wait_for(ask, "an answer from each instance")
-    return answers
 
 
 def holder_of(server, model):

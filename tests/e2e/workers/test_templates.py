@@ -1,37 +1,16 @@
 """Workers are forks of a warm template, and still each model lives, crashes and keeps its state alone."""
 
-import json
 import os
 import signal
 
 import psutil
 import pytest
 
+from tests.support.evaluating import EVALUATES, PORTS, evaluate, load, unload
 from tests.support.repositories import onnx_model, python_model
 from tests.support.server import wait_for
 
-PORTS = 'input { name: "X" data_type: TYPE_STRING dims: [1] } output { name: "Y" data_type: TYPE_STRING dims: [1] }'
-EVALUATES = """
-import random, sys
-
-class TritonPythonModel:
-    def execute(self, requests):
-        value = eval(requests[0].inputs()[0].as_numpy()[0], globals(), {"self": self})
-        return [pb_utils.InferenceResponse([pb_utils.Tensor("Y", np.array([json.dumps(value)], object))])]
-"""
 RANDOM_GRAPH = "g (float[4] X) => (float[4] Y) { Y = RandomUniformLike(X) }"
-
-
-def evaluate(server, model, expression):
-    return json.loads(server.infer(model, ("X", "BYTES", [1], [expression])).data("Y")[0])
-
-
-def load(server, model):
-    assert server.post(f"/v2/repository/models/{model}/load").status == 200
-
-
-def unload(server, model):
-    assert server.post(f"/v2/repository/models/{model}/unload").status == 200
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.e2e.workers.test_shared_weights import events, from_each_instance, shared_model
 from tests.support.array_calls import tensor
+from tests.support.evaluating import events, from_each_instance, shared_model
 from tests.support.repositories import write_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
