@@ -14,6 +14,7 @@ from bench.clients import h2load
 from bench.clients.loads import RepeatedLoad
 from bench.errors import BenchError
 from bench.growth.rows import GrowthRow
+from bench.many_models.rows import ManyModelsRow
 from bench.overload.rows import OverloadRow
 from bench.overload.runner import FLOOD_S, run_overload
 from bench.rounds import run_rounds
@@ -45,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
         "--seconds",
         type=float,
         default=1.5,
-        help="length of each load but those of t5, frameworks, overload and growth (default: %(default)s)",
+        help="length of each load but those of t5, frameworks, overload, growth and zipf (default: %(default)s)",
     )
     parser.add_argument(
         "--flood-seconds", type=float, default=FLOOD_S, help="length of `overload-flood` (default: %(default)s)"
@@ -71,7 +72,7 @@ def runs_only_on_despina(row: AnyRow) -> bool:
     """Returns whether Despina is the only server that runs the row."""
     if isinstance(row, OverloadRow):
         return not row.compared
-    return isinstance(row, GrowthRow) or row.baseline != BASELINE
+    return isinstance(row, GrowthRow | ManyModelsRow) or row.baseline != BASELINE
 
 
 def uses_h2load(row: AnyRow) -> bool:
@@ -125,6 +126,9 @@ def main() -> None:
         for row in rows:
             if isinstance(row, GrowthRow):
                 results.growth[row] = row.run(SERVERS[SUBJECT]())
+                results.versions[SUBJECT] = version(SUBJECT)
+            elif isinstance(row, ManyModelsRow):
+                results.many_models[row.name] = row.run(SERVERS[SUBJECT](), arguments.rounds, arguments.seconds)
                 results.versions[SUBJECT] = version(SUBJECT)
     except BenchError as error:
         sys.exit(f"bench: {error}")

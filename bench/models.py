@@ -140,7 +140,7 @@ def _token_texts(inputs: Tensors) -> Array:
     return np.array([f"token {index}" for index in range(inputs["count"].item())])
 
 
-def _write_mlp(version_folder: Path) -> None:
+def write_mlp(version_folder: Path, hidden: Array = _hidden_weights, output: Array = _output_weights) -> None:
     import onnx  # not at the top, since the GPU benchmark runs without it
     from onnx import helper, numpy_helper
 
@@ -154,7 +154,7 @@ def _write_mlp(version_folder: Path) -> None:
         "mlp",
         inputs=[helper.make_tensor_value_info(INPUT_NAME, onnx.TensorProto.FLOAT, ["batch", 16])],
         outputs=[helper.make_tensor_value_info(OUTPUT_NAME, onnx.TensorProto.FLOAT, ["batch", 16])],
-        initializer=[numpy_helper.from_array(_hidden_weights, "w1"), numpy_helper.from_array(_output_weights, "w2")],
+        initializer=[numpy_helper.from_array(hidden, "w1"), numpy_helper.from_array(output, "w2")],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
     onnx.save(model, version_folder / "model.onnx")
@@ -192,5 +192,5 @@ MLP = BenchModel(
     _random_floats(16),
     lambda inputs: np.maximum(inputs[INPUT_NAME] @ _hidden_weights, 0) @ _output_weights,
     tolerance=1e-3,
-    write_weights=_write_mlp,
+    write_weights=write_mlp,
 )

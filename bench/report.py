@@ -13,6 +13,7 @@ import psutil
 
 from bench.figures import Figure, Ratio, Sample
 from bench.growth import report as growth_report
+from bench.many_models import findings
 from bench.overload import report as overload_report
 from bench.rounds import BenchResults
 from bench.rows import (
@@ -101,6 +102,8 @@ def as_markdown(results: BenchResults, rounds: int, seconds: float) -> str:
         lines += [*overload_report.as_lines(results.overload), ""]
     if results.growth:
         lines += [*growth_report.as_lines(results.growth), ""]
+    if results.many_models:
+        lines += [*findings.as_lines(results.many_models), ""]
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     lines += [f"Machine, shared by server and client: {_describe_machine()}.", f"Versions: {versions}."]
     if results.build:
@@ -134,7 +137,11 @@ def as_json(results: BenchResults, rounds: int, seconds: float) -> str:
         "seconds": seconds,
         "rows": rows,
     }
-    others = {"overload": overload_report.as_data(results.overload), "growth": growth_report.as_data(results.growth)}
+    others = {
+        "overload": overload_report.as_data(results.overload),
+        "growth": growth_report.as_data(results.growth),
+        "many_models": findings.as_data(results.many_models),
+    }
     return json.dumps(report | others, indent=2) + "\n"
 
 

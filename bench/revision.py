@@ -4,6 +4,7 @@ Both sides run from source, interpreted.
 """
 
 import argparse
+import compileall
 import dataclasses
 import math
 import os
@@ -16,6 +17,10 @@ from pathlib import Path
 
 from bench.errors import BenchError
 from bench.figures import Figure, Sample
+from bench.many_models.loaded import start_and_ask
+from bench.many_models.models import onnx_models
+from bench.many_models.rows import ONNX_AT_REST, ONNX_MODELS
+from bench.models import BenchModel
 from bench.rows import LaunchMode, LoadRow, select_rows
 from bench.serving.process import serving
 from bench.serving.servers import CHECKOUT, ServerSpec, despina, with_api_key
@@ -44,6 +49,18 @@ def compare(
     return pairs
 
 
+def compare_starts(
+    ours: ServerSpec, theirs: ServerSpec, models: Sequence[BenchModel], starts: int
+) -> list[tuple[Sample, Sample]]:
+    """Returns pairs of the time to ready and the memory with these models. Only one server runs at a time."""
+    pairs = []
+    for start in range(starts):
+        print(f"Start {start + 1} of {starts}, with {len(models)} models", file=sys.stderr)
+        samples = {side.name: start_and_ask(side, models) for side in ((theirs, ours) if start % 2 else (ours, theirs))}
+        pairs.append((samples[ours.name], samples[theirs.name]))
+    return pairs
+
+
 def ratio_with_interval(pairs: Sequence[tuple[Sample, Sample]], figure: Figure) -> tuple[float, float, float]:
     """Returns the median of the pairs' ratios, and the ends of its 95% confidence interval."""
     ratios = sorted(ours[figure] / theirs[figure] for ours, theirs in pairs)
@@ -52,6 +69,8 @@ def ratio_with_interval(pairs: Sequence[tuple[Sample, Sample]], figure: Figure) 
 
 
 def _server_from_source(name: str, source: Path) -> ServerSpec:
+    # Under PYTHONDONTWRITEBYTECODE, each process of a fresh export would otherwise compile its modules again.
+    compileall.compile_dir(source, quiet=2)
     return dataclasses.replace(despina(), name=name, environment=os.environ | {"PYTHONPATH": str(source)})
 
 
@@ -71,19 +90,25 @@ def main() -> None:
     parser.add_argument("--starts", type=int, default=10, help="of both servers, for each row (default: %(default)s)")
     arguments = parser.parse_args()
     try:
-        rows = [row for row in select_rows(arguments.only) if isinstance(row, LoadRow)]
-        if not rows or arguments.starts < 1:
-            parser.error("choose rows that put a load on a server, such as tiny or hops, and at least one start")
+        selected = select_rows(arguments.only)
+        rows = [row for row in selected if isinstance(row, LoadRow)]
+        if not (rows or ONNX_AT_REST in selected) or arguments.starts < 1:
+            parser.error(f"choose {ONNX_AT_REST.name} or rows with a load, such as tiny, and at least one start")
         with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
             theirs = _server_from_source(arguments.revision, _export_source(arguments.revision, Path(folder)))
-            results = compare(_server_from_source("this tree", CHECKOUT / "src"), theirs, rows, arguments.starts)
+            ours = _server_from_source("this tree", CHECKOUT / "src")
+            loads = compare(ours, theirs, rows, arguments.starts) if rows else []
+            results = {row.label: pairs for row, pairs in zip(rows, loads, strict=True)}
+            if ONNX_AT_REST in selected:
+                results[ONNX_AT_REST.label] = compare_starts(ours, theirs, onnx_models(ONNX_MODELS), arguments.starts)
     except BenchError as error:
         sys.exit(f"bench: {error}")
-    print(f"| Work | Figure | This tree / {arguments.revision} | 95% interval |\n| --- | --- | --- | --- |")
-    for row, pairs in zip(rows, results, strict=True):
+    print(f"| Work | Figure | This tree | {arguments.revision} | Ratio | 95% interval |\n{'| --- ' * 6}|")
+    for label, pairs in results.items():
         for figure in pairs[0][0]:
             median, low, high = ratio_with_interval(pairs, figure)
-            print(f"| {row.label} | {figure.value} | {median:.3f} | {low:.3f} to {high:.3f} |")
+            sides = " | ".join(f"{statistics.median(pair[side][figure] for pair in pairs):,.0f}" for side in (0, 1))
+            print(f"| {label} | {figure.value} | {sides} | {median:.3f} | {low:.3f} to {high:.3f} |")
 
 
 if __name__ == "__main__":

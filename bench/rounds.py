@@ -12,6 +12,7 @@ from bench.figures import Figure, Sample
 from bench.frameworks import comparison, llm, t5
 from bench.frameworks.t5_timing import served_generator, time_pairs
 from bench.growth.report import GrowthResults
+from bench.many_models.findings import RowFindings
 from bench.models import ModelFolder
 from bench.overload.runner import OverloadResults
 from bench.rows import (
@@ -52,6 +53,7 @@ class BenchResults:
     versions: dict[str, str] = field(default_factory=dict)
     overload: OverloadResults = field(default_factory=OverloadResults)
     growth: GrowthResults = field(default_factory=dict)
+    many_models: dict[str, RowFindings] = field(default_factory=dict)  # by the row's name
     settings: dict[BenchRow, str] = field(default_factory=dict)  # the peer's settings that won the row's trial
     build: str = ""  # Despina's build in all rows but the interpreted ones, if it ran
 

@@ -16,6 +16,7 @@ from bench.figures import Figure, Ratio
 from bench.frameworks.llm import Scenario
 from bench.frameworks.models import FRAMEWORK_MODELS, FrameworkModel
 from bench.growth.rows import GROWTH_ROWS, GrowthRow
+from bench.many_models.rows import MANY_MODELS_ROWS, ManyModelsRow
 from bench.models import CHAIN, FEATURES, HOPS, IMAGE, MLP, TEXT, TINY, TOKEN_IDS, TOKENS, WIDE, BenchModel
 from bench.overload.rows import OVERLOAD_ROWS, OverloadRow
 from bench.peers.comparison import PEER_COMPARISONS, PeerComparison
@@ -184,7 +185,7 @@ class PerfRow(BenchRow):
         return abs(ratio.median - 1) <= target
 
 
-AnyRow = BenchRow | OverloadRow | GrowthRow
+AnyRow = BenchRow | OverloadRow | GrowthRow | ManyModelsRow
 OPTIONAL = "peers"  # a row with this word in its name runs only if a selector has the word too
 
 
@@ -377,6 +378,7 @@ ROWS: tuple[AnyRow, ...] = (
     *map(_peer_row, PEER_COMPARISONS),
     *OVERLOAD_ROWS,
     *GROWTH_ROWS,
+    *MANY_MODELS_ROWS,
 )
 
 

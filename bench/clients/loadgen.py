@@ -79,7 +79,9 @@ class LoadGenerator:
         for number, answer in _read_answers(pieces, transport, are_all_kept=keep_every == 1).items():
             if answer.error or answer.headers.get("grpc-status", "0") != "0":
                 problem = answer.error or "grpc-status is not 0"
-                raise BenchError(f"{self._traffic.model.name}: {problem}: {answer.headers} {answer.body[:500]!r}")
+                raise BenchError(
+                    f"{self._traffic.model_of(number).name}: {problem}: {answer.headers} {answer.body[:500]!r}"
+                )
             self._traffic.check_answer(number, answer.headers, answer.body)
         answers, elapsed = summary.split()
         self._sent += int(answers)
@@ -157,20 +159,16 @@ def _write_requests(traffic: VariedTraffic) -> Path:
 def _file_parts(traffic: VariedTraffic) -> Iterator[bytes]:
     """Yields how a connection's first request starts, how its later ones do, then each request's headers and body."""
     over_http1 = traffic.protocol.transport is Transport.HTTP1
-    yield from (_http1_head_prefixes if over_http1 else _http2_head_prefixes)(traffic.post(0))
+    yield from [b"", b""] if over_http1 else _http2_head_prefixes(traffic.post(0))
     for number in range(traffic.model.distinct_requests):
         post = traffic.post(number)
-        yield _http1_fields(post) if over_http1 else _http2_fields(post.headers)
+        yield _http1_head(post) if over_http1 else _http2_fields(post.headers)
         yield post.body
 
 
-def _http1_head_prefixes(post: Post) -> list[bytes]:
-    return [f"POST {post.path} HTTP/1.1\r\nhost: {LOOPBACK}\r\n".encode()] * 2
-
-
-def _http1_fields(post: Post) -> bytes:
+def _http1_head(post: Post) -> bytes:
     lines = "".join(f"{name}: {value}\r\n" for name, value in post.headers.items())
-    return f"{lines}content-length: {len(post.body)}\r\n\r\n".encode()
+    return f"POST {post.path} HTTP/1.1\r\nhost: {LOOPBACK}\r\n{lines}content-length: {len(post.body)}\r\n\r\n".encode()
 
 
 def _http2_head_prefixes(post: Post) -> list[bytes]:

@@ -7,6 +7,7 @@ deadline that its client had left. A request follows from its number, so its ans
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from random import Random
 
 import numpy as np
 
@@ -20,15 +21,21 @@ _DEADLINE_US = 10_000_000
 
 @dataclass(frozen=True)
 class VariedTraffic:
-    """A reproducible, numbered series of requests to one model in one protocol, and the check of their answers."""
+    """A reproducible, numbered series of requests in one protocol, and the check of their answers."""
 
     model: BenchModel
     protocol: InferProtocol
     with_api_key: bool = False  # adds the key, and eight headers of a gateway, which makes ten that vary
     with_parameters: bool = False  # adds a `sequence_id` and a parameter for the model
+    other_models: tuple[BenchModel, ...] = ()  # each gets as large a share of the requests as `model`, at random
+
+    def model_of(self, number: int) -> BenchModel:
+        if not self.other_models:
+            return self.model
+        return Random(number % self.model.distinct_requests).choice((self.model, *self.other_models))
 
     def request(self, number: int) -> BenchRequest:
-        request = varied_request(self.model, number % self.model.distinct_requests)
+        request = varied_request(self.model_of(number), number % self.model.distinct_requests)
         if self.with_api_key:
             headers = {"authorization": f"Bearer {API_KEY}", **request.headers, **_gateway_headers(request.id)}
             request = replace(request, headers=headers)
@@ -42,14 +49,14 @@ class VariedTraffic:
 
     def check_answer(self, number: int, headers: Mapping[str, str], body: bytes) -> None:
         """Raises BenchError unless the response has the output and the id that request `number` should get."""
-        request = self.request(number)
+        request, model = self.request(number), self.model_of(number)
         try:
-            answer = self.protocol.decode(self.model, headers, body)
+            answer = self.protocol.decode(model, headers, body)
         except BenchError:
             raise
         except Exception as error:  # each format's parser has its own
-            raise BenchError(f"unreadable answer from {self.model.name}, {error!r}: {body[:500]!r}") from error
-        self.model.check_answer(answer.output, request.inputs)
+            raise BenchError(f"unreadable answer from {model.name}, {error!r}: {body[:500]!r}") from error
+        model.check_answer(answer.output, request.inputs)
         if answer.id not in (request.id, None):
             raise BenchError(f"request {request.id!r} was answered as {answer.id!r}")
 

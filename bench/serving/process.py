@@ -31,6 +31,7 @@ class RunningServer:
 
     def __init__(self, server: ServerSpec, repository: Path, log: Path) -> None:
         self.http_port, self.grpc_port, metrics_port = _free_ports(3)
+        self.log = log
         self._ready_path = server.ready_path
         self._key_header = {"authorization": f"Bearer {API_KEY}"} if server.requires_api_key else {}
         self.metrics_address = f"{LOOPBACK}:{metrics_port}"
@@ -70,13 +71,13 @@ class RunningServer:
         timeout_s: float = REQUEST_TIMEOUT_S,
     ) -> tuple[bytes, http.client.HTTPMessage]:
         """Sends a GET, or a POST if there is a body, and returns the body and headers. Any status but 200 fails."""
-        response, content = self._exchange(path, body, {**self._key_header, **(headers or {})}, timeout_s)
+        response, content = self.exchange(path, body, {**self._key_header, **(headers or {})}, timeout_s)
         if response.status != 200:
             raise BenchError(f"{path}: status {response.status}, {content[:500]!r}")
         return content, response.headers
 
     def check_api_key_is_required(self) -> None:
-        response, _ = self._exchange("/v2", None, {}, REQUEST_TIMEOUT_S)
+        response, _ = self.exchange("/v2", None, {}, REQUEST_TIMEOUT_S)
         if response.status != 401:
             raise BenchError(f"it was given an API key, but answers a request without one with {response.status}")
 
@@ -113,9 +114,10 @@ class RunningServer:
                 process.kill()
         self._process.wait()
 
-    def _exchange(
+    def exchange(
         self, path: str, body: bytes | None, headers: Mapping[str, str], timeout_s: float
     ) -> tuple[http.client.HTTPResponse, bytes]:
+        """Returns the response and its body, whatever the status."""
         with closing(http.client.HTTPConnection(LOOPBACK, self.http_port, timeout=timeout_s)) as connection:
             try:
                 connection.request("GET" if body is None else "POST", path, body, headers)
@@ -142,14 +144,19 @@ class RunningServer:
 
 
 @contextmanager
-def serving(server: ServerSpec, models: Sequence[ModelFolder], worker_group: bool = False) -> Iterator[RunningServer]:
-    """Serves a fresh repository of `models` during the block. A failure inside is reported with the server's log."""
+def serving(
+    server: ServerSpec, models: Sequence[ModelFolder], worker_group: bool = False, are_loaded: bool = True
+) -> Iterator[RunningServer]:
+    """Serves a fresh repository of `models` during the block. A failure inside is reported with the server's log.
+
+    Without `are_loaded`, the block begins once the server is ready, and nothing has asked about any model.
+    """
     with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
         repository, log = Path(folder, "models"), Path(folder, "server.log")
         lay_out_repository(models, repository, worker_group)
         running = RunningServer(server, repository, log)
         try:
-            running.wait_until_ready(models)
+            running.wait_until_ready(models if are_loaded else ())
             if server.requires_api_key:
                 running.check_api_key_is_required()
             yield running
