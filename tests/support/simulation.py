@@ -74,6 +74,9 @@ class Simulation:
     def explain(self, name=""):
         return self.wait(self.engine.explain(TRUSTED_CONTEXT, name))
 
+    def status(self, key="", context=TRUSTED_CONTEXT):
+        return self.wait(self.engine.status(context, key))
+
     def statistics(self, name):
         return self.engine.statistics(TRUSTED_CONTEXT, name)["model_stats"][0]
 

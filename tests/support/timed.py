@@ -68,3 +68,22 @@ def ensemble(repository, name, first, second, config=""):
     ]
     config = f'platform: "ensemble" {BATCHES} {config} ensemble_scheduling {{ step [{", ".join(steps)}] }}'
     return write_model(repository, name, config, {})
+
+
+def chain(repository, name, *steps):
+    """Writes an ensemble whose steps, each a model and a version, run one after another."""
+    tensors = ["X", *(f"T{number}" for number in range(1, len(steps))), "Y"]
+    written = [
+        f'{{ model_name: "{model}" model_version: {version} input_map {{ key: "X" value: "{taken}" }} '
+        f'output_map {{ key: "Y" value: "{given}" }} }}'
+        for (model, version), taken, given in zip(steps, tensors, tensors[1:], strict=False)
+    ]
+    config = f'platform: "ensemble" {BATCHES} ensemble_scheduling {{ step [{", ".join(written)}] }}'
+    return write_model(repository, name, config, {})
+
+
+def versions(repository, name, *seconds):
+    """Writes a model that serves a version for each of these times, from version 1 on."""
+    for version, each in enumerate(seconds, 1):
+        source = _SLEEPER.replace("self.seconds)", f"{each})")
+        python_model(repository, name, BATCHES + parameter("seconds", 0) + "version_policy { all {} }", source, version)

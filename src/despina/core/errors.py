@@ -90,6 +90,11 @@ def _repr_in_pieces(value: object) -> Iterator[str]:
         yield repr(value[: _LONGEST_QUOTE + 1] if isinstance(value, (str, bytes)) else value)
 
 
+def abridged(text: str, longest: int) -> str:
+    """Returns a text cut to about `longest` characters. It loses its middle, since a traceback ends with the cause."""
+    return text if len(text) <= longest else f"{text[: longest // 2]} ... {text[-(longest // 2) :]}"
+
+
 def counted(count: int, noun: str) -> str:
     """Returns a count with its noun, such as "1 model" or "1,200 models"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,8 +1,9 @@
 """The engine's API. Every front end calls it, and only translates its arguments and results."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from despina.core.budgets.pending_requests import RequestBudget
 from despina.core.errors import Code, ServingError, as_load_failure, invalid, listing, shutting_down
@@ -35,6 +36,9 @@ from despina.repository.repositories import RepositoryLocation
 from despina.workers.log_relay.pipes import LogPipes
 from despina.workers.supervisor import WorkerContext
 from despina.workers.templates.pool import TemplatePool
+
+if TYPE_CHECKING:
+    from despina.engine.explain.status import StatusBoard
 
 _WARM_BYTES = 64 * MIB
 _EXTENSIONS = (
@@ -168,10 +172,14 @@ class Engine:
         """Reports where the time goes and what would help: for all models, or for one and those that it calls."""
         from despina.engine.explain.report import make_report  # most servers are never asked
 
-        context.require(Api.STATISTICS)
-        context.require(Api.MODEL_CONFIG)
-        server = {"name": self.options.server_id, "version": __version__, "serving": self.serving}
-        return await make_report(self.recorder, self.registry, server, name, context)
+        return await make_report(self.recorder, self.registry, self._describe_server(context), name, context)
+
+    async def status(self, context: RequestContext, key: str = "") -> dict[str, Any]:
+        """Returns what the status page shows: a light list of all models, or the detail of the one with that `key`."""
+        server = self._describe_server(context)
+        if key:
+            return await self._status_board.describe_model(key, context)
+        return {"server": server, "models": await self._status_board.list_models(context)}
 
     def served_models(self, context: RequestContext) -> dict[str, float]:
         """Returns the models that take requests, each with when it was read, or 0 if it is yet to load on demand."""
@@ -330,6 +338,19 @@ class Engine:
         if self.draining:
             raise shutting_down()
         await self.archives.unload(key)
+
+    @functools.cached_property
+    def _status_board(self) -> "StatusBoard":
+        from despina.engine.explain.status import StatusBoard  # most servers are never asked
+
+        return StatusBoard(self.recorder, self.registry)
+
+    def _describe_server(self, context: RequestContext) -> dict[str, Any]:
+        """Returns the `server` of a report. Raises ServingError unless the caller may read reports."""
+        context.require(Api.STATISTICS)
+        context.require(Api.MODEL_CONFIG)
+        cores = self.recorder.cores
+        return {"name": self.options.server_id, "version": __version__, "serving": self.serving, "cores": cores}
 
     async def _find_or_load(self, context: RequestContext, name: str, version: str) -> LoadedModel:
         if self.on_demand:

@@ -170,7 +170,18 @@ int nvmlDeviceGetCudaComputeCapability(intptr_t handle, int *major, int *minor) 
 int nvmlDeviceGetMigMode(intptr_t handle, unsigned *now, unsigned *next) { *now = *next = 1; return handle == GPUS ? 0 : 3; }
 int nvmlDeviceGetMaxMigDeviceCount(intptr_t handle, unsigned *out) { *out = 7; return 0; }
 int nvmlDeviceGetMigDeviceHandleByIndex(intptr_t handle, unsigned slot, intptr_t *out) { *out = GPUS + 1 + slot; return slot < 2 ? 0 : 6; }
-int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *processes, void *out) { *processes = 0; return 0; }
+/* The file STAND_IN_PROCESSES, if there is one, has a line "GPU PID BYTES" for each process that holds memory. */
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *processes, void *out) {
+    struct { unsigned pid; unsigned long long bytes; unsigned instances[2]; } found = {0}, *all = out;
+    const char *path = getenv("STAND_IN_PROCESSES");
+    FILE *file = path ? fopen(path, "r") : NULL;
+    unsigned room = *processes, gpu;
+    *processes = 0;
+    while (file && fscanf(file, "%u %u %llu", &gpu, &found.pid, &found.bytes) == 3)
+        if (gpu + 1 == handle && ++*processes <= room) all[*processes - 1] = found;
+    if (file) fclose(file);
+    return *processes > room ? 7 : 0; /* NVML_ERROR_INSUFFICIENT_SIZE */
+}
 int nvmlDeviceGetMemoryInfo(intptr_t handle, uint64_t *out) { out[0] = 8000, out[1] = 8000 - handle, out[2] = handle; return 0; }
 int nvmlDeviceGetUtilizationRates(intptr_t handle, unsigned *out) { out[0] = 25, out[1] = 5; return handle > GPUS ? 3 : 0; }
 int nvmlDeviceGetPowerUsage(intptr_t handle, unsigned *out) { *out = 70500; return handle > GPUS ? 3 : 0; }

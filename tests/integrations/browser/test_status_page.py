@@ -1,70 +1,175 @@
 """The status page, in Chromium."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.support import browser
+from tests.integrations.browser.status_page import choose, figure, refresh_until, row_of, shows
+from tests.support import timed
 from tests.support.gated import Gated
-from tests.support.queues import TENSOR, crowd, pipeline
+from tests.support.queues import crowd, pipeline
 from tests.support.repositories import python_model
-from tests.support.server import wait_for
-from tests.support.timed import BATCHES
 
 MARKUP = "<img src=x onerror=alert(1)> & #1"
-expect.set_options(timeout=30_000)
+LONG_NAME = "a_model_whose_name_is_rather_long_for_a_box"
+FLOAT = ("X", "FP32", [1, 1], [0])
 
 
-@pytest.fixture
-def page():
-    with browser.page() as opened:
-        yield opened
+@pytest.fixture(scope="module")
+def server(serve_for_module, tmp_path_factory):
+    repository = tmp_path_factory.mktemp("models")
+    gated = [Gated(repository, name) for name in ("crowded", "fragile")]
+    pipeline(repository, "pipe", MARKUP, "crowded")
+    timed.versions(repository, LONG_NAME, 0, 0.09)
+    timed.chain(repository, "six", *((LONG_NAME, version) for version in (1, 2, 1, 1, 1, 1)))
+    timed.sleeper(repository, "flaky")
+    python_model(repository, "broken", timed.BATCHES, "raise ValueError('<script>alert(2)</script>')")
+    for number in range(1000):
+        timed.sleeper(repository, f"customer_{number}")
+    loads = [f"--load-model={name}" for name in ("fragile", "pipe", "six", "flaky", "broken")]
+    server = serve_for_module(repository, "--model-control-mode=explicit", "--exit-on-error=false", *loads)
+    server.crowded, server.fragile = gated
+    server.crowded.server = server.fragile.server = server
+    server.page = f"http://{server.http_address}/ui"
+    return server
 
 
-def test_models_figures_pipeline_and_advice(serve, tmp_path, page):
-    crowded = Gated(tmp_path, "crowded")
-    pipeline(tmp_path, "pipe", MARKUP, "crowded")
-    python_model(tmp_path, "broken", BATCHES, "raise ValueError('<script>alert(2)</script>')")
-    crowded.server = server = serve(tmp_path, "--exit-on-error=false")
-    page.goto(f"http://{server.http_address}/ui")
-    row = page.locator("#models tr", has=page.get_by_role("link", name="crowded"))
-    expect(row).to_contain_text("1 on CPU")
-    expect(page.locator("#advice")).to_have_text("Nothing stands out.")
-    expect(page.locator("#models")).to_contain_text("ValueError: <script>alert(2)</script>")
+def test_figures_pipeline_and_advice(server, page):
+    page.goto(f"{server.page}#/pipe")
+    expect(row_of(page, "crowded")).to_contain_text("python, 1 on CPU")
+    expect(page.locator("#advice")).to_contain_text("Too few requests")
 
     def shows_a_crowd():
-        crowd(crowded, through="pipe")
-        summary = server.get("/v2/models/pipe/explain").json()["models"][0]["summary"]
-        has_lines = row.locator("polyline").count() == 2  # its rate and its latency have been above 0
-        return has_lines and "step crowded" in summary and "dynamic_batching" in server.get("/v2/explain").body.decode()
+        crowd(server.crowded, through="pipe")
+        has_lines = row_of(page, "crowded").locator("polyline[points]").count() == 2
+        return has_lines and "Advice: " in row_of(page, "crowded").inner_text()
 
-    wait_for(shows_a_crowd, "the page to show the traffic")
-    expect(page.locator("#advice")).to_contain_text("dynamic_batching { }")
-    page.locator("#models").get_by_role("link", name="pipe").click()
-    expect(page.locator("#detail")).to_contain_text("goes to the step crowded")
-    expect(page.locator(".graph title")).to_have_text(["pipe", MARKUP, "crowded"])
-    page.locator(".graph a").nth(1).click()
-    expect(page.locator("#detail h2")).to_have_text(f"Where the time goes: {MARKUP}")
-
-    server.infer("crowded", TENSOR, id="os._exit")
-    expect(row.locator("td").last).to_have_text("1")
+    refresh_until(page, shows_a_crowd)
+    shows(page, page.locator("#advice pre"), "# crowded/config.pbtxt")
+    shows(page, figure(page, "crowded", "Memory"), " MiB")
+    expect(page.locator(".graph a")).to_have_text([MARKUP, "crowded"])
+    page.locator(".graph a").first.click()
+    expect(page.locator("#overview h2")).to_have_text(f"{MARKUP} ready")
+    expect(page.locator(".tensors")).to_contain_text("X_OUTINT32[-1, -1]")
     assert (page.locator("img, main script").count(), page.problems) == (0, [])
-    assert set(page.requested) == {f"http://{server.http_address}/{path}" for path in ("ui", "v2/explain")}
-
-    server.stop()
-    expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
+    assert all(re.match(f"http://{server.http_address}/(ui|v2/status)", url) for url in page.requested)
 
 
-def test_it_asks_for_the_key_and_for_a_restricted_apis_header(serve, tmp_path, page):
-    Gated(tmp_path, "guarded")
-    server = serve(tmp_path, "--api-key=sesame", "--http-restricted-api=statistics:reader=yes")
-    assert page.goto(f"http://{server.http_address}/ui/").status == 401
-    for header, value in (("X-API-Key", "sesame"), ("reader", "yes")):
-        expect(page.get_by_label("Value")).to_be_visible()
-        expect(page.get_by_label("Header")).to_have_value(header)
-        assert "guarded" not in page.content()
-        page.get_by_label("Value").fill(value)
-        page.get_by_role("button").click()
-    expect(page.locator("#models")).to_contain_text("guarded")
-    page.reload()
-    expect(page.locator("#models")).to_contain_text("guarded")
-    assert not any("sesame" in url for url in page.requested)
+def test_six_steps_are_readable_on_a_phone_and_the_slow_one_is_marked(server, page):
+    assert [server.infer("six", FLOAT).status for _ in range(5)] == [200] * 5
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.goto(f"{server.page}#/six")
+    expect(page.locator(".parts .slowest")).to_contain_text(f"2. {LONG_NAME} v2 slowest")
+    expect(page.locator(".node.slowest")).to_contain_text("after 1")
+    expect(page.locator(".node a")).to_have_text([LONG_NAME] * 6)
+    parts = page.locator('.node a, tr[data-key="six"] td:not(.absent)')
+    for box in parts.evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())"):
+        assert box["x"] >= 0 and box["x"] + box["width"] <= 375 and box["height"] >= 14
+    assert row_of(page, "crowded").get_by_role("link").bounding_box()["height"] < 25  # one line
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+
+
+def test_failures_hangs_and_failed_restarts_say_why(server, page):
+    for number in range(100):
+        server.infer("flaky", FLOAT, id="wrong" * (number < 79))
+    page.goto(f"{server.page}#/broken")
+    expect(page.locator("#overview")).to_contain_text("ValueError: <script>alert(2)</script>")
+    expect(page.locator("#overview h2")).to_have_text("broken failed")
+    expect(page.locator("#trial")).to_be_hidden()
+
+    expect(figure(page, "flaky", "Failed")).to_have_text("79%")
+    choose(page, "flaky")
+    expect(page.locator("#overview")).to_contain_text(re.compile(r"79 of 100 \(79%\).*AssertionError", re.DOTALL))
+    expect(page.locator("#advice")).to_contain_text("Look first at the problem above")
+
+    choose(page, "fragile")
+    server.fragile.call("quick")
+    held = server.fragile.run("hold-os._exit")
+    shows(page, page.locator("#overview"), "fragile stuckVersion 1: python, 1 on CPUA batch has been running for")
+    (server.fragile.folder / "broken").touch()
+    server.fragile.release("hold-os._exit")
+    assert held.result().status == 500
+    shows(page, page.locator("#overview"), "the weights are gone")
+    expect(row_of(page, "fragile").locator(".state")).to_have_text("down")
+    expect(figure(page, "fragile", "Restarts")).to_have_text("1")
+
+    page.goto(f"{server.page}#/nobody")
+    expect(page.locator("#overview")).to_contain_text("no model called “nobody”")
+
+
+def test_a_thousand_models_are_searched_sorted_and_filtered_and_none_is_loaded(server, page):
+    for action in ("load", "unload"):
+        assert server.post(f"/v2/repository/models/customer_7/{action}").status == 200
+    page.goto(server.page)
+    names = page.locator("#models a")
+    expect(names).to_have_count(100)
+    expect(page.locator("#totals")).to_contain_text("7 of 1,008 models loaded")
+    page.get_by_role("button", name="Show more").click()
+    expect(names).to_have_count(200)
+
+    page.get_by_label("Search").fill("CUSTOMER 99")
+    expect(names).to_have_count(19)
+    for first in ("customer_99", "customer_999"):
+        page.get_by_role("button", name="Model").click()
+        expect(names.first).to_have_text(first)
+    choose(page, "customer_999")
+    expect(page.locator("#overview")).to_contain_text("is not loaded")
+
+    page.get_by_label("Search").fill("")
+    shows(page, page.get_by_label("State"), "unloaded (1)")
+    page.get_by_label("State").select_option("unloaded")
+    expect(names).to_have_text(["customer_7"])
+    assert page.locator("#models .bad").count() == 0
+    page.get_by_label("State").select_option("loaded")
+    expect(names).to_have_count(7)
+    assert "customer_999" not in server.log
+
+
+def test_a_selection_and_a_click_outlast_a_refresh_which_goes_on(server, page):
+    page.goto(server.page)
+    link = row_of(page, "six").get_by_role("link")
+    link.select_text()
+    link.hover()
+
+    def refresh():
+        before = figure(page, "six", "Latency").locator("polyline").get_attribute("points")
+        server.infer("six", FLOAT)
+        refresh_until(
+            page, lambda: figure(page, "six", "Latency").locator("polyline").get_attribute("points") != before
+        )
+
+    refresh()
+    assert page.evaluate("String(getSelection())") == "six"
+    page.mouse.down()
+    refresh()
+    page.mouse.up()
+    expect(page.locator("#overview h2")).to_have_text("six ready")
+
+
+def test_the_versions_of_a_rollout_are_side_by_side(server, page):
+    def with_rollout(route):
+        status = server.get("/v2/status").json()
+        first, second = [each for each in status["models"] if each["name"] == LONG_NAME]
+        for row, weight, rate in ((first, 0.9, 80), (second, 0.1, 20)):
+            row["weight"] = weight
+            row["now"] |= {"requests_per_second": rate, "failures_per_second": 0, "latency_seconds": weight}
+        counters = {"compared": 200, "disagreed": 10, "failed": 3, "dropped": 4}
+        status["models"].append(second | {"version": "3", "weight": None, "shadow": counters})
+        route.fulfill(json=status)
+
+    page.route("**/v2/status", with_rollout)
+    page.goto(f"{server.page}#/{LONG_NAME}")
+    expect(row_of(page, LONG_NAME)).to_contain_text("v1 90% · v2 10% · v3 shadow")
+    expect(figure(page, LONG_NAME, "Requests/s")).to_have_text("100")
+    for title, cells in {
+        "Weight": ["90%", "10%", "shadow"],
+        "Share of traffic": ["80%", "20%", "a copy"],
+        "Latency": ["900 ms", "100 ms", "100 ms"],
+        "Disagreed": ["\N{EN DASH}", "\N{EN DASH}", "10 of 200 (5%)"],
+        "Copies that failed": ["\N{EN DASH}", "\N{EN DASH}", "3"],
+        "Copies dropped": ["\N{EN DASH}", "\N{EN DASH}", "4"],
+    }.items():
+        expect(page.locator(f'.versions tr[data-key="{title}"] td')).to_have_text(cells)
+    page.locator(".versions").get_by_role("link", name="v2").click()
+    expect(page.locator(".snippet pre").first).to_contain_text(f"{LONG_NAME}/versions/2/infer")

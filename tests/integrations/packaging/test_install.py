@@ -92,7 +92,10 @@ def test_a_compiler_that_fails_gives_an_interpreted_wheel_unless_compiling_is_de
 def test_wheel_serves_the_status_page(from_wheel, serve, tmp_path):
     server = serve(tmp_path, command=[from_wheel / "despina", "serve"], cwd=tmp_path, env=user_environment())
 
-    assert (CHECKOUT / "src/despina/frontends/ui/page.js").read_bytes() in server.get("/ui").body
+    folder = CHECKOUT / "src/despina/frontends/ui"
+    for file in (*folder.glob("*.js"), folder / "page.css"):
+        assert server.get(f"/ui/{file.name}").body == file.read_bytes()
+    assert b"ui/page.js" in server.get("/ui").body
 
 
 def test_base_install_has_no_framework(from_wheel):

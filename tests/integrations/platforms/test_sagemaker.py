@@ -74,7 +74,8 @@ def test_explain_by_an_invocation_and_by_the_command(endpoint, tmp_path):
     assert [row["name"] for row in json.load(reply["Body"])["models"]] == ["pipeline", "encoder"]
     command = [sys.executable, "-m", "despina", "explain", "encoder", f"--url={server.platform}"]
     assert "encoder version 1" in subprocess.check_output(command, text=True)
-    assert [request(server.platform, "GET", path).status for path in ("/v2/explain", "/ui")] == [200, 200]
+    for path in ("/v2/explain", "/v2/status", "/ui", "/ui/page.js"):
+        assert request(server.platform, "GET", path).status == 200
 
 
 def test_generate(endpoint, tmp_path):

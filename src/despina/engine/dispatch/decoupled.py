@@ -55,7 +55,7 @@ class DecoupledStreams:
         self.requests: dict[Request, list[SenderHandle]] = {}
         self.rescheduled: set[Request] = set()  # at least once
         self._progress: dict[Request, StreamProgress] = {}
-        self._failed: dict[Request, FailureReason] = {}  # streams that go on after an error
+        self._failed: dict[Request, tuple[FailureReason, str]] = {}  # streams that go on after an error
 
     def open(self, instance: InstanceHandle, serial: int, request: Request, sent_ns: int) -> SenderHandle:
         progress = self._progress.setdefault(request, StreamProgress(request.arrival_ns, sent_ns))
@@ -91,11 +91,12 @@ class DecoupledStreams:
                 request.send(header, buffers)
         except ServingError as error:
             # Without a response, the error is the model's own, unless there was nothing to decode.
-            failure = failure or (FailureReason.BACKEND if encoded and not header else delivery_failure(error))
+            reason = FailureReason.BACKEND if encoded and not header else delivery_failure(error)
+            failure = failure or (reason, error.message)
             self._responses.count(progress, outcomes.FAIL)
             if final:
                 self.close(request)
-                self.fail(request, error.detached(), failure)
+                self.fail(request, error.detached(), failure[0])
             else:
                 if request in self.requests:
                     self._failed[request] = failure
@@ -105,7 +106,7 @@ class DecoupledStreams:
         else:
             self._responses.count(progress, outcomes.SUCCESS if header else outcomes.EMPTY)
             if final and failure:
-                self._statistics.count_failure(failure, progress.last_ns - request.arrival_ns)
+                self._statistics.count_failure(failure[0], progress.last_ns - request.arrival_ns, failure[1])
             elif final and request.is_counted:
                 self._statistics.count_stream(request.arrival_ns, sender.sent_ns, progress.last_ns)
         if sender.owed_credits >= CREDIT_WINDOW // 4 and request in self.requests:
@@ -114,7 +115,8 @@ class DecoupledStreams:
     def fail(self, request: Request, error: ServingError, reason: FailureReason) -> None:
         if progress := self._progress.get(request):
             self._responses.count(progress, outcomes.CANCEL if reason is FailureReason.CANCELED else outcomes.FAIL)
-            reason = self._failed.get(request, reason)  # a client that leaves after an error has still had that error
+            if failure := self._failed.get(request):  # a client that leaves after an error has still had that error
+                reason = failure[0]
         for sender in self.close(request):
             sender.instance.worker.send(CancelFrame(sender.instance.number, sender.serial))
         self._responder.fail(request, error, reason)

@@ -40,7 +40,7 @@ class EnsembleScheduler:
         self.binder = NodeBinder(graph, namespace)
         self.responder = responder
         self.statistics = responder.statistics
-        self.step_times = {number: self.statistics.timings.calls_to(model.name) for number, model in models.items()}
+        self.step_times = {number: self.statistics.timings.steps.setdefault(number, [0, 0]) for number in models}
         self.infer = infer
         self.open_runs = 0
         self._is_starting = False

@@ -1,8 +1,9 @@
-"""Samples each model's running totals, and its workers' CPU use, once a second."""
+"""Samples each model's running totals, and its workers' CPU use: once a second, or less often when many are busy."""
 
 import asyncio
 import collections
 import contextlib
+import functools
 import os
 import weakref
 from dataclasses import dataclass, field
@@ -19,12 +20,15 @@ from despina.engine.stats.statistics import Statistics
 from despina.workers.worker import Worker
 
 _TICK_SECONDS = 1.0
+_MODELS_PER_SECOND = 20  # with more that have work, ticks are further apart, so that they cost no more
+_QUIET_NS = 2 * 10**9  # without a request, after which a model no longer counts as working steadily
 _SLICES = 60
 _MOST_THREADS = 512  # each costs a read
 _WORKING_SHARE = 0.01  # of the time; less is housekeeping
 
 ThreadTimes = dict[str, tuple[int, int]]  # by thread: the nanoseconds that it has run, and waited
-Sums = collections.Counter[str | tuple[str, str | int]]  # a tuple key is a family and a member: ("calls", callee)
+# A tuple key is a family and a member: ("calls", callee), or in an ensemble ("calls", step number).
+Sums = collections.Counter[str | tuple[str, str | int]]
 
 
 class CpuUse(NamedTuple):
@@ -66,6 +70,7 @@ class Recorder:
         self._thread_times: weakref.WeakKeyDictionary[Worker, ThreadTimes] = weakref.WeakKeyDictionary()
         self._task: asyncio.Task[None] | None = None
         self._ticked_ns = self._loop_cpu_ns = 0
+        self._pause_seconds = _TICK_SECONDS
 
     def wake(self) -> None:
         self.is_asleep = False
@@ -88,14 +93,28 @@ class Recorder:
     def slices(self, model: LoadedModel) -> list[TimeSlice]:
         """Returns the model's slices under its present config, up to now, the latest last."""
         history = self._history(model)
-        latest = _slice_since(model, history, _running_sums(model.statistics))
+        has_news = model.statistics.ended_requests != history.ended
+        latest = _slice_since(model, history, _running_sums(model.statistics)) if has_news else None
         return [*history.slices, *([latest] if latest else [])]
+
+    def sampled_slices(self, model: LoadedModel) -> tuple[list[TimeSlice], int]:
+        """Returns what `slices` does, and by how many nanoseconds that may be behind.
+
+        While many models are busy, one that worked up to the last tick, and has had no failure since, is left there.
+        """
+        history, half_ns = self._history(model), self._pause_seconds * 1e9 / 2
+        last = history.slices[-1] if history.slices and self._pause_seconds > _TICK_SECONDS else None
+        is_steady = last and last.start_ns < self._ticked_ns - half_ns and last.end_ns > self._ticked_ns - _QUIET_NS
+        if last and is_steady and model.statistics.last_failure_ns <= last.end_ns:
+            return [*history.slices], monotonic_ns() - self._ticked_ns
+        return self.slices(model), 0
 
     async def _run(self) -> None:
         while not self.is_asleep:
-            await asyncio.sleep(_TICK_SECONDS)
+            await asyncio.sleep(self._pause_seconds)
             active = [model for model in self._registry.serving_models() if self._is_active(model)]
             self.is_asleep = not active
+            self._pause_seconds = max(_TICK_SECONDS, len(active) / _MODELS_PER_SECOND)
             await self._tick(active)
 
     def _is_active(self, model: LoadedModel) -> bool:
@@ -108,8 +127,9 @@ class Recorder:
         span_ns, loop_ns = now_ns - self._ticked_ns, loop_cpu_ns - self._loop_cpu_ns
         self._ticked_ns, self._loop_cpu_ns = now_ns, loop_cpu_ns
         uses: dict[Worker, CpuUse] = {}
+        read = functools.cache(read_threads)  # workers that are threads of the server all have its pid
         for worker in {instance.worker for model in models for instance in model.instances}:
-            if worker.pid and (reading := read_threads(worker.pid)):
+            if worker.pid and (reading := read(worker.pid)):
                 if worker in self._thread_times:  # the first reading includes the load
                     uses[worker] = use_between(self._thread_times[worker], reading, span_ns)
                 self._thread_times[worker] = reading
@@ -196,6 +216,8 @@ def _running_sums(statistics: Statistics) -> Sums:
     for callee, times in timings.calls.items():
         for family, total in zip(("calls", "call_ns", "direct_calls", "blocking_calls"), times, strict=True):
             sums[family, callee] = total
+    for step, (count, total_ns) in timings.steps.items():
+        sums["calls", step], sums["call_ns", step] = count, total_ns
     for number in np.flatnonzero(timings.latencies.counts).tolist():
         sums["latency", number] = int(timings.latencies.counts[number])
     return sums

@@ -6,24 +6,21 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any
 
-from despina.core.config import ModelConfig
 from despina.core.durations import format_duration
 from despina.core.errors import ServingError, counted
-from despina.engine.dispatch.dispatcher import Dispatcher
-from despina.engine.explain import failure_advice, queue_advice, shape_advice, waiting_advice, work_advice
+from despina.engine.explain import failure_advice, health, queue_advice, shape_advice, waiting_advice, work_advice
 from despina.engine.explain.case import Advice, AdviceCase
 from despina.engine.explain.recorder import Recorder, TimeSlice
 from despina.engine.explain.window import ActivityWindow, latest_activity
 from despina.engine.inference.context import Api, RequestContext
 from despina.engine.inference.redaction import redact_lookup
-from despina.engine.lifecycle.registry import ModelRegistry
+from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
 from despina.repository.backends.resolve import backend_of
 from despina.repository.config.complete.graph import read_graph
 from despina.workers.worker import InstanceHandle
 
 _FORMAT_VERSION = 1
-_NOW_NS = 3 * 10**9
 _PART_PHRASES = {
     "receiving": "to receiving and decoding it",
     "cache": "to the cache",
@@ -62,7 +59,6 @@ async def make_report(
     recorder: Recorder, registry: ModelRegistry, server: dict[str, Any], name: str, context: RequestContext
 ) -> dict[str, Any]:
     """Returns the report on all models, or with a `name` on that model and all that it calls. Raises ServingError."""
-    cases = _CaseCache(recorder, registry)
     may_see_index = Api.MODEL_REPOSITORY not in context.denied
     try:
         asked = registry.find_record(name) if name else None
@@ -70,29 +66,39 @@ async def make_report(
             registry.find(name, "")  # for its error
     except ServingError as error:
         raise redact_lookup(error, context, name, "") from None
-    records = [asked] if asked else list(registry)
+    report = await report_on([asked] if asked else list(registry), recorder, registry, context, bool(name))
+    return {"version": _FORMAT_VERSION, "server": server, **report}
+
+
+async def report_on(
+    records: list[ModelRecord],
+    recorder: Recorder,
+    registry: ModelRegistry,
+    context: RequestContext,
+    follows_calls: bool,
+) -> dict[str, Any]:
+    """Returns the `models` and `advice` of a report on these models, and if asked on all that they call."""
+    cases = CaseCache(recorder, registry)
     rows: list[dict[str, Any]] = []
     advice: list[tuple[tuple[int, bool, float], dict[str, Any]]] = []
     for record in records:  # grows as it goes
-        for state in record.index_rows():
-            model = record.versions.get(int(state.get("version", -1)))
+        for state in health.version_states(record, context):
+            model = health.serving_model(record, state)
             if model is None:
-                rows += [{"state": "NOT_LOADED", **state}] * may_see_index
+                rows.append(state)
                 continue
             case = cases.case_of(model)
-            rows.append({**state, **_describe_model(model, case, cases.slices[model])})
-            if not may_see_index:
-                rows[-1].pop("reason", None)
+            failure = health.latest_failure(model, context) if case.window.sums["failures"] else None
+            rows.append({**state, **_describe_model(model, case, cases.slices[model]), "latest_failure": failure})
             weight = case.window.requests / case.window.span
             advice += [(each.rank(weight), _describe_advice(model, each)) for each in advise(case)]
-            if name:
-                names = [step.name for step in model.steps.values()] + [*case.window.family("calls")]
+            if follows_calls:
+                names = [step.name for step in model.steps.values()]
+                names += [each for each in case.window.family("calls") if isinstance(each, str)]  # failed ones too
                 called = (registry.find_unambiguous(each, model.namespace) for each in names)
                 records += dict.fromkeys(each for each in called if each and each not in records)
             await asyncio.sleep(0)
     return {
-        "version": _FORMAT_VERSION,
-        "server": {**server, "cores": recorder.cores},
         "models": rows,
         "advice": [each for _, each in sorted(advice, key=lambda pair: pair[0])],
     }
@@ -112,7 +118,7 @@ def advise(case: AdviceCase) -> list[Advice]:
     return on_failures + sorted(found, key=Advice.rank)
 
 
-class _CaseCache:
+class CaseCache:
     """Makes each model's AdviceCase once for a report, since the rules also look at its callees' cases."""
 
     def __init__(self, recorder: Recorder, registry: ModelRegistry) -> None:
@@ -125,7 +131,8 @@ class _CaseCache:
         if model not in self._cases:
             config = model.definition.config
             self.slices[model] = slices = self._recorder.slices(model)
-            batch = model.dispatcher.executor.oldest_running() if isinstance(model.dispatcher, Dispatcher) else None
+            batch = health.oldest_batch(model)
+            steps = {number: step.name for number, step in model.steps.items()}
             self._cases[model] = AdviceCase(
                 name=model.name,
                 config=config,
@@ -137,7 +144,7 @@ class _CaseCache:
                 slots=len(model.instances),
                 workers=len({instance.worker for instance in model.instances}),
                 cores=self._recorder.cores,
-                window=ActivityWindow(latest_activity(slices), model.decoupled, config.is_ensemble),
+                window=ActivityWindow(latest_activity(slices), model.decoupled, steps),
                 slices=slices,
                 shapes=model.timings.close_reasons.shapes,
                 oversized_rows=model.timings.oversized_rows,
@@ -162,9 +169,9 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
         "worker_group": config.worker_group or None,
         "instances": [*map(_describe_instance, model.whole_instances)],
         "max_concurrent_batches": config.max_concurrent_batches,
-        "steps": [*_describe_steps(config)],
+        "steps": [*_describe_steps(model)],
         "restarts": model.statistics.restarts,
-        "now": _describe_current_load([each for each in slices if now_ns - each.end_ns < _NOW_NS], now_ns, case),
+        "now": health.current_load(model, slices),
         "summary": _overdue_batch_warning(case) + _summarize_latency(case),
         "measured": None,
     }
@@ -196,25 +203,13 @@ def _describe_instance(instance: InstanceHandle) -> dict[str, Any]:
     return {"name": spec.name, "kind": spec.kind, "gpu": spec.gpu and spec.gpu.index, "pid": instance.worker.pid}
 
 
-def _describe_steps(config: ModelConfig) -> Iterator[dict[str, Any]]:
+def _describe_steps(model: LoadedModel) -> Iterator[dict[str, Any]]:
     """Yields an ensemble's steps, each with the positions of the steps whose outputs it takes."""
-    for step in config.steps:
+    steps = model.definition.config.steps
+    for number, step in enumerate(steps, 1):
         taken = set(step.input_map.values())
-        after = [position for position, other in enumerate(config.steps) if taken & set(other.output_map.values())]
-        yield {"model": step.model_name, "after": after}
-
-
-def _describe_current_load(slices: list[TimeSlice], now_ns: int, case: AdviceCase) -> dict[str, Any]:
-    window = ActivityWindow(slices)
-    seconds = max((now_ns - slices[0].start_ns) / 1e9, _NOW_NS / 1e9) if slices else 1.0
-    return {
-        "requests_per_second": window.requests / seconds,
-        "failures_per_second": window.sums["failures"] / seconds,
-        "latency_seconds": window.latency if window.requests else None,
-        "batch_size": window.rows_per_batch if window.batches else None,
-        "waiting": case.waiting,
-        "running_seconds": case.running_seconds or None,
-    }
+        after = [position for position, other in enumerate(steps) if taken & set(other.output_map.values())]
+        yield {"model": step.model_name, "version": str(model.steps[number].version), "after": after}
 
 
 def _latency_parts(case: AdviceCase) -> Iterator[dict[str, Any]]:
@@ -229,10 +224,10 @@ def _latency_parts(case: AdviceCase) -> Iterator[dict[str, Any]]:
     if not case.config.is_ensemble:
         yield {"part": "queue", "seconds": window.queue}
         yield {"part": "compute", "seconds": max(own, 0.0)}
-    order = [step.model_name for step in case.config.steps]
-    for calls in sorted(window.calls, key=lambda each: order.index(each.model) if each.model in order else 0):
+    for calls in sorted(window.calls, key=lambda each: each.step):
         part = "step" if case.config.is_ensemble else "call"
         about = {"model": calls.model, "count": calls.count, "seconds_each": calls.seconds}
+        about |= {"position": calls.step - 1} if calls.step else {}
         yield {"part": part, "seconds": window.seconds_in(calls), **about}
     if case.config.is_ensemble:  # its own time goes to writing its response
         yield {"part": "sending", "seconds": window.sending + window.copies + max(own, 0.0)}
@@ -249,14 +244,18 @@ def _overdue_batch_warning(case: AdviceCase) -> str:
 
 def _summarize_latency(case: AdviceCase) -> str:
     window = case.window
+    failures = window.sums["failures"]
     if not window.requests:
-        failures = window.sums["failures"]
         return "Every request failed." if failures else "It has answered no request since it was loaded."
     largest = max(_latency_parts(case), key=lambda part: part["seconds"])
     way = "the step" if case.config.is_ensemble else "calls to"
     place = _PART_PHRASES.get(largest["part"]) or f"to {way} {largest['model']}"
+    if [step.model_name for step in case.config.steps].count(largest.get("model", "")) > 1:
+        place += f" (step {largest['position'] + 1})"
     share = largest["seconds"] / window.latency
     summary = f"A request takes {format_duration(window.latency)}, of which {share:.0%} goes {place}."
+    if failures:
+        summary = f"{failures:,} of {failures + window.requests:,} requests failed. {summary}"
     if window.requests < FEWEST_REQUESTS:
         summary += f" Advice needs {FEWEST_REQUESTS} requests, and there were {window.requests}."
     return summary

@@ -1,6 +1,6 @@
 """Averages a model's time slices into the figures that the advice rules and the report use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,7 @@ def latest_activity(slices: Sequence[TimeSlice]) -> list[TimeSlice]:
 
 @dataclass(frozen=True)
 class CalleeUse:
-    """The calls that an average request makes to one other model."""
+    """The calls that an average request makes to one other model, or in one step of an ensemble."""
 
     model: str
     count: float
@@ -36,17 +36,19 @@ class CalleeUse:
     share: float  # of the caller's compute time. Calls that overlap add up to more than 1.
     is_direct: bool  # most stayed within the worker
     is_blocking: bool  # most were a plain `exec`, which alone can stay there
+    step: int = 0  # its number, in an ensemble
 
 
 class ActivityWindow:
     """A model's measurements over some slices. Durations are in seconds, and are the mean for a request."""
 
-    def __init__(self, slices: Sequence[TimeSlice], streams: bool = False, is_ensemble: bool = False) -> None:
-        """`streams` is for a decoupled model, whose requests outlive their batches."""
+    def __init__(self, slices: Sequence[TimeSlice], streams: bool = False, steps: Mapping[int, str] = {}) -> None:
+        """`streams` is for a decoupled model, whose requests outlive their batches. `steps` has steps' models."""
         self.sums = sums = Sums()
         for each in slices:
             sums.update(each.sums)
-        self._streams, self._is_ensemble = streams, is_ensemble
+        self._streams = streams
+        self._steps = steps
         self.span = max((slices[-1].end_ns - slices[0].start_ns) / 1e9, 1.0) if slices else 1.0
         self.requests, self.batches = sums["requests"], sums["batches"]
         self.rows_per_batch = _ratio(sums["rows"], self.batches)
@@ -99,15 +101,16 @@ class ActivityWindow:
         computed_ns = sums["compute_infer_ns" if self._streams else "batch_infer_ns"]
         made = [
             CalleeUse(
-                name,
+                self._steps.get(name, name),
                 count / self.requests,
                 sums["call_ns", name] / count / 1e9,
                 _ratio(sums["call_ns", name], computed_ns),
                 2 * sums["direct_calls", name] > count,
                 2 * sums["blocking_calls", name] > count,
+                name if name in self._steps else 0,
             )
             for name, count in self.family("calls").items()
-            if self.requests
+            if self.requests and (isinstance(name, str) or name in self._steps)
         ]
         return sorted(made, key=lambda each: -each.share)
 
@@ -117,7 +120,7 @@ class ActivityWindow:
 
     def seconds_in(self, calls: CalleeUse) -> float:
         """Returns a request's time in those calls. Calls that overlap split the time between them."""
-        if self._is_ensemble and self.sums["extra_parts"]:  # its compute time has both the requests and their parts
+        if self._steps and self.sums["extra_parts"]:  # its compute time has both the requests and their parts
             return self.compute * _ratio(calls.share, self.call_share)
         return self.compute * calls.share / max(self.call_share, 1.0)
 

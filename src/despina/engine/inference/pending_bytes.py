@@ -40,7 +40,7 @@ def make_budget(options: EngineOptions, registry: ModelRegistry) -> RequestBudge
         request.arrival_ns = monotonic_ns()
         if decision := model.dispatcher.check(request, ahead):
             model.statistics.refusals[decision.cause] += 1
-            model.statistics.count_failure(FailureReason.REJECTED, 0)
+            model.statistics.count_failure(FailureReason.REJECTED, 0, decision.error.message if decision.error else "")
         return decision.error if decision else None
 
     limit = options.max_pending_bytes or int(usable_memory() * _SHARE_OF_MEMORY)

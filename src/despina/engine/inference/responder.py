@@ -70,5 +70,5 @@ class Responder:
         """Counts and fails a request, unless it has ended."""
         if not request.has_ended:
             if request.is_counted:
-                self.statistics.count_failure(reason, monotonic_ns() - request.arrival_ns)
+                self.statistics.count_failure(reason, monotonic_ns() - request.arrival_ns, error.message)
             request.fail(error)

@@ -9,6 +9,7 @@ import numpy as np
 
 from despina.core.compilation import mypyc_attr
 from despina.core.config import ModelConfig
+from despina.core.errors import abridged
 from despina.engine.options import MetricsOptions
 from despina.engine.stats.buckets import FIRST_RESPONSE_MS
 from despina.engine.stats.distributions import Values
@@ -19,6 +20,7 @@ from despina.engine.stats.totals import STAGES, Totals
 # Fewer, and NumPy's cost for a call shows in each request. More, and a fold holds up the event loop.
 _JOURNAL_ENTRIES: Final = 1024
 _MOST_ARRIVALS: Final = 4096
+_LONGEST_FAILURE_MESSAGE: Final = 1000
 _BATCH_FIELDS: Final = 8  # rows, successes, when it was sent, came back and was answered, and each stage's time
 _SINGLE_FIELDS: Final = 3  # of an ensemble's request, or of a cache hit
 _pack_batch: Final = struct.Struct(f"{_BATCH_FIELDS}q").pack
@@ -58,7 +60,10 @@ class Statistics:
         self.restarts = 0  # of workers
         self.has_cache = False
         self.shadow = ShadowCounts()
-        self._failure_ns = self._last_failure_ns = 0
+        self.last_failure_ns = 0
+        self.last_failure_reason = FailureReason.OTHER
+        self.last_failure_message = ""  # may quote a client's data
+        self._failure_ns = 0
         self._totals = Totals(config or ModelConfig(), with_summaries=bool(options and options.summary_latencies))
         self.timings = self._totals.timings  # complete only after `totals`
         self.responses = ResponseStatistics(self._totals.histograms[FIRST_RESPONSE_MS])
@@ -74,7 +79,7 @@ class Statistics:
     @property
     def last_ended_ns(self) -> int:
         """When the latest request ended. It reads the journals' last entries, which is far cheaper than a fold."""
-        last_ns = max(self._totals.last_ns, self._last_failure_ns)
+        last_ns = max(self._totals.last_ns, self.last_failure_ns)
         for journal, field in ((self._batches, 4), (self._ensembles, 2), (self._hits, 2)):
             if journal:
                 last_ns = max(last_ns, _unpack_field(journal[-1], 8 * field)[0])
@@ -137,10 +142,11 @@ class Statistics:
         if totals.summaries:
             totals.summaries["cache_miss"].add(lookup_and_insertion_ns, time.monotonic_ns())
 
-    def count_failure(self, reason: FailureReason, duration_ns: int) -> None:
+    def count_failure(self, reason: FailureReason, duration_ns: int, message: str = "") -> None:
         self.failures[reason] += 1
         self._failure_ns += duration_ns
-        self._last_failure_ns = time.monotonic_ns()
+        self.last_failure_ns, self.last_failure_reason = time.monotonic_ns(), reason
+        self.last_failure_message = abridged(message, _LONGEST_FAILURE_MESSAGE)
 
     def report(self) -> dict[str, Any]:
         """Returns the statistics in the form of Triton's statistics extension."""

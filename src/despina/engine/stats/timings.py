@@ -26,6 +26,7 @@ class Timings:
         self.close_reasons = BatchCloseReasons()
         # By callee: how many, their time, how many stayed in the worker, and how many were a plain `exec`.
         self.calls: dict[str, list[int]] = {}
+        self.steps: dict[int, list[int]] = {}  # of an ensemble, by number: how often it has run, and its time
 
     def calls_to(self, callee: str) -> list[int]:
         """Returns the four counters in `calls` for one callee, for the caller to add to."""

@@ -147,6 +147,7 @@ ROUTES = [
     RouteSpec("GET", MODEL_PATH + "/stats", Api.STATISTICS, Engine.statistics),
     RouteSpec("GET", r"/v2/explain", Api.STATISTICS, Engine.explain),
     RouteSpec("GET", r"/v2/models/([^/]+)/explain", Api.STATISTICS, Engine.explain),
+    RouteSpec("GET", r"/v2/status(?:/([^/]+))?", Api.STATISTICS, Engine.status),
     RouteSpec("POST", r"/v2/repository/index", Api.MODEL_REPOSITORY, _index),
     RouteSpec("POST", r"/v2/repository/models/([^/]+)/load", Api.MODEL_REPOSITORY, _load, takes_files=True),
     RouteSpec("POST", r"/v2/repository/models/([^/]+)/unload", Api.MODEL_REPOSITORY, _unload),

@@ -71,10 +71,10 @@ class KServeRoutes:
             model, version, suffix = _path_arguments(match)
             refusal = wrong_method(head, "POST")
             return refusal or GenerateRoute(self._generate, head, context, model, version, bool(suffix))
-        if head.path in ("/ui", "/ui/"):
+        if head.path == "/ui" or head.path.startswith("/ui/"):
             from despina.frontends.ui.page import page_route  # most servers are never asked
 
-            return wrong_method(head, "GET") or page_route(context)
+            return wrong_method(head, "GET") or page_route(head.path, context)
         for pattern, specs in self._table.items():
             if match := pattern.fullmatch(head.path):
                 if refusal := wrong_method(head, *specs):

@@ -35,7 +35,7 @@ from despina.transport.http1.service import Route
 
 _BINARY = "application/vnd.sagemaker-triton.binary+json"
 _MODELS = re.compile(r"/models(?:/([^/]+))?(/invoke)?/?")
-_EXPLAIN_PATHS = re.compile(r"/v2(/models/[^/]+)?/explain|/ui/?")
+_EXPLAIN_PATHS = re.compile(r"/v2(/models/[^/]+)?/explain|/v2/status(/[^/]+)?|/ui(/[^/]*)?")
 _EXPLAIN_ATTRIBUTE = "despina-explain"  # as the CustomAttributes of an invocation, the only call that clients can make
 
 

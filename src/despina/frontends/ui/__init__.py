@@ -1,1 +1,1 @@
-"""The status page at /ui: `page` serves page.html, with page.css and page.js inlined."""
+"""The status page at /ui. `page` serves its files, and page.js, which imports the other scripts, runs it."""

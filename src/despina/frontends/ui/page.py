@@ -1,44 +1,47 @@
-"""GET /ui: one document that holds no data. Its script reads /v2/explain."""
+"""GET /ui and its files, which hold no data. The page's scripts read /v2/status."""
 
-import base64
 import functools
-import hashlib
 from importlib import resources
 
 from despina.core.buffers import Buffer
+from despina.core.errors import quote
 from despina.engine.inference.context import Api, RequestContext
-from despina.frontends.http.plain_route import PlainRoute
+from despina.frontends.http.plain_route import ErrorRoute, PlainRoute
 from despina.frontends.http.responses import Response, error_headers, status_of
-from despina.transport.http1.service import response_start
+from despina.transport.http1.parsing import HttpError
+from despina.transport.http1.service import Route, response_start
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+# Nothing may run or load but the page's own files, and no script may turn text into markup.
+_HEADERS = (
+    b"Content-Security-Policy: default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; "
+    b"img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    b"require-trusted-types-for 'script'\r\nX-Content-Type-Options: nosniff\r\nCache-Control: no-store\r\n"
+)
 
 
-def page_route(context: RequestContext) -> PlainRoute:
-    """Returns the route that serves the page. A refusal has the page as its body too, so that it can ask for a key."""
-    refusal = context.denied.get(Api.STATISTICS) or context.denied.get(Api.MODEL_CONFIG)
-    headers, page = _build_page()
-    start = response_start(status_of(refusal) if refusal else 200, "text/html; charset=utf-8")
+def page_route(path: str, context: RequestContext) -> Route:
+    """Returns the route of /ui, or of a file under it.
+
+    A refusal has the page as its body too, so that it can ask for a key. A browser sends no key for the other files.
+    """
+    name = path.removeprefix("/ui").removeprefix("/")
+    refusal = None if name else context.denied.get(Api.STATISTICS) or context.denied.get(Api.MODEL_CONFIG)
+    name = name or "page.html"
+    if (content := _read_files().get(name)) is None:
+        return ErrorRoute(HttpError(404, f"Not Found: {quote(path)}; the status page is /ui"))
+    if path == "/ui":  # its links are relative, since a proxy may put the server under a prefix
+        content = content.replace(b'="./', b'="ui/')
+    kind = _TYPES[name.rpartition(".")[2]]
+    start = response_start(status_of(refusal) if refusal else 200, f"{kind}; charset=utf-8")
 
     async def answer(body: Buffer) -> Response:
-        return start + headers + (error_headers(refusal) if refusal else b""), page
+        return start + _HEADERS + (error_headers(refusal) if refusal else b""), content
 
     return PlainRoute(answer, body_limit=0)
 
 
 @functools.cache
-def _build_page() -> tuple[bytes, bytes]:
-    """Returns the page's headers and its HTML. The headers let nothing run or load but what is in the page."""
-    folder = resources.files("despina.frontends.ui")
-    page, style, script = (folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
-    page = page.replace("<style></style>", f"<style>{style}</style>")
-    page = page.replace("<script></script>", f"<script>{script}</script>")
-    policy = (
-        f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}; "
-        f"connect-src 'self'; img-src data:; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
-    )
-    headers = f"Content-Security-Policy: {policy}\r\nX-Content-Type-Options: nosniff\r\nCache-Control: no-store\r\n"
-    return headers.encode(), page.encode()
-
-
-def _csp_hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _read_files() -> dict[str, bytes]:
+    files = resources.files("despina.frontends.ui").iterdir()
+    return {file.name: file.read_bytes() for file in files if file.name.rpartition(".")[2] in _TYPES}

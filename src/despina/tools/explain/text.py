@@ -58,6 +58,8 @@ def _why_no_advice(models: list[dict[str, Any]]) -> str:
         return "Send it traffic, as with `despina perf MODEL`."
     if not any(model.get("measured") and model["measured"]["enough_for_advice"] for model in models):
         return "No advice yet, since too few requests have succeeded."
+    if any(model.get("latest_failure") for model in models):
+        return "No advice on speed, but requests have failed."
     return "No advice: nothing stands out."
 
 
@@ -85,6 +87,8 @@ def _print_time_table(out: Console, measured: dict[str, Any]) -> None:
             count = f"{part['count']:.3g}"
             calls = f"{count} call{'s' * (count != '1')} to"
             label = f"{'step' if label == 'step' else calls} {part['model']}"
+            if [each.get("model") for each in measured["time"]].count(part["model"]) > 1:
+                label += f" ({part['position'] + 1})"
         bar = [Text("█" * round(share * _BAR_COLUMNS), style="cyan")] * out.is_terminal
         parts.add_row(f"  {printable(label)}", format_duration(part["seconds"]), f"{share:.0%}", *bar)
     out.print(parts)
@@ -117,6 +121,8 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
         )
     if measured["failures"]:
         yield f"{counted(measured['failures'], 'request')} failed; refused for overload: {measured['refusals']:,}."
+    if message := (model.get("latest_failure") or {}).get("message"):
+        yield f"The latest failure: {message}"
     if measured["cache_hits"]:
         yield f"{measured['cache_hits']:,} were answered from the cache."
     if (parts := measured.get("parts_per_request", 1)) >= 1.05:

@@ -219,7 +219,10 @@ def test_an_ensembles_steps_and_their_advice(sim):
     sim.load("both")
     sim.send("both", clients=8, each=4)
     model, advice = explain(sim, "both")
-    assert model["steps"] == [{"model": "first", "after": []}, {"model": "second", "after": [0]}]
+    assert model["steps"] == [
+        {"model": "first", "version": "1", "after": []},
+        {"model": "second", "version": "1", "after": [0]},
+    ]
     assert shares(model)["second"] > 0.99
     assert (advice[0]["model"], advice[0]["kind"]) == ("second", "batching")
 
