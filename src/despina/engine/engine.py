@@ -179,6 +179,8 @@ class Engine:
         server = self._describe_server(context)
         if key:
             return await self._status_board.describe_model(key, context)
+        if room := self.on_demand and self.on_demand.room:
+            server["memory"] = {"used_bytes": room.ledger.use().total, "limit_bytes": room.policy.limit}
         return {"server": server, "models": await self._status_board.list_models(context)}
 
     def served_models(self, context: RequestContext) -> dict[str, float]:

@@ -147,29 +147,43 @@ def test_a_selection_and_a_click_outlast_a_refresh_which_goes_on(server, page):
     expect(page.locator("#overview h2")).to_have_text("six ready")
 
 
-def test_the_versions_of_a_rollout_are_side_by_side(server, page):
-    def with_rollout(route):
-        status = server.get("/v2/status").json()
-        first, second = [each for each in status["models"] if each["name"] == LONG_NAME]
-        for row, weight, rate in ((first, 0.9, 80), (second, 0.1, 20)):
-            row["weight"] = weight
-            row["now"] |= {"requests_per_second": rate, "failures_per_second": 0, "latency_seconds": weight}
-        counters = {"compared": 200, "disagreed": 10, "failed": 3, "dropped": 4}
-        status["models"].append(second | {"version": "3", "weight": None, "shadow": counters})
-        route.fulfill(json=status)
-
-    page.route("**/v2/status", with_rollout)
-    page.goto(f"{server.page}#/{LONG_NAME}")
-    expect(row_of(page, LONG_NAME)).to_contain_text("v1 90% · v2 10% · v3 shadow")
-    expect(figure(page, LONG_NAME, "Requests/s")).to_have_text("100")
-    for title, cells in {
-        "Weight": ["90%", "10%", "shadow"],
-        "Share of traffic": ["80%", "20%", "a copy"],
-        "Latency": ["900 ms", "100 ms", "100 ms"],
-        "Disagreed": ["\N{EN DASH}", "\N{EN DASH}", "10 of 200 (5%)"],
-        "Copies that failed": ["\N{EN DASH}", "\N{EN DASH}", "3"],
-        "Copies dropped": ["\N{EN DASH}", "\N{EN DASH}", "4"],
-    }.items():
-        expect(page.locator(f'.versions tr[data-key="{title}"] td')).to_have_text(cells)
+def test_a_rollout_is_side_by_side_and_its_shadows_failures_are_not_the_models(serve, tmp_path, page):
+    rollout = timed.parameter("version_weights", "1:90,2:10") + timed.parameter("shadow_version", 3)
+    timed.versions(tmp_path, "m", 0, 0, 'float("private")')
+    with (tmp_path / "m/config.pbtxt").open("a") as config:
+        config.write(rollout)
+    server = serve(tmp_path)
+    assert [server.infer("m", FLOAT).status for _ in range(20)] == [200] * 20
+    page.goto(f"http://{server.http_address}/ui#/m")
+    shows(page, page.locator('.versions tr[data-key="Copies that failed"]'), "20")
+    expect(row_of(page, "m")).to_contain_text("v1 90% · v2 10% · v3 shadowIts shadow, v3: failing")
+    expect(page.locator("#overview h2")).to_have_text("m ready")
+    expect(figure(page, "m", "Failed")).to_have_text("0%")
+    expect(page.locator('.versions tr[data-key="Weight"] td')).to_have_text(["90%", "10%", "shadow"])
+    expect(page.locator("#overview")).to_contain_text("ValueError (model.py, line")
+    assert "private" not in page.content()
     page.locator(".versions").get_by_role("link", name="v2").click()
-    expect(page.locator(".snippet pre").first).to_contain_text(f"{LONG_NAME}/versions/2/infer")
+    expect(page.locator(".snippet pre").first).to_contain_text("m/versions/2/infer")
+
+
+def test_on_demand_only_the_button_loads_a_model(serve, tmp_path, page):
+    timed.sleeper(tmp_path, "small")
+    timed.sleeper(tmp_path, "huge")
+    with (tmp_path / "huge/1/weights").open("wb") as sparse:
+        sparse.truncate(2**31)
+    server = serve(tmp_path, "--model-control-mode=on-demand", f"--model-memory-limit={2**30}", "--model-idle-secs=3")
+    page.goto(f"http://{server.http_address}/ui#/small")
+    expect(page.locator("#overview h2")).to_have_text("small not loaded")
+    server.get("/v2/models/small/explain")
+    assert [each["condition"] for each in server.get("/v2/status").json()["models"]] == ["not_loaded"] * 2
+    expect(page.locator("#totals")).to_have_text(re.compile(r"0 of 2 models loaded · memory: \d+ MiB of 1 GiB"))
+
+    page.get_by_role("button", name="Load it").click()
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#answer")).to_contain_text("200 after")
+
+    choose(page, "huge")
+    page.get_by_role("button", name="Load it").click()
+    shows(page, page.locator("#overview"), "it cannot fit: it needs 2,048 MiB")
+    shows(page, row_of(page, "small"), "evicted")
+    expect(page.locator("#totals")).to_contain_text("1 with problems")

@@ -49,6 +49,7 @@ class AdviceCase:
     waiting: int  # requests, now
     running_seconds: float  # seconds for which the oldest batch has been running, or 0
     running_pid: int | None
+    is_shadow: bool = False
 
     @property
     def batching(self) -> DynamicBatching | None:

@@ -1,5 +1,6 @@
 """How a model version is doing now: its load, its failures, and why it does not serve."""
 
+import re
 from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
@@ -15,6 +16,9 @@ from despina.engine.models.model import LoadedModel
 _NOW_NS = 3 * 10**9
 _NOW_REQUESTS = 3  # "now" is at least as long as this many requests take, one after another
 _LONGEST_REASON = 8000
+# The parts that the server itself has written: in runtime/failures.py, and when a worker ends.
+_EXCEPTION = re.compile(r"model '[^']*' (?:failed|gave an unusable output): (\w+)(?:: .*)? (\([\w.-]+, line \d+\))", re.DOTALL)
+_WORKER_EXIT = re.compile(r"the worker of model '[^']*' (exited with code -?\d+|was killed(?: by SIG[A-Z]+)?)")
 
 
 def version_states(
@@ -38,6 +42,10 @@ def serving_model(record: ModelRecord, row: dict[str, str]) -> LoadedModel | Non
     return record.versions.get(int(row.get("version", -1)))
 
 
+def is_shadow(record: ModelRecord | None, version: int) -> bool:
+    return bool(record and record.rollout and record.rollout.shadow == version)
+
+
 def oldest_batch(model: LoadedModel) -> InFlightBatch | None:
     return model.dispatcher.executor.oldest_running() if isinstance(model.dispatcher, Dispatcher) else None
 
@@ -45,12 +53,23 @@ def oldest_batch(model: LoadedModel) -> InFlightBatch | None:
 def latest_failure(model: LoadedModel, context: RequestContext) -> dict[str, Any]:
     """Describes the model's latest failed request. Its error may quote a client's data, so only an operator gets it."""
     statistics = model.statistics
-    is_operator = Api.MODEL_REPOSITORY not in context.denied and Api.LOGGING not in context.denied
+    message = statistics.last_failure_message
+    is_denied = Api.MODEL_REPOSITORY in context.denied or Api.LOGGING in context.denied
+    is_operator = (context.is_operator or context.is_trusted) and not is_denied
     return {
         "kind": statistics.last_failure_reason.name.lower(),
-        "message": (is_operator and statistics.last_failure_message) or None,
+        "cause": _cause_of(message),
+        "message": (is_operator and message) or None,
         "seconds_ago": (monotonic_ns() - statistics.last_failure_ns) / 1e9,
     }
+
+
+def _cause_of(message: str) -> str | None:
+    """Returns what any client may know of an error: the exception's type and place, or how the worker ended."""
+    if found := _EXCEPTION.search(message):
+        return f"{found[1]} {found[2]}"
+    found = _WORKER_EXIT.search(message)
+    return f"its worker {found[1]}" if found else None
 
 
 def current_load(model: LoadedModel, slices: Sequence[TimeSlice], lag_ns: int = 0) -> dict[str, Any]:

@@ -2,21 +2,18 @@
 
 import asyncio
 import collections
-import contextlib
 import os
-import re
 import time
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from despina.core.system.gpus import Gpu
 from despina.engine.background import spawn
 from despina.engine.models.model import LoadedModel
+from despina.engine.on_demand.meter import read_pss
 from despina.workers.gpus.nvml import memory_by_process
 
 _SHORTEST_PAUSE_SECONDS = 4.0
 _CPU_SHARE = 0.02  # of a core; the kernel walks all pages of a process for each reading
-_PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 
 Place = tuple[int, Gpu | None]  # a process, and a GPU or None for main memory
 
@@ -73,13 +70,5 @@ def _read(places: Collection[Place]) -> tuple[dict[Place, int | None], float]:
     """Returns the bytes in each place, and the CPU time that reading them took."""
     began = time.thread_time()
     on_gpus = {gpu: memory_by_process(gpu) for gpu in {gpu for _, gpu in places} if gpu}
-    sizes = {(pid, gpu): on_gpus[gpu].get(pid) if gpu else _read_pss(pid) for pid, gpu in places}
+    sizes = {(pid, gpu): on_gpus[gpu].get(pid) if gpu else read_pss(pid) for pid, gpu in places}
     return sizes, time.thread_time() - began
-
-
-def _read_pss(pid: int) -> int | None:
-    """Returns a process's proportional set size, in which a shared page is split among its users. Only Linux tells."""
-    with contextlib.suppress(OSError):
-        if found := _PSS.search(Path(f"/proc/{pid}/smaps_rollup").read_bytes()):
-            return int(found[1]) * 1024
-    return None

@@ -106,6 +106,8 @@ async def report_on(
 
 def advise(case: AdviceCase) -> list[Advice]:
     """Runs all rules on a model, and returns the advice that is worth giving, that on failures first."""
+    if case.is_shadow:  # no client waits for it, and a change of the config would change the real versions too
+        return []
     on_failures = [each for rule in _FAILURE_RULES for each in rule(case)]
     if case.window.requests < FEWEST_REQUESTS:
         return on_failures
@@ -152,6 +154,7 @@ class CaseCache:
                 waiting=model.dispatcher.waiting,
                 running_seconds=(monotonic_ns() - batch.sent_ns) / 1e9 if batch else 0.0,
                 running_pid=batch.instance.worker.pid if batch else None,
+                is_shadow=health.is_shadow(self._registry.get(model.name, model.namespace), model.version),
             )
         return self._cases[model]
 
@@ -170,6 +173,7 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
         "instances": [*map(_describe_instance, model.whole_instances)],
         "max_concurrent_batches": config.max_concurrent_batches,
         "steps": [*_describe_steps(model)],
+        "is_shadow": case.is_shadow,
         "restarts": model.statistics.restarts,
         "now": health.current_load(model, slices),
         "summary": _overdue_batch_warning(case) + _summarize_latency(case),

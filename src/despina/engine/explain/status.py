@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import weakref
 import zlib
 from time import monotonic_ns
@@ -17,6 +18,7 @@ from despina.engine.explain.window import latest_activity
 from despina.engine.inference.context import Api, RequestContext
 from despina.engine.lifecycle.registry import UNLOADED, ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
+from despina.engine.stats.shadow_counts import ShadowCounts
 
 _LONGEST_REASON = 300
 _FAILING_SHARE = 0.05
@@ -48,8 +50,9 @@ class StatusBoard:
                 if model := health.serving_model(record, state):
                     row |= self._describe_serving(record, model, cases, context)
                 else:
-                    row["condition"] = _condition_out_of_service(state)
-                rows.append(row | _describe_rollout(record, model))
+                    row["condition"] = _condition_out_of_service(record, state)
+                    row["loads_on_demand"] = self._registry.is_offered(record) and not record.versions
+                rows.append(row | _describe_rollout(record, int(state.get("version", -1))))
             if monotonic_ns() - yielded_ns > _TURN_NS:
                 await asyncio.sleep(0)
                 yielded_ns = monotonic_ns()
@@ -108,14 +111,19 @@ def _key_of(record: ModelRecord) -> str:
     return f"{record.name}@{zlib.crc32(ascii(record.namespace).encode()):08x}" if record.namespace else record.name
 
 
-def _describe_rollout(record: ModelRecord, model: LoadedModel | None) -> dict[str, Any]:
+def _describe_rollout(record: ModelRecord, version: int) -> dict[str, Any]:
     """Returns a version's `weight`, from 0 to 1, and its counters as a `shadow`. Each is None if it has none."""
-    return {"weight": None, "shadow": None}
+    model = record.versions.get(version)
+    if health.is_shadow(record, version):
+        return {"weight": None, "shadow": dataclasses.asdict(model.statistics.shadow if model else ShadowCounts())}
+    return {"weight": record.rollout.weights.get(version, 0.0) if record.rollout and model else None, "shadow": None}
 
 
-def _condition_out_of_service(state: dict[str, str]) -> str:
+def _condition_out_of_service(record: ModelRecord, state: dict[str, str]) -> str:
+    if state["state"] == "NOT_LOADED":
+        return "evicted" if record.evicted else "not_loaded"
     if state["state"] != "UNAVAILABLE":
-        return {"LOADING": "loading", "UNLOADING": "unloading"}.get(state["state"], "not_loaded")
+        return state["state"].lower()
     reason = state.get("reason", "")
     is_on_purpose = reason.startswith(UNLOADED) or (reason.startswith("its step") and reason.endswith(UNLOADED))
     return "unloaded" if is_on_purpose else "failed"

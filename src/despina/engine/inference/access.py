@@ -15,6 +15,7 @@ _compare: Final = hmac.compare_digest
 TRACE_HEADERS: Final = ("traceparent", "tracestate")
 
 _KEY_HEADERS: Final = ("authorization", "x-api-key")
+_OPERATOR_APIS: Final = (Api.STATISTICS, Api.MODEL_REPOSITORY, Api.LOGGING)
 _NO_KEY: Final = "this server needs its API key: send the header 'Authorization: Bearer KEY' or 'X-API-Key: KEY'"
 _WITHOUT_KEY: Final[dict[Api, ServingError]] = {
     api: ServingError(Code.UNAUTHENTICATED, _NO_KEY) for api in Api if api is not Api.HEALTH
@@ -35,12 +36,14 @@ class _Secret:
 
 
 class _RestrictionCheck:
-    __slots__ = ("denied", "header", "hides_models", "secret")
+    __slots__ = ("denied", "header", "hides_models", "proves_operator", "secret")
 
     def __init__(self, restriction: Restriction) -> None:
         self.header = restriction.header
         self.secret = _Secret(restriction.value)
         self.hides_models = Api.METADATA in restriction.apis or Api.MODEL_REPOSITORY in restriction.apis
+        is_for_operators = any(api in restriction.apis for api in _OPERATOR_APIS)
+        self.proves_operator = is_for_operators and Api.INFERENCE not in restriction.apis
         problem = f"This API is restricted, expecting header '{restriction.header}' with its value"
         self.denied = dict.fromkeys(restriction.apis, ServingError(Code.RESTRICTED, problem))
 
@@ -68,6 +71,8 @@ class Authenticator:
             if not each.secret.matches(headers.get(each.header, "")):
                 context.denied = {**context.denied, **each.denied} if context.denied else each.denied
                 context.hides_models = context.hides_models or each.hides_models
+            elif each.proves_operator:
+                context.is_operator = True
         if self._key is not None and not _has_key(headers, self._key):
             context.denied = {**context.denied, **_WITHOUT_KEY}
             context.hides_models = True

@@ -37,6 +37,7 @@ class RequestContext:
         "forwarded",
         "hides_models",
         "ignores_queue_limit",
+        "is_operator",
         "is_trusted",
         "max_queue_ns",
         "may_upload",
@@ -66,6 +67,7 @@ class RequestContext:
         self.trace = trace  # of the request that it is a part of, if that is traced
         self.denied = _NOTHING_DENIED
         self.hides_models = False  # a failed look-up names no other model, and quotes no load error
+        self.is_operator = False  # it has sent the secret of an operator's API, which mere clients do not need
         self.forwarded: dict[str, str] | None = None  # headers that become parameters
         self.trace_parent = self.trace_state = ""  # the W3C headers
 
@@ -85,6 +87,7 @@ class RequestContext:
             trace=self.trace,
         )
         copy.denied, copy.hides_models, copy.forwarded = self.denied, self.hides_models, self.forwarded
+        copy.is_operator = self.is_operator
         copy.trace_parent, copy.trace_state = self.trace_parent, self.trace_state
         return copy
 

@@ -54,9 +54,7 @@ class MemoryMeter:
                     return
 
     def _read(self, pid: int) -> None:
-        now = time.monotonic()
-        text = self._file(pid, "smaps_rollup") or self._file(pid, "smaps")  # gVisor has only the second
-        self._readings[pid] = now, 1024 * sum(map(int, _PSS.findall(text)))
+        self._readings[pid] = time.monotonic(), read_pss(pid, self._proc)
 
     def _owners(self, workers: Collection[int]) -> dict[int, int]:
         """Returns each process of the tree, with the worker that it is or descends from, or else itself."""
@@ -77,12 +75,19 @@ class MemoryMeter:
         return owners
 
     def _parent_of(self, pid: int) -> int:
-        fields = self._file(pid, "stat").rpartition(b")")[2].split()
+        fields = _read_file(self._proc, pid, "stat").rpartition(b")")[2].split()
         return int(fields[1]) if fields else 0
 
-    def _file(self, pid: int, name: str) -> bytes:
-        try:
-            with open(f"{self._proc}/{pid}/{name}", "rb", buffering=0) as file:
-                return file.readall()
-        except OSError:  # it has ended
-            return b""
+
+def read_pss(pid: int, proc: Path = Path("/proc")) -> int:
+    """Returns a process's proportional set size in bytes, or 0 if it has ended or there is no /proc."""
+    text = _read_file(proc, pid, "smaps_rollup") or _read_file(proc, pid, "smaps")  # gVisor has only the second
+    return 1024 * sum(map(int, _PSS.findall(text)))
+
+
+def _read_file(proc: Path, pid: int, name: str) -> bytes:
+    try:
+        with open(f"{proc}/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:  # it has ended
+        return b""

@@ -16,11 +16,14 @@ function adviceItem({ model, kind, title, why, seconds_at_stake, failures_at_sta
   );
 }
 
-function whyNone(model, { measured }) {
+function whyNone(model, { measured, is_shadow }) {
+  if (is_shadow) return "A shadow version gets no advice, since no client waits for it.";
   if (hasProblem(model)) return "There is no advice on speed. Look first at the problem above.";
   return measured?.enough_for_advice ? "Nothing stands out." : "Too few requests have been answered to tell.";
 }
 
-export function advice(model, version, items) {
+export function advice(model, version, all) {
+  // The versions of a model share its config, so advice that several of them get is given once.
+  const items = all.filter((item) => item === all.find((each) => each.model === item.model && each.kind === item.kind));
   return [make("h2", {}, "What would help"), items.length ? items.map(adviceItem) : faint(whyNone(model, version))];
 }

@@ -44,11 +44,13 @@ const FILTERS = {
 let order = { column: COLUMNS[1], sign: 1 };
 let mostRows = PAGE_ROWS;
 let positions = new Map(); // by key, as last shown
-let latest = { models: [], chosen: null };
+let latest = { models: [], chosen: null, memory: null };
 
-function noteOf({ worst, serving }) {
+function noteOf({ worst, versions, serving }) {
   const note = (mood, text) => make("div", { class: `note ${mood}`, title: text }, text);
   if (!hasProblem(worst)) {
+    const shadow = versions.find((row) => row.shadow && hasProblem(row));
+    if (shadow) return note("warn", `Its shadow, v${shadow.version}: ${conditionText(shadow.condition)}`);
     const advice = serving.find((row) => row.advice)?.advice;
     return advice && note("faint", `Advice: ${advice}`);
   }
@@ -100,7 +102,7 @@ function isInUse() {
   return isPointedAt || (!selection.isCollapsed && byId("models").contains(selection.anchorNode));
 }
 
-function showControls(models) {
+function showControls(models, limited) {
   const current = byId("filter").value;
   const options = Object.entries(FILTERS).map(([name, passes], position) => {
     const count = models.filter(passes).length;
@@ -110,12 +112,14 @@ function showControls(models) {
   show("filter", options);
   const [memory, problems] = [sum(models, (model) => model.memory), models.filter(hasProblem).length];
   const loaded = `${number(models.filter(FILTERS.loaded).length)} of ${counted(models.length, "model")} loaded`;
-  show("totals", loaded, memory && `, in ${bytes(memory)}`, problems > 0 && make("span", { class: "bad" }, ` · ${number(problems)} with problems`));
+  const use = limited ? ` · memory: ${bytes(limited.used_bytes)} of ${bytes(limited.limit_bytes)}` : memory && `, in ${bytes(memory)}`;
+  show("totals", loaded, use, problems > 0 && make("span", { class: "bad" }, ` · ${number(problems)} with problems`));
 }
 
-export function showList(models, chosen, keepsOrder = isInUse()) {
-  latest = { models, chosen };
-  showControls(models);
+// `memory` is the server's use and limit, in on-demand mode.
+export function showList(models, chosen, memory, keepsOrder = isInUse()) {
+  latest = { models, chosen, memory };
+  showControls(models, memory);
   const words = byId("search").value.toLowerCase().split(/\s+/);
   const isFound = (model) => words.every((word) => model.name.toLowerCase().includes(word));
   const found = models.filter(FILTERS[byId("filter").value]).filter(isFound).sort(compare);
@@ -137,7 +141,7 @@ export function showList(models, chosen, keepsOrder = isInUse()) {
 
 function showAgain(rows = PAGE_ROWS) {
   mostRows = rows;
-  showList(latest.models, latest.chosen, false);
+  showList(latest.models, latest.chosen, latest.memory, false);
 }
 
 byId("search").addEventListener("input", () => showAgain());

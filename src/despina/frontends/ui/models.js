@@ -14,6 +14,7 @@ export const CONDITIONS = {
   ready: "good",
   loading: "faint",
   unloading: "faint",
+  evicted: "faint",
   unloaded: "faint",
   not_loaded: "faint",
 };
@@ -30,7 +31,7 @@ export const conditionText = (condition) => condition.replace("_", " ");
 export const conditionLabel = ({ condition }) => make("span", { class: CONDITIONS[condition] }, conditionText(condition));
 // With a slash first, since the browser would take a model called `search` for the element with that id.
 export const linkTo = (key, version) => `#/${encodeURIComponent(key)}${version ? `/${version}` : ""}`;
-export const failureText = ({ kind, message }) => message ?? FAILURE_KINDS[kind];
+export const failureText = ({ kind, cause, message }) => message ?? cause ?? FAILURE_KINDS[kind];
 export const rateOf = ({ now }) => now.requests_per_second + now.failures_per_second;
 
 export function sum(rows, valueOf) {
@@ -48,7 +49,8 @@ export function gather(rows, earlier) {
 function combine(versions, trend) {
   const serving = versions.filter((row) => row.now);
   const answering = serving.some((row) => !row.shadow) ? serving.filter((row) => !row.shadow) : serving;
-  const [worst] = [...versions].sort((a, b) => urgency(a) - urgency(b));
+  // No client depends on a shadow, so its troubles are not the model's.
+  const [worst] = [...versions].sort((a, b) => Boolean(a.shadow) - Boolean(b.shadow) || urgency(a) - urgency(b));
   const isPartlyWell = answering.length && hasProblem(worst) && !answering.includes(worst);
   const mean = (figure) => {
     const known = answering.filter(({ now }) => now[figure] !== null);
@@ -60,10 +62,10 @@ function combine(versions, trend) {
     rate: sum(answering, rateOf),
     latency: mean("latency_seconds"),
     running: Math.max(0, ...answering.map(({ now }) => now.running_seconds)),
-    waiting: sum(serving, ({ now }) => now.waiting),
+    waiting: sum(answering, ({ now }) => now.waiting),
     batch: mean("batch_size"),
     failed: requests + failures ? failures / (requests + failures) : null,
-    restarts: sum(serving, (row) => row.restarts),
+    restarts: sum(answering, (row) => row.restarts),
     memory: sum(serving, (row) => row.memory_bytes),
     gpuMemory: sum(serving, (row) => row.gpu_memory_bytes),
   };

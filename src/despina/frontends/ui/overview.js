@@ -2,20 +2,27 @@
 
 import { faint, make } from "./dom.js";
 import { bytes, duration, NONE, number, orNone, percent } from "./format.js";
+import { loadOffer } from "./loading.js";
 import { CONDITIONS, conditionLabel, failureText, hasProblem, latencyText, linkTo, placement, rateOf, stuckText, sum } from "./models.js";
 
 const NOT_SERVING = {
   not_loaded: "It is in the repository, and is not loaded. Looking at it here does not load it.",
+  evicted: "It was unloaded to make room, or since it was idle. Its next request loads it again.",
   unloaded: "It was unloaded. Looking at it here does not load it.",
   loading: "It is loading.",
   unloading: "It is finishing its requests, and will then be unloaded.",
 };
 
+const WITHHELD =
+  "The error's text may quote a client's data, so only an operator is shown it: " +
+  "start the server with --http-restricted-api=statistics:HEADER=SECRET. The log has a model's exceptions.";
+
 const outOf = (part, whole) => (whole ? `${number(part)} of ${number(whole)} (${percent(part / whole)})` : NONE);
 
 // `detail` is the version's entry in the model's report, which has the whole reason.
 function troubles(row, detail, hasOthers) {
-  const heading = (text) => make("p", { class: CONDITIONS[row.condition] }, hasOthers && row.version && `Version ${row.version}: `, text);
+  const label = hasOthers && row.version && `Version ${row.version}${row.shadow ? ", the shadow" : ""}: `;
+  const heading = (text) => make("p", { class: CONDITIONS[row.condition] }, label, text);
   const quoted = (kind, text) => make("pre", { class: "wraps", "data-key": kind }, text);
   const reason = row.reason !== "unloaded" && row.reason && (detail?.reason ?? row.reason);
   const { latest_failure: failure, recent } = row;
@@ -30,11 +37,12 @@ function troubles(row, detail, hasOthers) {
       make(
         "p",
         { class: hasProblem(row) ? "bad" : "faint" },
-        hasOthers && `Version ${row.version}: `,
+        label,
         `${outOf(recent.failures, recent.failures + recent.requests)} of its latest requests failed, the last `,
         `${duration(Math.max(failure.seconds_ago, 1))} ago:`,
       ),
       quoted("failure", failureText(failure)),
+      !failure.message && faint(WITHHELD),
     ],
   );
 }
@@ -73,6 +81,7 @@ export function overview(model, detailOf, chosen) {
     !serving.length && NOT_SERVING[model.condition] && faint(NOT_SERVING[model.condition]),
     serving.length === 1 && faint(`Version ${chosen.version}: ${placement(serving)}`),
     versions.map((row) => troubles(row, detailOf(row), versions.length > 1)),
+    versions.some((row) => row.loads_on_demand) && loadOffer(model),
     serving.length > 1 && versionTable(model, detailOf, chosen),
   ];
 }

@@ -5,6 +5,7 @@ import { calling } from "./calling.js";
 import { byId, faint, make, show } from "./dom.js";
 import { counted } from "./format.js";
 import { showList } from "./list.js";
+import { onLoad } from "./loading.js";
 import { gather, hasProblem, urgency } from "./models.js";
 import { overview } from "./overview.js";
 import { exampleRequest } from "./request.js";
@@ -17,6 +18,7 @@ const POLL_MS = 2000;
 let models = new Map();
 let defaultKey = null; // of the model that is shown while the address names none
 let detail = null; // with the `key` of its model
+let memory = null;
 let heardAt = null;
 let timer;
 
@@ -65,7 +67,7 @@ function showModel(model) {
 
 function render() {
   const model = chosenModel();
-  showList([...models.values()], model);
+  showList([...models.values()], model, memory);
   showModel(model);
 }
 
@@ -80,6 +82,7 @@ async function readDetail() {
 async function refresh() {
   const { server, models: rows } = await read("v2/status", "models");
   models = gather(rows, models);
+  memory = server.memory;
   heardAt = new Date();
   await readDetail();
   const state = make("span", { class: server.serving ? "good" : "warn" }, server.serving ? "serving" : "not serving");
@@ -110,4 +113,5 @@ addEventListener("hashchange", async () => {
   byId("overview").scrollIntoView({ block: "nearest" });
 });
 document.addEventListener("visibilitychange", () => byId("access").hidden && poll());
+onLoad(poll);
 poll();

@@ -58,13 +58,14 @@ def _why_no_advice(models: list[dict[str, Any]]) -> str:
         return "Send it traffic, as with `despina perf MODEL`."
     if not any(model.get("measured") and model["measured"]["enough_for_advice"] for model in models):
         return "No advice yet, since too few requests have succeeded."
-    if any(model.get("latest_failure") for model in models):
+    if any(model.get("latest_failure") and not model.get("is_shadow") for model in models):
         return "No advice on speed, but requests have failed."
     return "No advice: nothing stands out."
 
 
 def _print_model(out: Console, model: dict[str, Any]) -> None:
     version = f" version {model['version']}" if "version" in model else ""
+    version += ", the shadow" if model.get("is_shadow") else ""
     about = _placement(model) if "backend" in model else model["state"].lower().replace("_", " ")
     out.print(Text(printable(model["name"]) + version, style="bold"), printable(f"({about})"))
     for line in filter(None, (model.get("reason"), model.get("summary"))):
@@ -121,7 +122,8 @@ def _notes(model: dict[str, Any], measured: dict[str, Any]) -> Iterator[str]:
         )
     if measured["failures"]:
         yield f"{counted(measured['failures'], 'request')} failed; refused for overload: {measured['refusals']:,}."
-    if message := (model.get("latest_failure") or {}).get("message"):
+    failure = model.get("latest_failure") or {}
+    if message := failure.get("message") or failure.get("cause"):
         yield f"The latest failure: {message}"
     if measured["cache_hits"]:
         yield f"{measured['cache_hits']:,} were answered from the cache."

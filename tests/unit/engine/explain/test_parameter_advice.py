@@ -95,7 +95,9 @@ def test_a_split_ensembles_time_goes_to_its_steps(sim):
     timed.ensemble(sim.repository, "both", "m", "m", SPLITS)
     sim.load("both")
     sim.send("both", rows=40)
-    assert "100% goes to the step m" in explain(sim, "both")[0]["summary"]
+    measured = explain(sim, "both")[0]["measured"]
+    in_steps = sum(part["seconds"] for part in measured["time"] if part["part"] == "step")
+    assert in_steps == pytest.approx(measured["latency_seconds"]["mean"], rel=0.005)
 
 
 @pytest.mark.parametrize("outputs", ["[]", "[X[:0]]"])

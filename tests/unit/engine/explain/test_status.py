@@ -1,11 +1,14 @@
 """What the status page is told, by the real engine under a fake clock."""
 
 import asyncio
+import re
 
 import pytest
 
 from despina.core.errors import Code, ServingError
 from despina.engine.explain import recorder
+from despina.engine.inference.access import Authenticator
+from despina.engine.inference.access_rules import PortAccess, Restriction
 from despina.engine.inference.context import TRUSTED_CONTEXT, Api, RequestContext
 from tests.support import timed
 from tests.support.repositories import python_model
@@ -87,15 +90,51 @@ def test_failures_show_until_later_requests_have_succeeded(sim):
     assert (row(sim, "m")["condition"], row(sim, "m")["latest_failure"]) == ("ready", None)
 
 
-def test_a_failures_text_is_bounded_and_only_for_operators(sim):
+def test_a_failures_text_is_bounded(sim):
     python_model(sim.repository, "m", timed.BATCHES, QUOTES_ITS_INPUT)
     sim.load("m")
     sim.call("m", id="private")
     message = row(sim, "m")["latest_failure"]["message"]
     assert "first private" in message and "private last" in message and len(message) < 1100
-    for context in map(without, (Api.MODEL_REPOSITORY, Api.LOGGING)):
-        told = [row(sim, "m", context), sim.status("m", context), sim.wait(sim.engine.explain(context))]
-        assert told[0]["latest_failure"]["kind"] == "backend" and "private" not in str(told)
+
+
+@pytest.mark.parametrize(
+    ("groups", "sent", "is_shown"),
+    [
+        ([], [], False),  # with the API key alone
+        (["statistics"], [0], True),
+        (["logging"], [0], True),
+        (["logging"], [], False),
+        (["trace"], [0], False),
+        (["statistics inference"], [0], False),
+        (["statistics", "logging"], [0], False),
+    ],
+)
+def test_a_failures_text_is_only_for_those_with_an_operators_secret(sim, groups, sent, is_shown):
+    python_model(sim.repository, "m", timed.BATCHES, QUOTES_ITS_INPUT)
+    timed.chain(sim.repository, "e", ("m", -1))
+    sim.load("e")
+    sim.call("e", id="private (private.py, line 1)")
+    rules = [Restriction(apis=frozenset(map(Api, each.split())), header=f"h{n}", value="s") for n, each in enumerate(groups)]
+    headers = {"x-api-key": "key"} | {f"h{n}": "s" for n in sent}
+    context = Authenticator("key", PortAccess(restrictions=tuple(rules))).context(headers)
+    for told in (sim.status("", context), sim.status("e", context), sim.wait(sim.engine.explain(context))):
+        assert ("private" in str(told)) == is_shown
+    for name in "em":
+        assert re.fullmatch(r"ValueError \(model.py, line \d+\)", row(sim, name, context)["latest_failure"]["cause"])
+
+
+def test_a_shadow_gets_no_advice(sim):
+    timed.versions(sim.repository, "m", 0.001, 0.001)
+    with (sim.repository / "m/config.pbtxt").open("a") as config:
+        config.write(timed.parameter("shadow_version", 2) + "dynamic_batching { max_queue_delay_microseconds: 50000 }")
+    sim.load("m")
+    sim.send("m", each=30)
+    sim.sleep(10)
+    report = sim.status("m")
+    shadow = report["versions"][1]
+    assert shadow["is_shadow"] and "waiting in the queue" in shadow["summary"]
+    assert len(report["advice"]) == 1  # the real version's, which waits as long
 
 
 def test_a_model_that_hangs_is_stuck_and_so_is_its_ensemble(sim):
