@@ -162,6 +162,7 @@ def test_a_rollout_is_side_by_side_and_its_shadows_failures_are_not_the_models(s
     expect(page.locator('.versions tr[data-key="Weight"] td')).to_have_text(["90%", "10%", "shadow"])
     expect(page.locator("#overview")).to_contain_text("ValueError (model.py, line")
     assert "private" not in page.content()
+    expect(page.locator(".snippet pre").first).to_contain_text("models/m/infer")
     page.locator(".versions").get_by_role("link", name="v2").click()
     expect(page.locator(".snippet pre").first).to_contain_text("m/versions/2/infer")
 

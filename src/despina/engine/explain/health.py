@@ -17,7 +17,9 @@ _NOW_NS = 3 * 10**9
 _NOW_REQUESTS = 3  # "now" is at least as long as this many requests take, one after another
 _LONGEST_REASON = 8000
 # The parts that the server itself has written: in runtime/failures.py, and when a worker ends.
-_EXCEPTION = re.compile(r"model '[^']*' (?:failed|gave an unusable output): (\w+)(?:: .*)? (\([\w.-]+, line \d+\))", re.DOTALL)
+_EXCEPTION = re.compile(
+    r"model '[^']*' (?:failed|gave an unusable output): (\w+)(?:: .*)? (\([\w.-]+, line \d+\))", re.DOTALL
+)
 _WORKER_EXIT = re.compile(r"the worker of model '[^']*' (exited with code -?\d+|was killed(?: by SIG[A-Z]+)?)")
 
 

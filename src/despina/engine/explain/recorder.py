@@ -216,8 +216,8 @@ def _running_sums(statistics: Statistics) -> Sums:
     for callee, times in timings.calls.items():
         for family, total in zip(("calls", "call_ns", "direct_calls", "blocking_calls"), times, strict=True):
             sums[family, callee] = total
-    for step, (count, total_ns) in timings.steps.items():
-        sums["calls", step], sums["call_ns", step] = count, total_ns
+    for number, (count, total_ns) in timings.steps.items():
+        sums["calls", number], sums["call_ns", number] = count, total_ns
     for number in np.flatnonzero(timings.latencies.counts).tolist():
         sums["latency", number] = int(timings.latencies.counts[number])
     return sums

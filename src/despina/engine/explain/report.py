@@ -89,7 +89,8 @@ async def report_on(
                 continue
             case = cases.case_of(model)
             failure = health.latest_failure(model, context) if case.window.sums["failures"] else None
-            rows.append({**state, **_describe_model(model, case, cases.slices[model]), "latest_failure": failure})
+            more = {"steps": [*_describe_steps(model, registry)], "latest_failure": failure}
+            rows.append({**state, **_describe_model(model, case, cases.slices[model]), **more})
             weight = case.window.requests / case.window.span
             advice += [(each.rank(weight), _describe_advice(model, each)) for each in advise(case)]
             if follows_calls:
@@ -172,7 +173,6 @@ def _describe_model(model: LoadedModel, case: AdviceCase, slices: list[TimeSlice
         "worker_group": config.worker_group or None,
         "instances": [*map(_describe_instance, model.whole_instances)],
         "max_concurrent_batches": config.max_concurrent_batches,
-        "steps": [*_describe_steps(model)],
         "is_shadow": case.is_shadow,
         "restarts": model.statistics.restarts,
         "now": health.current_load(model, slices),
@@ -207,13 +207,16 @@ def _describe_instance(instance: InstanceHandle) -> dict[str, Any]:
     return {"name": spec.name, "kind": spec.kind, "gpu": spec.gpu and spec.gpu.index, "pid": instance.worker.pid}
 
 
-def _describe_steps(model: LoadedModel) -> Iterator[dict[str, Any]]:
+def _describe_steps(model: LoadedModel, registry: ModelRegistry) -> Iterator[dict[str, Any]]:
     """Yields an ensemble's steps, each with the positions of the steps whose outputs it takes."""
     steps = model.definition.config.steps
     for number, step in enumerate(steps, 1):
         taken = set(step.input_map.values())
         after = [position for position, other in enumerate(steps) if taken & set(other.output_map.values())]
-        yield {"model": step.model_name, "version": str(model.steps[number].version), "after": after}
+        target = model.steps[number]
+        record = registry.get(target.name, target.namespace)
+        is_shared = step.model_version == -1 and record and record.rollout and len(record.rollout.weights) > 1
+        yield {"model": step.model_name, "version": None if is_shared else str(target.version), "after": after}
 
 
 def _latency_parts(case: AdviceCase) -> Iterator[dict[str, Any]]:

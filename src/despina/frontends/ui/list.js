@@ -24,7 +24,7 @@ const figure = (title, member, text, more) => ({ title, value: (model) => model[
 const COLUMNS = [
   { title: "Model", class: "name", value: (model) => model.name, content: nameCell },
   { title: "State", class: "state", value: urgency, content: conditionLabel },
-  { title: "Runs on", value: (model) => placement(model.serving), content: (model) => model.serving.length > 0 && placement(model.serving) },
+  { title: "Runs on", class: "place", value: (model) => placement(model.serving), content: (model) => model.serving.length > 0 && placement(model.serving) },
   figure("Requests/s", "rate", number, { hasTrend: true }),
   figure("Latency", "latency", null, { hasTrend: true, textOf: (model) => latencyText(model.latency, model.running) }),
   figure("Waiting", "waiting", number),
@@ -92,7 +92,8 @@ function heading(column) {
 function compare(a, b) {
   const [first, second] = [a, b].map(order.column.value);
   const difference = typeof first === "string" ? compareText(first, second) : (first ?? -1) - (second ?? -1);
-  return order.sign * difference || compareText(a.name, b.name);
+  const busyFirst = order.column.value === urgency && (b.rate > 0 || b.running > 0) - (a.rate > 0 || a.running > 0);
+  return order.sign * difference || busyFirst || compareText(a.name, b.name);
 }
 
 // Rows keep their places under the mouse and under a selection, though their figures go on changing.

@@ -56,7 +56,9 @@ function showModel(model) {
   const row = model && chosenVersion(model);
   const version = row && detailOf(row)?.summary && detailOf(row);
   const spec = row && own?.interfaces[row.version];
-  const request = spec && exampleRequest(model.name, model.serving.length > 1 && row.version, spec);
+  // A request that names a version would bypass a rollout's weights.
+  const namesVersion = spec && model.serving.length > 1 && (row.version === asked().version || !row.weight);
+  const request = spec && exampleRequest(model.name, namesVersion && row.version, spec);
   const missing = asked().key && faint(`The server lists no model called “${asked().key}”.`);
   show("overview", model ? overview(model, detailOf, row) : missing);
   show("timing", version && timing(version));

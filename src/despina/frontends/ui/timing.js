@@ -19,6 +19,7 @@ function slowestOf(parts) {
   return second && first.seconds > CLEAR_LEAD * second.seconds ? first : null;
 }
 
+const versionOf = (step) => (step.version ? `v${step.version}` : "by weight");
 const mark = () => make("b", { class: "warn" }, " slowest");
 
 function timeTable({ time, latency_seconds }, steps) {
@@ -26,7 +27,7 @@ function timeTable({ time, latency_seconds }, steps) {
   const rows = time.map((each) => {
     const { part, seconds, model, count, position } = each;
     const share = seconds / latency_seconds.mean;
-    const labels = { call: () => `${number(count)} × ${model}`, step: () => `${position + 1}. ${model} v${steps[position].version}` };
+    const labels = { call: () => `${number(count)} × ${model}`, step: () => `${position + 1}. ${model} ${versionOf(steps[position])}` };
     return make(
       "tr",
       { class: each === slowest && "slowest" },
@@ -48,7 +49,7 @@ function pipelineNodes({ name, steps, measured }) {
   return steps.map((step, position) => {
     const part = called.find((each) => each.position === position);
     const sources = step.after.length > 0 && `after ${step.after.map((each) => each + 1).join(", ")}`;
-    const note = [`v${step.version}`, part && duration(part.seconds_each), sources].filter(Boolean).join(" · ");
+    const note = [versionOf(step), part && duration(part.seconds_each), sources].filter(Boolean).join(" · ");
     return { ...step, prefix: `${position + 1}. `, part, note };
   });
 }

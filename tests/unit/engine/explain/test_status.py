@@ -115,13 +115,24 @@ def test_a_failures_text_is_only_for_those_with_an_operators_secret(sim, groups,
     timed.chain(sim.repository, "e", ("m", -1))
     sim.load("e")
     sim.call("e", id="private (private.py, line 1)")
-    rules = [Restriction(apis=frozenset(map(Api, each.split())), header=f"h{n}", value="s") for n, each in enumerate(groups)]
+    rules = [
+        Restriction(apis=frozenset(map(Api, each.split())), header=f"h{n}", value="s") for n, each in enumerate(groups)
+    ]
     headers = {"x-api-key": "key"} | {f"h{n}": "s" for n in sent}
     context = Authenticator("key", PortAccess(restrictions=tuple(rules))).context(headers)
     for told in (sim.status("", context), sim.status("e", context), sim.wait(sim.engine.explain(context))):
         assert ("private" in str(told)) == is_shown
     for name in "em":
         assert re.fullmatch(r"ValueError \(model.py, line \d+\)", row(sim, name, context)["latest_failure"]["cause"])
+
+
+def test_a_step_that_a_rollout_shares_out_names_no_version(sim):
+    timed.versions(sim.repository, "m", 0, 0)
+    with (sim.repository / "m/config.pbtxt").open("a") as config:
+        config.write(timed.parameter("version_weights", "1:90,2:10"))
+    timed.chain(sim.repository, "e", ("m", -1), ("m", 2))
+    sim.load("e")
+    assert [step["version"] for step in sim.status("e")["versions"][0]["steps"]] == [None, "2"]
 
 
 def test_a_shadow_gets_no_advice(sim):
