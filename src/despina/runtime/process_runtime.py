@@ -35,7 +35,8 @@ class _ProcessRuntime(WorkerRuntime):
             os.set_inheritable(fd, False)
         heap = Heap(Arena(request.arena_fd), Lease(request.lease_base), _WARM_BYTES)
         sock = socket.socket(fileno=request.channel_fd)
-        channel = SocketChannel(sock, heap, request.busy_poll_ns, self._update_log_settings)
+        sock.setblocking(True)  # whatever default timeout a model has set before the fork
+        self._socket_channel = channel = SocketChannel(sock, heap, request.busy_poll_ns, self._update_log_settings)
         super().__init__(channel, heap)
         self._rejoin = rejoin
         self._log_settings = log.LogSettings()
@@ -49,9 +50,10 @@ class _ProcessRuntime(WorkerRuntime):
         if source.config.switch(SHARE_WEIGHTS, default=False):
             from despina.runtime.forking.weights import InitializedModel
 
-            self._initialized = InitializedModel()
+            self._initialized, self.holds_weights = InitializedModel(), True
 
     def prepare_to_fork(self, control_fd: int) -> None:
+        self._socket_channel.stop_reader()
         self._initialized.prepare_to_fork()
         self._control_fd = control_fd
 

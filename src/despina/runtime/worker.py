@@ -49,6 +49,7 @@ class WorkerRuntime:
         self.link = ServerLink(channel, heap)
         self.faults = FaultMonitor(channel, self.gpu_fault, self._end_after_batch)
         self.runners: dict[int, BatchRunner] = {}  # by instance, or by slot
+        self.holds_weights = False  # it will fork its model's instances, and run no batch
         self._threads: list[threading.Thread] = []
         self._first = _InstanceThread(self, 0)
         self._has_inherited = False
@@ -232,7 +233,8 @@ class _InstanceThread:
         began = time.monotonic()
         self._spec = spec = InstanceSpec(**{**call["spec"], "gpu": _decode_gpu(call["spec"]["gpu"])})
         self._instance = instance = self.backend.create_instance(self._config, spec)
-        self._slots = [self._number + at * _SLOT_STRIDE for at in range(self._config.max_concurrent_batches)]
+        count = 1 if worker.holds_weights else self._config.max_concurrent_batches  # more would start a thread
+        self._slots = [self._number + at * _SLOT_STRIDE for at in range(count)]
         runners = {
             slot: BatchRunner(instance, self._config, worker.heap, worker.channel, slot, worker.faults)
             for slot in self._slots

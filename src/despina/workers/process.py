@@ -102,11 +102,10 @@ def start_worker_process(
 
     def start(is_killed: Callable[[], bool]) -> Process:
         if template:
-            template.wait_until_ready(is_killed)
             try:
-                return template.fork(request)
+                return template.fork(request, is_killed)
             except OSError:
-                if not template.is_optional:
+                if is_killed() or not template.is_optional:
                     raise
         fds = [*request[:2], *([launch.control.fileno()] if launch.control else [])]
         return run_launcher(launch, fds, [*request[:4], os.getpid(), label])  # the label is there for `ps`

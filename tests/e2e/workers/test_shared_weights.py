@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from tests.support.evaluating import (
     EVALUATES,
     PORTS,
     SHARED,
+    THREE,
     evaluate,
     events,
     from_each_instance,
@@ -100,6 +102,55 @@ def test_what_initialize_has_made_works_in_each_instance(server, repository):
     assert events(repository, "kept") == ["initialize"]
 
 
+def test_files_handlers_and_timeouts_of_initialize_do_not_break_an_instance(server, repository):
+    (repository / "table").write_text("abcdef")
+    setup = (
+        "import signal, socket; socket.setdefaulttimeout(1e-6)",
+        "self.table = open(self.folder + '/table', 'r+b', buffering=0)",
+        "self.rows = open(self.folder + '/rows', 'w'); self.rows.write('head ')",
+        "signal.signal(signal.SIGTERM, lambda *_: setattr(self, 'signalled', True))",
+        # As huggingface_hub does with its connections.
+        "left = [*socket.socketpair(), open(__file__)]",
+        "os.register_at_fork(after_in_child=lambda: [each.close() for each in left])",
+    )
+    shared_model(repository, "habits", "; ".join(setup))
+    load(server, "habits")
+    expression = "[self.table.read(2).decode(), os.kill(os.getpid(), 15) or self.signalled]"
+    assert list(from_each_instance(server, "habits", expression).values()) == [["ab", True]] * 3
+    evaluate(server, "habits", "self.rows.write('row')")
+    unload(server, "habits")
+    server.wait_for_log("model 'habits' version 1 is unloaded")
+    assert (repository / "rows").read_text() == "head row"
+    assert events(repository, "habits") == ["initialize", "finalize"]
+
+
+def test_an_async_model_runs_concurrent_batches_and_may_await_a_call_in_initialize(server, repository):
+    setup = (
+        "import asyncio; inputs = [pb_utils.Tensor('X', np.array([b'7'], object))]",
+        "call = pb_utils.InferenceRequest(model_name='plain', requested_output_names=['Y'], inputs=inputs)",
+        "async def ask(): return (await call.async_exec()).output_tensors()[0].as_numpy()[0].decode()",
+        "self.called = asyncio.run(ask())",
+    )
+    shared_model(repository, "waits", "\n        ".join(setup), THREE + parameters(max_concurrent_batches="2"))
+    source = repository / "waits" / "1" / "model.py"
+    source.write_text(source.read_text().replace("def execute", "async def execute"))
+    load(server, "waits")
+    assert evaluate(server, "waits", "self.called") == "7"
+
+
+def test_a_fork_that_hangs_holds_up_neither_other_loads_nor_the_unload(server, repository):
+    hang = "lambda: [self.note('forking'), __import__('time').sleep(600)]"
+    shared_model(repository, "stuck", f"os.register_at_fork(before={hang})")
+    python_model(repository, "other", PORTS, EVALUATES)
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(server.post, "/v2/repository/models/stuck/load")
+        wait_for(lambda: (repository / "stuck.events").exists() and "forking" in events(repository, "stuck"))
+        load(server, "other")
+        unload(server, "stuck")
+        assert loading.result().status != 200
+    wait_for(lambda: not holder_of(server, "stuck"), "the holder's end")
+
+
 @pytest.mark.parametrize(
     ("name", "initialize", "reason"),
     [
@@ -107,6 +158,9 @@ def test_what_initialize_has_made_works_in_each_instance(server, repository):
         ("native", ONNX_SESSION, "a native thread (onnxruntime_pybind11_state"),
         ("child", "import subprocess; self.child = subprocess.Popen('cat', stdin=-1, stdout=-1)", "a pipe is open"),
         ("loop", "import asyncio; self.loop = asyncio.new_event_loop()", "an event loop is open"),
+        ("scratch", "import tempfile; self.file = tempfile.TemporaryFile()", "a temporary file is open"),
+        ("named", "import tempfile; self.file = tempfile.NamedTemporaryFile()", "a temporary file is open"),
+        ("mapped", "import mmap; self.buffer = mmap.mmap(-1, 10)", "without MAP_PRIVATE"),
         ("raises", "raise ValueError('no weights')", "no weights"),
     ],
 )

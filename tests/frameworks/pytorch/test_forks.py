@@ -14,13 +14,15 @@ USES_TORCH = (
     "import torch; torch.set_num_threads(2); torch.set_grad_enabled(False); self.torch = torch",
     "self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.Flatten(2), torch.nn.Linear(62 * 62, 64))",
     "self.run = lambda: self.net(torch.ones(8, 3, 64, 64)).sum().item(); self.expected = self.run()",
+    "self.net.share_memory()",
     "import tqdm; list(tqdm.tqdm(range(3)))",
 )
 USES_SKLEARN = (
-    "from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor",
+    "from sklearn.ensemble import BaggingRegressor, HistGradientBoostingRegressor, RandomForestRegressor",
     "import threadpoolctl; threadpoolctl.threadpool_limits(2); rows = np.random.rand(300, 5)",
     "models = [HistGradientBoostingRegressor(max_iter=3), RandomForestRegressor(4, n_jobs=2)]",
     "models = [each.fit(rows, rows[:, 0]) for each in models]",
+    "BaggingRegressor(n_estimators=2, n_jobs=2).fit(rows, rows[:, 0])",  # in joblib's processes
     "self.run = lambda: sum(each.predict(rows).sum() for each in models); self.expected = self.run()",
 )
 USES_TOKENIZERS = (

@@ -21,6 +21,7 @@ from despina.runtime.channel.base import Channel, Task
 
 _READ_BYTES: Final = 256 * KIB
 _COLLECT_SECONDS: Final = 2.0
+_READER_EXIT_SECONDS: Final = 1.0
 
 
 class SocketChannel(Channel):
@@ -43,6 +44,7 @@ class SocketChannel(Channel):
         self._sending = threading.Lock()
         self._collecting = threading.Lock()
         self._wanted: threading.Semaphore | None = None
+        self._reader: threading.Thread | None = None
         self._reading = False
         self._waiting = 0
         self._mailboxes: dict[int, collections.deque[Task]] = collections.defaultdict(collections.deque)
@@ -94,15 +96,24 @@ class SocketChannel(Channel):
         """Wakes or starts the thread that reads for coroutines, since an event loop cannot wait on the socket."""
         if self._wanted is None:
             self._wanted = threading.Semaphore(0)
-            threading.Thread(target=self._read_for_coroutines, args=[self._wanted], daemon=True).start()
+            self._reader = threading.Thread(target=self._read_for_coroutines, args=[self._wanted], daemon=True)
+            self._reader.start()
         self._wanted.release()
+
+    def stop_reader(self) -> None:
+        """Ends the thread that reads for coroutines, unless one of them is waiting."""
+        wanted, reader = self._wanted, self._reader
+        if wanted is not None and reader is not None and not self.wakers:
+            self._wanted = None
+            wanted.release()
+            reader.join(_READER_EXIT_SECONDS)
 
     def ensure_collector(self) -> None:
         if self._collecting.acquire(blocking=False):
             threading.Thread(target=self._collect_while_open, daemon=True).start()
 
     def _read_for_coroutines(self, wanted: threading.Semaphore) -> None:
-        while wanted.acquire():
+        while wanted.acquire() and self._wanted is wanted:
             self.wait_until(lambda: not self.wakers)
             while self.ended and self.wakers:
                 self.wakers.popitem()[1]()

@@ -27,6 +27,7 @@ class ForkRequest(NamedTuple):
 def serve_forks(control_fd: int) -> ForkRequest | None:
     """Forks workers until the server closes the control socket. Returns None then, and in each worker its request."""
     with socket.socket(fileno=control_fd) as control, contextlib.suppress(ConnectionError):
+        control.setblocking(True)  # a model may have set a default timeout
         control.send(READY)
         while True:
             message, fds, _, _ = socket.recv_fds(control, MESSAGE_BYTES, 2)
@@ -43,6 +44,8 @@ def _fork_orphan(control: socket.socket, has_fds: bool) -> bool:
     """Forks twice, so that the server adopts the grandchild, and tells the server its id. Returns True in that one."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
+        ours.setblocking(True)
+        theirs.setblocking(True)
         try:
             middle = os.fork() if has_fds else -1
         except OSError:

@@ -53,6 +53,8 @@ class SharedWeights(Supervisor):
         if self.holder.failure:
             raise self.holder.failure.detached()
         assert self._template
+        if self._template.is_stuck and self._worker:
+            self._worker.kill("was ended, since it did not fork an instance")
         return self._template
 
     async def fork_stopped(self, timeout: float) -> None:

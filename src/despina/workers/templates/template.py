@@ -9,16 +9,16 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from despina.runtime.forking.loop import MESSAGE_BYTES, READY, ForkRequest
 
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _LONGEST_TITLE = 256
 _GIVE_UP_CHECK_MS = 50
+_LATE_REPLY_MS = 2000  # for a fork that was given up, which must still be adopted and ended
 
 _libc = ctypes.CDLL(None)
-_adopting = threading.Lock()  # the setting is the whole process's
 
 
 def can_fork_workers() -> bool:
@@ -49,25 +49,24 @@ class Template:
     def __init__(self) -> None:
         self._control, self.theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         weakref.finalize(self, self._control.close)  # not in `close`, since a thread may be using it
+        self._control.setblocking(True)  # an embedding program may have set a default timeout
         self._lock = threading.Lock()
         self.was_ready = False
+        self.is_stuck = False  # it has left a request unanswered, and gets no more
 
-    def wait_until_ready(self, is_given_up: Callable[[], bool]) -> None:
-        """Blocks while the template imports its backends. Raises InterruptedError if the wait is given up."""
-        readable = select.poll()
-        readable.register(self._control, select.POLLIN)
-        while not (self.was_ready or readable.poll(_GIVE_UP_CHECK_MS)):
-            if is_given_up():
-                raise InterruptedError("its start was given up")
-
-    def fork(self, request: ForkRequest) -> ForkedProcess:
-        """Has the template fork a worker. Blocks, and raises OSError."""
+    def fork(self, request: ForkRequest, is_given_up: Callable[[], bool]) -> ForkedProcess:
+        """Has the template fork a worker, once it is ready. Blocks. Raises OSError; InterruptedError if given up."""
         message = json.dumps(request._replace(title=request.title[:_LONGEST_TITLE])).encode()
-        with self._lock:
-            self.was_ready = self.was_ready or self._control.recv(MESSAGE_BYTES) == READY
-            with _adopting_orphans():
+        _wait_until(lambda: self._lock.acquire(timeout=_GIVE_UP_CHECK_MS / 1000), is_given_up)
+        try:
+            if not self.was_ready:
+                _wait_until(self._is_readable, is_given_up)
+                self.was_ready = self._control.recv(MESSAGE_BYTES) == READY
+            with _adopting_orphans:
                 socket.send_fds(self._control, [message], [request.channel_fd, request.arena_fd])
-                reply = self._control.recv(MESSAGE_BYTES)
+                reply = self._await_reply(is_given_up)
+        finally:
+            self._lock.release()
         if not int(reply or 0):
             raise OSError(
                 "its template is out of processes, memory or descriptors" if reply else "its template has ended"
@@ -85,15 +84,49 @@ class Template:
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
 
+    def _is_readable(self, milliseconds: int = _GIVE_UP_CHECK_MS) -> bool:
+        readable = select.poll()
+        readable.register(self._control, select.POLLIN)
+        return bool(readable.poll(milliseconds))
 
-@contextlib.contextmanager
-def _adopting_orphans() -> Iterator[None]:
-    """Makes this process a subreaper for the block. Were it one for good, it would have to reap every orphan."""
-    with _adopting:
-        before = ctypes.c_int()
-        _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(before))
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    def _await_reply(self, is_given_up: Callable[[], bool]) -> bytes:
         try:
-            yield
-        finally:
-            _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(before.value))
+            _wait_until(self._is_readable, is_given_up)
+        except InterruptedError:
+            if not self._is_readable(_LATE_REPLY_MS):
+                self.is_stuck = True
+                Template.close(self)  # the socket alone, since this is not the loop's thread
+                raise
+        return self._control.recv(MESSAGE_BYTES)
+
+
+def _wait_until(has_happened: Callable[[], bool], is_given_up: Callable[[], bool]) -> None:
+    """Repeats a short wait until it succeeds. Raises InterruptedError if it is given up first."""
+    while not has_happened():
+        if is_given_up():
+            raise InterruptedError("its start was given up")
+
+
+class _Subreaper:
+    """Makes this process a subreaper while any thread is in the block. For good, it would have to reap every orphan."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entered = 0
+        self._before = ctypes.c_int()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._entered:
+                _libc.prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(self._before))
+                _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+            self._entered += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                _libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(self._before.value))
+
+
+_adopting_orphans = _Subreaper()  # the setting is the whole process's
