@@ -182,6 +182,20 @@ def test_a_config_that_cannot_share_is_refused(server, repository, name, config,
     assert problem in server.post(f"/v2/repository/models/{name}/load").error
 
 
+def test_a_load_that_runs_out_of_descriptors_keeps_none(serve, tmp_path):
+    python_model(tmp_path / "models", "plain", PORTS, EVALUATES)
+    shared_model(tmp_path / "models", "m", "pass")
+    server = serve(tmp_path / "models", "--model-control-mode=explicit", "--load-model=plain")
+    process = server.workers()[0].parent()
+    before, (_, hard) = process.num_fds(), process.rlimit(psutil.RLIMIT_NOFILE)
+    for room in (3, 4, 9):
+        process.rlimit(psutil.RLIMIT_NOFILE, (before + room, hard))
+        server.post("/v2/repository/models/m/load")
+        unload(server, "m")
+        wait_for(lambda: process.num_fds() <= before, "the descriptors to be closed", 5)
+    assert "cannot start a worker: [Errno 24] Too many open files" in server.log
+
+
 def test_another_backend_needs_no_such_parameter(server, repository):
     onnx_model(repository, "graph", SHARED, NEGATES)
     assert "share_weights is for a Python model" in server.post("/v2/repository/models/graph/load").error

@@ -81,8 +81,13 @@ class SharedWeights(Supervisor):
     async def _start_worker(self, label: str) -> Worker:
         self._close_template()
         self._template = Template()
-        self._control_fd = self._template.theirs.fileno()
-        return self._context.start_worker(f"{label}(weights)", replace(self.launch, control=self._template.theirs))
+        theirs = self._template.theirs
+        self._control_fd = theirs.fileno()
+        try:
+            return self._context.start_worker(f"{label}(weights)", replace(self.launch, control=theirs))
+        except OSError:
+            theirs.close()
+            raise
 
     async def _become_template(self, instance: InstanceHandle) -> None:
         await instance.worker.call(instance.number, "become_template", control_fd=self._control_fd)

@@ -48,7 +48,7 @@ class Template:
 
     def __init__(self) -> None:
         self._control, self.theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        weakref.finalize(self, self._control.close)  # not in `close`, since a thread may be using it
+        weakref.finalize(self, self._control.close)  # if a thread was using it during `close`
         self._control.setblocking(True)  # an embedding program may have set a default timeout
         self._lock = threading.Lock()
         self.was_ready = False
@@ -59,6 +59,8 @@ class Template:
         message = json.dumps(request._replace(title=request.title[:_LONGEST_TITLE])).encode()
         _wait_until(lambda: self._lock.acquire(timeout=_GIVE_UP_CHECK_MS / 1000), is_given_up)
         try:
+            if self._control.fileno() < 0:
+                raise OSError("its template has ended")
             if not self.was_ready:
                 _wait_until(self._is_readable, is_given_up)
                 self.was_ready = self._control.recv(MESSAGE_BYTES) == READY
@@ -83,6 +85,9 @@ class Template:
         """Ends the template's loop, and fails the forks that wait for it."""
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
+        if self._lock.acquire(blocking=False):
+            self._control.close()
+            self._lock.release()
 
     def _is_readable(self, milliseconds: int = _GIVE_UP_CHECK_MS) -> bool:
         readable = select.poll()
