@@ -59,7 +59,7 @@ class _Model(LoadedModel):
 class EchoEngine:
     """Each input comes back as the output of its name."""
 
-    shared_memory = None
+    shared_memory = on_demand = None
     allocate = staticmethod(lazy_memory)
     count_late_sending = staticmethod(lambda *arguments: None)
     tracer = SimpleNamespace(continues_traces=False)
