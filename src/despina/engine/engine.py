@@ -26,6 +26,7 @@ from despina.engine.lifecycle.loader import Loader
 from despina.engine.lifecycle.registry import ModelRegistry
 from despina.engine.log_settings import LogControl
 from despina.engine.models.model import LoadedModel
+from despina.engine.on_demand.templates import ON_DEMAND_LINGER_SECONDS, ModelTemplates
 from despina.engine.on_demand.waiters import OnDone, WantedModel
 from despina.engine.options import EngineOptions
 from despina.engine.shared_memory.registry import SharedMemory
@@ -35,7 +36,7 @@ from despina.repository.definition import ModelDefinition
 from despina.repository.repositories import RepositoryLocation
 from despina.workers.log_relay.pipes import LogPipes
 from despina.workers.supervisor import WorkerContext
-from despina.workers.templates.pool import TemplatePool
+from despina.workers.templates.pool import LINGER_SECONDS, TemplatePool
 
 if TYPE_CHECKING:
     from despina.engine.explain.status import StatusBoard
@@ -82,9 +83,8 @@ class Engine:
         self.arena = arena = OwnedArena()
         self.heap = heap = Heap(arena, arena.lease(), _WARM_BYTES)
         self.allocate = heap.allocate  # an input that is read into this reaches its worker without a copy
-        self.registry = registry = ModelRegistry(
-            options.namespacing, self._on_registry_changed, on_demand=options.control_mode == "on-demand"
-        )
+        is_on_demand = options.control_mode == "on-demand"
+        self.registry = registry = ModelRegistry(options.namespacing, self._on_registry_changed, is_on_demand)
 
         # Inference.
         self.recorder = Recorder(registry, options.cpus)
@@ -97,7 +97,7 @@ class Engine:
         self.count_late_sending = self.router.count_late_sending
 
         # Loading and unloading.
-        self._templates = TemplatePool()
+        self._templates = TemplatePool(ON_DEMAND_LINGER_SECONDS if is_on_demand else LINGER_SECONDS)
         workers = WorkerContext(
             arena, heap, self.get_services, options.log, options.load_timeout_seconds, self.log_pipes, self._templates
         )
@@ -107,7 +107,8 @@ class Engine:
         self._loader = Loader(
             options, registry, builder, on_serving=self._on_model_serving, on_settled=self._on_loads_settled
         )
-        self._control = ModelControl(options, registry, self._loader)
+        templates = ModelTemplates(self._templates, builder.template_launches)
+        self._control = ModelControl(options, registry, self._loader, templates)
         self.archives = self._control.archives
         self.on_demand = self._control.on_demand
         if self.on_demand:

@@ -13,7 +13,7 @@ _MAX_RESIDENCY_SECONDS = 10.0
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Resident:
-    """What is unloaded as one: a model with all its versions, or a worker group."""
+    """What is unloaded as one: a model with all its versions, a worker group, or a template of workers."""
 
     key: Hashable
     size: int  # bytes
@@ -21,14 +21,14 @@ class Resident:
     stays_until: float = 0.0  # the end of its minimum residency
     is_pinned: bool = False
     is_busy: bool = False
-    needs: Collection[Hashable] = ()  # the keys of an ensemble's steps
+    needs: Collection[Hashable] = ()  # the keys of an ensemble's steps, or of a model's templates
 
 
 @dataclass(frozen=True)
 class MemoryUse:
     """The bytes of the server's process tree, by what will become of them."""
 
-    fixed: int = 0  # the server itself, and its processes that run no model
+    fixed: int = 0  # the server itself, and its processes that are no model's and no template
     resident: int = 0
     loading: int = 0  # set aside for loads in progress
     draining: int = 0  # of unloaded models whose workers have yet to end
@@ -105,7 +105,7 @@ class EvictionPolicy:
         if (excess := use.lasting - self.limit) > 0:
             room = self.most_room(use, residents)
             # One that has outgrown the limit has to go in any case, and that may spare the others.
-            outgrown = [each for each in residents if each.size > room or each.needs]
+            outgrown = [each for each in residents if each.size > room or (each.needs and not each.size)]
             victims = _least_recently_used(residents, outgrown, excess, now)
             return victims if room > 0 and victims else _least_recently_used(residents, residents, excess, now)
         spare = int(self.limit * _SPARE_SHARE)

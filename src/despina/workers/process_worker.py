@@ -58,6 +58,7 @@ class ProcessWorker(Worker):
 
     def __init__(self, arena: OwnedArena, heap: Heap, host: WorkerHost, label: str, launch: WorkerLaunch) -> None:
         super().__init__(host, label)
+        self.template = launch.template
         lease = arena.lease()
         self._codec = FrameCodec(heap, lease, ReturnTimer(self._loop, self._return_loans).start)
         self._busy_poller = BusyPoller(launch.busy_poll_ns)

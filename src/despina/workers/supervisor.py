@@ -116,6 +116,11 @@ class WorkerAssignment:
     def worker_state(self) -> WorkerState:
         return self._supervisor.state
 
+    @property
+    def workers(self) -> set[Worker]:
+        """Those that are up and hold the model."""
+        return {instance.worker for instance in self.instances}
+
     async def open(self) -> dict[str, Any]:
         """Loads the model's file in the worker. If `source.inspect` is set, returns what that says about the config."""
         self.files.users.add(self)

@@ -138,6 +138,16 @@ class ModelBuilder:
                 assignments[position].append(assignment)
         return assignments
 
+    def template_launches(self, draft: ModelDraft) -> list[WorkerLaunch]:
+        """Returns the launches of the warm templates that the model's workers would be forked from."""
+        config, options = draft.config, self._options
+        in_server = options.isolation == "thread" and not is_compiled(config.runtime)
+        if in_server or draft.is_ensemble or draft.environment or config.switch(SHARE_WEIGHTS, default=False):
+            return []
+        placements = place_instances([config], self._cpus, options.config.gpus, options.gpu_isolation)
+        kinds = {(each.cpus, each.preload) for each in placements if each.preload is not None}
+        return [WorkerLaunch(cpus, preload=preload, log_pipes=self._context.log_pipes) for cpus, preload in kinds]
+
     async def build(
         self, record: ModelRecord, snapshot: ModelSnapshot, version: int, assignments: list[WorkerAssignment] | None
     ) -> LoadedModel:

@@ -12,6 +12,7 @@ from despina.engine.lifecycle.loader import Loader, LoadOptions
 from despina.engine.lifecycle.polling import Poller
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.on_demand.loads import OnDemandLoads
+from despina.engine.on_demand.templates import ModelTemplates
 from despina.engine.options import EngineOptions
 from despina.repository.layout import write_llm_repository
 from despina.repository.overrides import LoadOverride
@@ -22,7 +23,9 @@ from despina.workers.worker import Worker
 class ModelControl:
     """Scans the repositories into the registry, and passes on to the Loader what clients, models and polls ask for."""
 
-    def __init__(self, options: EngineOptions, registry: ModelRegistry, loader: Loader) -> None:
+    def __init__(
+        self, options: EngineOptions, registry: ModelRegistry, loader: Loader, templates: ModelTemplates
+    ) -> None:
         self._options = options
         self._registry = registry
         self._loader = loader
@@ -35,7 +38,7 @@ class ModelControl:
         self.archives = Archives(registry, loader, self._scan_reachable)
         self.on_demand: OnDemandLoads | None = None
         if options.control_mode == "on-demand":
-            self.on_demand = OnDemandLoads(options, registry, loader, self.scan)
+            self.on_demand = OnDemandLoads(options, registry, loader, templates, self.scan)
 
     async def start(self) -> None:
         """Loads the startup models, and begins to poll. Raises ServingError for a bad repository, not a bad model."""
@@ -59,6 +62,7 @@ class ModelControl:
                 await self._loader.unload(record)
         if self.on_demand:
             self.on_demand.takes_clients = True
+            self.on_demand.room.start_warming()
         if options.control_mode == "poll" and options.poll_seconds:
             self._polling = asyncio.create_task(self._poller.run(options.poll_seconds))
 

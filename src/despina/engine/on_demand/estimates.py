@@ -3,6 +3,7 @@
 import collections
 import statistics
 import weakref
+from typing import NamedTuple
 
 from despina.core.limits import MIB
 from despina.engine.lifecycle.registry import ModelRecord
@@ -14,27 +15,35 @@ _FIRST_OVERHEAD = 64 * MIB  # until a model of the backend has been measured
 _OVERHEADS_KEPT = 9
 
 
+class _Sizes(NamedTuple):
+    """The bytes of one version, when it was last loaded."""
+
+    files: int
+    least: int  # so that one which has once grown too large can load again
+    last: int
+
+
 class SizeEstimates:
     """Remembers the size that each version had last time, and what each backend's workers take beyond the files."""
 
     def __init__(self) -> None:
-        # By version: the size of its files then, and its own.
-        self._sizes: weakref.WeakKeyDictionary[ModelRecord, dict[int, tuple[int, int]]] = weakref.WeakKeyDictionary()
+        self._sizes: weakref.WeakKeyDictionary[ModelRecord, dict[int, _Sizes]] = weakref.WeakKeyDictionary()
         self._overheads: dict[str, collections.deque[int]] = {}
 
     def estimate(self, record: ModelRecord, snapshot: ModelSnapshot, version: int) -> tuple[int, int]:
         """Returns the least that the version will take, and what it is likely to."""
         files = _file_bytes(snapshot, version)
-        files_then, size = self._sizes.get(record, {}).get(version, (None, 0))
-        if files_then == files and not snapshot.override:
-            return size, size
+        known = self._sizes.get(record, {}).get(version)
+        if known and known.files == files and not snapshot.override:
+            return known.least, known.last
         overheads = self._overheads.get(snapshot.draft.config.backend) or [_FIRST_OVERHEAD]
         return files, files + statistics.median_high(overheads)
 
-    def note(self, record: ModelRecord, snapshot: ModelSnapshot, version: int, size: int) -> None:
+    def note(self, record: ModelRecord, snapshot: ModelSnapshot, version: int, first: int, size: int) -> None:
+        """Remembers a version's size, and the one that it had `first`, right after its load."""
         files = _file_bytes(snapshot, version)
         if not snapshot.override:
-            self._sizes.setdefault(record, {})[version] = files, size
+            self._sizes.setdefault(record, {})[version] = _Sizes(files, min(first, size), size)
         backend = snapshot.draft.config.backend
         self._overheads.setdefault(backend, collections.deque(maxlen=_OVERHEADS_KEPT)).append(max(size - files, 0))
 

@@ -1,10 +1,11 @@
-"""Whose the measured memory is: each loaded model's, a load's, or the server's own."""
+"""Whose the measured memory is: each loaded model's, a template's, a load's, or the server's own."""
 
 import asyncio
+import functools
 import os
 import time
 from collections import Counter
-from collections.abc import KeysView
+from collections.abc import Collection, Hashable, KeysView
 from dataclasses import dataclass, field
 
 from despina.engine.background import ThreadPool
@@ -12,14 +13,17 @@ from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import ModelState
 from despina.engine.on_demand.meter import MemoryMeter
 from despina.scheduling.eviction import MemoryUse
+from despina.workers.process_worker import ProcessWorker
+from despina.workers.templates.pool import TemplatePool, WarmTemplate
 
-_LEAVING = (ModelState.DRAINING, ModelState.STOPPING)
+_LEAVING = (ModelState.DRAINING, ModelState.STOPPING, ModelState.STOPPED)
 
 
 @dataclass(eq=False)
 class Claim:
     """The bytes that are set aside for one load, until its model has been measured."""
 
+    templates: Collection[Hashable]  # the keys of those that it needs
     size: int = 0
     began: float = field(default_factory=time.monotonic)
 
@@ -29,29 +33,32 @@ class Account:
     """The memory of one loaded copy of a model version."""
 
     size: int  # an estimate, for as long as no worker of it has been measured
+    first_size: int = 0  # right after its load
     loaded_at: float = field(default_factory=time.monotonic)
-    pids: frozenset[int] = frozenset()
+    pids: dict[int, WarmTemplate | None] = field(default_factory=dict)  # each with what it was forked from
 
 
 class MemoryLedger:
     """Has an account for each copy from its load until its workers have ended, and a claim for each load."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: TemplatePool) -> None:
         self.accounts: dict[LoadedModel, Account] = {}
         self.claims: set[Claim] = set()
-        self._pid = os.getpid()
-        self._meter = MemoryMeter(self._pid)
+        self.templates: dict[WarmTemplate, int] = {}  # the bytes of each, with those that its forks share with it
+        self._pool = pool
+        self._meter = MemoryMeter(os.getpid())
         self._thread = ThreadPool(1, "memory")
         self._others: dict[int, tuple[float, int]] = {}  # the processes of no model: when first seen, and their bytes
         self._in_server = 0  # the part of the server's own bytes that its models on threads are taken to have
 
     def use(self, without: Claim | None = None) -> MemoryUse:
         """Returns the memory in use by the last measurements, leaving out one claim."""
-        resident = draining = 0
+        resident = sum(size for each, size in self.templates.items() if not each.is_closed)
+        draining = sum(self.templates.values()) - resident
         for model, account in self.accounts.items():
             if model.state in _LEAVING:
                 draining += account.size
-            elif model.state is not ModelState.STOPPED:
+            else:
                 resident += account.size
         claims = [claim for claim in self.claims if claim is not without and claim.size]
         # A process that has appeared during a load is most likely that load's worker.
@@ -60,34 +67,62 @@ class MemoryLedger:
         fixed = sum(size for _, size in self._others.values()) - starting - self._in_server
         return MemoryUse(max(fixed, 0), resident, max(starting, sum(claim.size for claim in claims)), draining)
 
-    async def measure(self, only: LoadedModel | None = None) -> None:
-        """Measures the workers of one model, or else the server and the workers whose turn it is."""
+    @property
+    def has_ended(self) -> bool:
+        """Whether a model or a template has ended, which frees nothing until a measurement shows how much."""
+        stopped = any(model.state is ModelState.STOPPED for model in self.accounts)
+        return stopped or any(each.is_closed and each.ended.is_set() for each in self.templates)
+
+    async def measure(self, only: Collection[LoadedModel] | None = None) -> None:
+        """Measures new processes and the workers of `only`, or else the server and the workers whose turn it is."""
+        stopped = {model for model in self.accounts if model.state is ModelState.STOPPED}
+        ended = {each for each in self.templates if each.ended.is_set()}
+        self.templates = dict.fromkeys(self._pool.templates.values(), 0) | self.templates
         workers: dict[int, float] = {}
+        forks: dict[int, int] = {}
         for model, account in self.accounts.items():
-            if only is None or model is only:
-                pids = {each.worker.pid for assignment in model.assignments for each in assignment.instances}
-                account.pids = frozenset(pid for pid in pids if pid and pid != self._pid) or account.pids
-                for pid in account.pids:
-                    self._others.pop(pid, None)
-            worked = 0.0 if only else last_used(model, account)
-            for pid in account.pids:
+            if model in stopped:
+                continue
+            if only is None or model in only:
+                self._find_workers(model, account)
+            worked = last_used(model, account) if only is None else 0.0
+            for pid, template in account.pids.items():
                 workers[pid] = max(worked, workers.get(pid, 0.0))
-        wanted = self.accounts[only].pids if only else None
-        sizes = await asyncio.get_running_loop().run_in_executor(self._thread, self._meter.measure, workers, wanted)
+                if template and template.pid:
+                    forks[pid] = template.pid
+        wanted = {pid for model in only or () for pid in self.accounts[model].pids}
+        wanted |= {forks[pid] for pid in wanted if pid in forks}
+        read = functools.partial(self._meter.measure, workers, None if only is None else wanted, forks)
+        templates = {each: each.pid for each in self.templates}
+        sizes = await asyncio.get_running_loop().run_in_executor(self._thread, read)
+        self.accounts = {model: each for model, each in self.accounts.items() if model not in stopped}
+        self.templates = {
+            each: sizes.pop(templates.get(each) or each.pid or 0, 0) for each in self.templates if each not in ended
+        }
         self._assign(sizes, workers.keys())
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
 
+    def _find_workers(self, model: LoadedModel, account: Account) -> None:
+        pids = {
+            worker.pid: worker.template if isinstance(worker.template, WarmTemplate) else None
+            for assignment in model.assignments
+            for worker in assignment.workers
+            if isinstance(worker, ProcessWorker) and worker.pid
+        }
+        account.pids = pids or account.pids
+        for pid in account.pids:
+            self._others.pop(pid, None)
+
     def _assign(self, sizes: dict[int, int], workers: KeysView[int]) -> None:
-        """Shares each worker's bytes out among its models, and closes the accounts of those that have stopped."""
-        accounts = {model: each for model, each in self.accounts.items() if model.state is not ModelState.STOPPED}
-        sharers = Counter(pid for account in accounts.values() for pid in account.pids)
-        for account in accounts.values():
-            if workers >= account.pids:  # else it has loaded during this measurement
+        """Shares each worker's bytes out among its models."""
+        accounts, now = self.accounts.values(), time.monotonic()
+        sharers = Counter(pid for account in accounts for pid in account.pids)
+        for account in accounts:
+            if workers >= account.pids.keys():  # else it has loaded during this measurement
                 account.size = sum(sizes.get(pid, 0) // sharers[pid] for pid in account.pids) or account.size
-        self.accounts, now = accounts, time.monotonic()
-        self._in_server = sum(account.size for account in accounts.values() if not account.pids)
+        self._in_server = sum(account.size for account in accounts if not account.pids)
         self._others = {
             pid: (self._others.get(pid, (now, 0))[0], size)
             for pid, size in sizes.items()

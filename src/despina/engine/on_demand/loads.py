@@ -14,6 +14,7 @@ from despina.engine.lifecycle.loader import Loader
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.on_demand.failures import LONGEST_BACKOFF_SECONDS, FailedLoads
 from despina.engine.on_demand.room import Refusal, RoomKeeper
+from despina.engine.on_demand.templates import ModelTemplates
 from despina.engine.on_demand.waiters import OnDone, Waiter, WantedModel
 from despina.engine.options import EngineOptions
 
@@ -31,13 +32,18 @@ class OnDemandLoads:
     """
 
     def __init__(
-        self, options: EngineOptions, registry: ModelRegistry, loader: Loader, scan: Callable[[], Awaitable[object]]
+        self,
+        options: EngineOptions,
+        registry: ModelRegistry,
+        loader: Loader,
+        templates: ModelTemplates,
+        scan: Callable[[], Awaitable[object]],
     ) -> None:
         self._registry = registry
         self._loader = loader
         self._scan = scan
         self._max_queue_seconds = options.max_queue_seconds
-        self.room = loader.gate = RoomKeeper(options, registry, loader)
+        self.room = loader.gate = RoomKeeper(options, registry, loader, templates)
         loader.jobs.on_idle = self._on_jobs_ended
         self._failures = FailedLoads(registry)
         self._queues: dict[ModelRecord, dict[Waiter, None]] = {}

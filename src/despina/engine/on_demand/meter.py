@@ -8,7 +8,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from despina.core.limits import MIB
+
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
+_PRIVATE = re.compile(rb"^Private_(?:Clean|Dirty): +(\d+) kB", re.MULTILINE)
+_MOST_DRIFT = 8 * MIB
 # Reading one worker takes about a millisecond, and a large one more.
 _ROTATION_SECONDS = 0.02
 _IDLE_REREAD_SECONDS = 10.0  # an idle worker's share of common pages changes as others come and go
@@ -17,7 +21,8 @@ _IDLE_REREAD_SECONDS = 10.0  # an idle worker's share of common pages changes as
 class MemoryMeter:
     """Keeps each process's last proportional set size (PSS), which counts a shared page once over all who share it.
 
-    It blocks, and is used from one thread. Without /proc it finds nothing.
+    A process that comes or goes changes the others' shares by as much as its own. So all are read anew once the sum
+    of the shares has drifted. It blocks, and is used from one thread. Without /proc it finds nothing.
     """
 
     def __init__(self, root: int, proc: Path = Path("/proc")) -> None:
@@ -25,24 +30,46 @@ class MemoryMeter:
         self._proc = proc
         self._parents: dict[int, int] = {}  # of all the machine's processes, so that only new ones are looked up
         self._readings: dict[int, tuple[float, int]] = {}  # when, and how many bytes
+        self._shares: dict[int, int] = {}  # the part of each reading that is for pages which others have too
+        self._all_shares = 0  # their sum when all were last read together
 
-    def measure(self, workers: Mapping[int, float], only: Collection[int] | None = None) -> dict[int, int]:
+    def measure(
+        self, workers: Mapping[int, float], only: Collection[int] | None = None, forks: Mapping[int, int] = {}
+    ) -> dict[int, int]:
         """Returns the bytes of each worker with its descendants, and those of each other process of the tree, by pid.
 
         `workers` has the time at which each last worked. New processes are read, and so are the workers in `only`.
         Without `only`, those that are no workers are read, and then the workers that are due, for a limited time.
+        `forks` has the template of each worker. The pages that they share count as the template's.
         """
         owners = self._owners(workers)
         readings = self._readings = {pid: reading for pid, reading in self._readings.items() if pid in owners}
-        for pid, owner in owners.items():
-            if pid not in readings or (owner not in workers if only is None else owner in only):
-                self._read(pid)
-        if only is None:
+        shares = self._shares = {pid: share for pid, share in self._shares.items() if pid in owners}
+        due = {
+            pid
+            for pid, owner in owners.items()
+            if pid not in readings or (owner not in workers if only is None else owner in only)
+        }
+        self._read_with_shares(due)
+        if abs(sum(shares.values()) - self._all_shares) > _MOST_DRIFT:
+            self._read_with_shares(owners.keys() - due)
+            self._all_shares = sum(shares.values())
+        elif only is None:
             self._rotate({pid: workers[owner] for pid, owner in owners.items() if owner in workers})
         sizes: Counter[int] = Counter()
         for pid, owner in owners.items():
             sizes[owner] += readings[pid][1]
+        for pid, template in forks.items():
+            if common := min(shares.get(pid, 0), shares.get(template, 0), sizes[pid]):
+                sizes[pid] -= common
+                sizes[template] += common
         return dict(sizes)
+
+    def _read_with_shares(self, pids: Collection[int]) -> None:
+        for pid in pids:
+            self._read(pid)
+            private = _PRIVATE.findall(self._file(pid, "smaps_rollup") or self._file(pid, "smaps"))
+            self._shares[pid] = max(self._readings[pid][1] - 1024 * sum(map(int, private)), 0)
 
     def _rotate(self, worked: dict[int, float]) -> None:
         """Reads the processes that have worked since their last reading, or have an old one. The oldest come first."""

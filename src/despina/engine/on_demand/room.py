@@ -4,7 +4,7 @@ import asyncio
 import enum
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable
 
 from despina.core.errors import Code, ServingError, quote
 from despina.core.limits import MIB
@@ -18,8 +18,10 @@ from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import ModelState
 from despina.engine.on_demand.estimates import SizeEstimates
 from despina.engine.on_demand.ledger import Account, Claim, MemoryLedger, last_used
+from despina.engine.on_demand.templates import Launches, ModelTemplates, sample_local_models
 from despina.engine.options import EngineOptions
 from despina.scheduling.eviction import EvictionPolicy, Resident, Verdict, residency_seconds
+from despina.workers.templates.template import Template
 
 _SHARE_OF_MEMORY = 0.8  # the rest is for requests, and for what models grow by between two measurements
 _TICK_SECONDS = 1.0
@@ -41,26 +43,34 @@ class Refusal(enum.Enum):
 class RoomKeeper:
     """Lets each load begin once there is room for it, measures the result, and evicts as the EvictionPolicy says."""
 
-    def __init__(self, options: EngineOptions, registry: ModelRegistry, loader: Loader) -> None:
+    def __init__(
+        self, options: EngineOptions, registry: ModelRegistry, loader: Loader, templates: ModelTemplates
+    ) -> None:
         self._registry = registry
         self._loader = loader
+        self._templates = templates
+        self._config_options = options.config
         self._pinned = options.startup_models  # None for all
         limit = options.model_memory_limit or int(usable_memory() * _SHARE_OF_MEMORY)
         self.policy = EvictionPolicy(limit, options.model_idle_seconds)
-        self.ledger = MemoryLedger()
+        self.ledger = MemoryLedger(templates.pool)
         self.estimates = SizeEstimates()
         self.evictions = Counter({"memory": 0, "idle": 0})
         self.refused: dict[ModelRecord, Refusal] = {}  # loads that have just been refused, until their jobs end
         self._progress = asyncio.Event()
-        self._ticking: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self.ledger.measure()
-        self._ticking = asyncio.create_task(self._tick())
+        self._tasks.append(asyncio.create_task(self._tick()))
+
+    def start_warming(self) -> None:
+        """Starts, in the background, the templates that the first loads are likely to need."""
+        self._tasks.append(asyncio.create_task(self._warm_templates()))
 
     def close(self) -> None:
-        if self._ticking:
-            self._ticking.cancel()
+        for task in self._tasks:
+            task.cancel()
         self.ledger.close()
 
     def is_named_at_start(self, record: ModelRecord) -> bool:
@@ -82,22 +92,28 @@ class RoomKeeper:
             model = await build()
             self.ledger.accounts[model] = Account(0)
             return model
-        claim = Claim()
+        launches = self._templates.needed_by(snapshot.draft)
+        await self._require_room_for_all_versions(record, snapshot, launches)
+        claim = Claim(launches)
         self.ledger.claims.add(claim)
         try:
-            await self._wait_for_room(record, claim, *self.estimates.estimate(record, snapshot, version))
+            await self._wait_for_room(record, claim, launches, *self.estimates.estimate(record, snapshot, version))
             claim.began = time.monotonic()
             model = await build()
             self.ledger.accounts[model] = account = Account(claim.size)
         finally:
             self.ledger.claims.remove(claim)
         try:
-            await self.ledger.measure(only=model)
-            self.estimates.note(record, snapshot, version, account.size)
+            await self.ledger.measure(only=[model])
+            account.first_size = account.size
+            self.estimates.note(record, snapshot, version, account.size, account.size)
+            forked_from = _templates_of(account, self._template_keys())
+            self._templates.sizes |= {key: self._template_size(key) for key in forked_from}
             if not self.policy.has_spare_room(use := self.ledger.use()):
                 residents, members = self._residents(without=model)
-                if account.size > (room := self.policy.most_room(use, residents, self._held_for(record))):
-                    raise self._cannot_fit(record, account.size, room, residents)
+                held = self._held_for(record) | forked_from
+                if account.size > (room := self.policy.most_room(use, residents, held)):
+                    raise self._cannot_fit(record, account.size, room, residents, forked_from)
                 self._evict(self.policy.over_limit(use, residents, time.monotonic()), members, "memory")
         except BaseException as error:
             reason = ServingError(Code.UNAVAILABLE, f"model '{record.name}' failed to load")
@@ -105,13 +121,40 @@ class RoomKeeper:
             raise
         return model
 
-    async def _wait_for_room(self, record: ModelRecord, claim: Claim, least: int, likely: int) -> None:
+    async def _require_room_for_all_versions(
+        self, record: ModelRecord, snapshot: ModelSnapshot, launches: Launches
+    ) -> None:
+        """Raises ServingError if the load's versions cannot fit together, before anything is evicted for the first."""
+        versions = set(record.attempt.versions if record.attempt else ()) - record.versions.keys()
+        for is_fresh in (False, True) if len(versions) > 1 else ():
+            built = {each.version for each in self.ledger.accounts if each.snapshot is snapshot}
+            least = sum(self.estimates.estimate(record, snapshot, version)[0] for version in versions - built)
+            residents, _ = self._residents()
+            room = self.policy.most_room(self.ledger.use(), residents, self._held_for(record) | launches.keys())
+            if least <= room:
+                return
+            if is_fresh:
+                raise self._cannot_fit(record, least, room, residents, launches)
+            await self.ledger.measure()
+
+    async def _wait_for_room(
+        self, record: ModelRecord, claim: Claim, launches: Launches, own_least: int, own_likely: int
+    ) -> None:
         """Evicts until the load may begin, and leaves its bytes in `claim`. Raises ServingError."""
         now = time.monotonic()
         deadline = max((record.attempt.began if record.attempt else now) + _MAX_WAIT_SECONDS, now + _MIN_WAIT_SECONDS)
         is_fresh = False
-        while not self.policy.has_room(likely, use := self.ledger.use(without=claim)):
-            (residents, members), held, now = self._residents(), self._held_for(record), time.monotonic()
+        while True:
+            templates_least, templates_likely = self._templates.estimate(launches)
+            least, likely = own_least + templates_least, own_likely + templates_likely
+            if self.policy.has_room(likely, use := self.ledger.use(without=claim)):
+                claim.size = likely
+                return
+            if self.ledger.has_ended:
+                await self.ledger.measure(only=())
+                continue
+            (residents, members), now = self._residents(), time.monotonic()
+            held = self._held_for(record) | launches.keys()
             verdict, victims = self.policy.plan_load(least, likely, use, residents, now, held)
             room = self.policy.most_room(use, residents, held)
             if verdict is Verdict.CANNOT_FIT and not is_fresh:  # it may be for a process that has ended since
@@ -119,7 +162,7 @@ class RoomKeeper:
                 is_fresh = True
                 continue
             if verdict is Verdict.CANNOT_FIT:
-                raise self._cannot_fit(record, least, room, residents)
+                raise self._cannot_fit(record, least, room, residents, launches)
             claim.size = 0 if verdict is Verdict.WAIT else min(likely, room)
             if verdict is Verdict.BEGIN:
                 return
@@ -133,11 +176,12 @@ class RoomKeeper:
                 await asyncio.wait([woken], timeout=_REPLAN_SECONDS)
             finally:
                 woken.cancel()
-        claim.size = likely
 
-    def _cannot_fit(self, record: ModelRecord, size: int, room: int, residents: list[Resident]) -> ServingError:
+    def _cannot_fit(
+        self, record: ModelRecord, size: int, room: int, residents: list[Resident], templates: Collection[Hashable]
+    ) -> ServingError:
         """Returns the error for a load that unloading others would not help, and notes whether it would fit alone."""
-        fits_alone = size <= self.policy.most_room(self.ledger.use(), residents, [_key_of(record)])
+        fits_alone = size <= self.policy.most_room(self.ledger.use(), residents, [_key_of(record), *templates])
         self.refused[record] = Refusal.NO_ROOM if fits_alone else Refusal.CANNOT_FIT
         problem = f"it cannot fit: it needs {_mib(size)}, and {self._limit_text} leaves {_mib(max(room, 0))}"
         return ServingError(
@@ -155,18 +199,39 @@ class RoomKeeper:
                 await self.ledger.measure()
                 if self.policy.idle_seconds:
                     residents, members = self._residents()
-                    self._evict(self.policy.idle(residents, time.monotonic()), members, "idle")
+                    models = [each for each in residents if each.key in members]
+                    self._evict(self.policy.idle(models, time.monotonic()), members, "idle")
                 if not self.policy.has_spare_room(use := self.ledger.use()):
                     residents, members = self._residents()
                     self._evict(self.policy.over_limit(use, residents, time.monotonic()), members, "memory")
             except Exception:
                 logger.exception("cannot handle a measurement of the models' memory")
 
+    async def _warm_templates(self) -> None:
+        """Starts the templates of a sample of the models, one at a time, each only if there is free room for it."""
+        sample = sample_local_models(self._registry)
+        launches = await asyncio.to_thread(self._templates.most_needed, sample, self._config_options)
+        for key, launch in launches.items():
+            await self.ledger.measure()
+            claim = Claim([key], self._templates.estimate({key: launch})[1])
+            if claim.size and self.policy.has_room(claim.size, self.ledger.use()):
+                self.ledger.claims.add(claim)
+                try:
+                    if template := self._templates.pool.template_for(launch):
+                        await asyncio.to_thread(template.wait_until_ready, lambda: False)  # or until it is closed
+                    await self.ledger.measure()
+                finally:
+                    self.ledger.claims.remove(claim)
+
     def _evict(self, victims: list[Resident], members: dict[Hashable, list[ModelRecord]], reason: str) -> None:
-        for record in (record for victim in victims for record in members[victim.key]):
+        for victim in victims:
+            if template := self._templates.pool.templates.get(victim.key):
+                template.close()
+        for record in (record for victim in victims for record in members.get(victim.key, ())):
             for version, model in record.versions.items():
                 if not model.steps:
-                    self.estimates.note(record, model.snapshot, version, self.ledger.accounts[model].size)
+                    account = self.ledger.accounts[model]
+                    self.estimates.note(record, model.snapshot, version, account.first_size, account.size)
             logger.info("model %s is evicted (%s)", quote(record.name), reason)
             self.evictions[reason] += 1
             self._loader.evict(record)
@@ -174,18 +239,32 @@ class RoomKeeper:
     def _residents(
         self, without: LoadedModel | None = None
     ) -> tuple[list[Resident], dict[Hashable, list[ModelRecord]]]:
-        """Returns what the policy needs to know of the models that serve or load, and the records behind each key."""
+        """Returns what the policy needs to know of the models and templates, and the records behind each model."""
         members: dict[Hashable, list[ModelRecord]] = {}
         for record in self._registry:
             if record.versions or (record.is_loading and record.snapshot):
                 members.setdefault(_key_of(record), []).append(record)
         built: Counter[Hashable] = Counter()  # the versions that wait for the others of their load
+        keys = self._template_keys()
+        busy = {key for claim in self.ledger.claims if claim.size for key in claim.templates}
         for model, account in self.ledger.accounts.items():
-            if model.state is ModelState.LOADING and model is not without:
-                built[_key_of(self._registry.get_or_add(model.name, model.namespace))] += account.size
-        return [self._describe(key, records, built[key]) for key, records in members.items()], members
+            if model.state is ModelState.LOADING:
+                busy |= _templates_of(account, keys)
+                if model is not without:
+                    built[_key_of(self._registry.get_or_add(model.name, model.namespace))] += account.size
+        # A template counts as never used, so it is the first to go once no model needs it.
+        templates = [Resident(key, self._template_size(key), 0, is_busy=key in busy) for key in keys.values()]
+        return [self._describe(key, records, built[key], keys) for key, records in members.items()] + templates, members
 
-    def _describe(self, key: Hashable, records: list[ModelRecord], size: int) -> Resident:
+    def _template_keys(self) -> dict[Template, Hashable]:
+        return {template: key for key, template in self._templates.pool.templates.items()}
+
+    def _template_size(self, key: Hashable) -> int:
+        return self.ledger.templates.get(self._templates.pool.templates[key], 0)
+
+    def _describe(
+        self, key: Hashable, records: list[ModelRecord], size: int, keys: dict[Template, Hashable]
+    ) -> Resident:
         used, stays_until, is_pinned, is_busy = 0.0, 0.0, False, False
         needs: list[Hashable] = []
         for record in records:
@@ -195,6 +274,7 @@ class RoomKeeper:
             for model in record.versions.values():
                 account = self.ledger.accounts[model]
                 size += account.size
+                needs += _templates_of(account, keys)
                 used = max(used, last_used(model, account))
                 stays_until = max(stays_until, account.loaded_at + residency_seconds(model.load_seconds))
                 is_busy |= model.is_busy
@@ -208,6 +288,11 @@ class RoomKeeper:
         for each in above:  # grows as it goes
             above += [user for user in self._loader.ensembles_using(each) if user.is_loading and user not in above]
         return set(map(_key_of, above))
+
+
+def _templates_of(account: Account, keys: dict[Template, Hashable]) -> set[Hashable]:
+    """Returns the keys of the running templates that the account's workers were forked from."""
+    return {keys[each] for each in account.pids.values() if each and each in keys}
 
 
 def _key_of(record: ModelRecord) -> Hashable:

@@ -103,6 +103,10 @@ class _ForkAssignment(WorkerAssignment):
     weights: SharedWeights
     is_over = False
 
+    @property
+    def workers(self) -> set[Worker]:
+        return super().workers | self.weights.holder.workers
+
     async def open(self) -> dict[str, Any]:
         return await self.weights.holder.open()
 
