@@ -173,6 +173,13 @@ def test_a_failed_load_is_tried_again_only_when_its_files_change(server, reposit
     assert ask(server, "broken").data("Y") == [2]
 
 
+def test_a_rollout_loads_all_its_versions_for_one_request(server, repository, add):
+    rollout = parameters(version_weights="1:50,2:50", shadow_version="3")
+    for version in 1, 2, 3:
+        add("rolling", rollout, answer=f"y = {version}", version=version)
+    assert {ask(server, "rolling").data("Y")[0] for _ in range(4)} == {1, 2}
+
+
 def test_a_name_is_never_a_path(server, repository, tmp_path):
     folder = lazy_model(tmp_path, "outside")
     for name in str(folder), f"../{tmp_path.name}/outside", "shared/", ".":

@@ -108,3 +108,16 @@ def test_a_random_history_stays_within_the_limit_and_spares_what_must_stay(seed)
                 steps = rng.sample(list(loaded), min(2, len(loaded)))
                 loaded[f"e{loads}"] = Resident(f"e{loads}", 0, now, needs=steps)
     assert loads > 20
+
+
+def test_a_template_goes_first_once_no_model_needs_it():
+    unused, used = Resident("t", 300, 0), Resident("u", 300, 0)
+    fork = Resident("a", 300, 5, needs=["u"])
+    assert plan(300, [fork, used, unused]) == (Verdict.AWAIT_DRAINS, "t")
+    assert plan(900, [fork, used, unused]) == (Verdict.AWAIT_DRAINS, "tau")
+    assert plan(601, [replace(fork, is_pinned=True, size=1), used]) == (Verdict.CANNOT_FIT, "")
+
+
+def test_a_model_that_has_outgrown_the_limit_goes_before_older_forks():
+    residents = [Resident("t", 50, 0), Resident("a", 200, 1, needs=["t"]), Resident("b", 901, 2, needs=["t"])]
+    assert keys(POLICY.over_limit(use_of(residents), residents, NOW)) == "b"

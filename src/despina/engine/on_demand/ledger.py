@@ -68,6 +68,12 @@ class MemoryLedger:
         return MemoryUse(max(fixed, 0), resident, max(starting, sum(claim.size for claim in claims)), draining)
 
     @property
+    def running_bytes(self) -> int:
+        """The bytes in use, without those of the models that have ended since the last measurement."""
+        ended = sum(each.size for model, each in self.accounts.items() if model.state is ModelState.STOPPED)
+        return self.use().total - ended
+
+    @property
     def has_ended(self) -> bool:
         """Whether a model or a template has ended, which frees nothing until a measurement shows how much."""
         stopped = any(model.state is ModelState.STOPPED for model in self.accounts)

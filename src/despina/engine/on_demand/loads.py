@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -17,6 +18,7 @@ from despina.engine.on_demand.room import Refusal, RoomKeeper
 from despina.engine.on_demand.templates import ModelTemplates
 from despina.engine.on_demand.waiters import OnDone, Waiter, WantedModel
 from despina.engine.options import EngineOptions
+from despina.repository.layout import ModelDirectory
 
 MAX_WANTED_MODELS = 256
 _MOST_ROUNDS = 3  # the job that a request finds running may be an unload
@@ -175,6 +177,8 @@ class OnDemandLoads:
                     self._loader.jobs.skip_queue(record)  # its caller may be what a load in progress waits for
                 await self._loader.jobs.wait_for_job(record)
                 is_paused = self._failures.latest.get(record) not in (None, failure)
+            if queue and record in self._failures.latest and await asyncio.to_thread(_is_deleted, record.directories):
+                await self._wait_for_scan()  # after which the model is unknown, and not broken
             if queue and (failure := self._failures.latest.get(record)) and record.directories:
                 await asyncio.shield(failure.files)  # so that a change made after this answer is seen as one
                 self.refusals[failure.cause] += len(queue)
@@ -256,6 +260,10 @@ class OnDemandLoads:
                 self._enqueue(waiter, record) if record else _end(waiter, None)
             except ServingError as error:
                 _end(waiter, error)
+
+
+def _is_deleted(directories: list[ModelDirectory]) -> bool:
+    return not any(each.fetch or os.path.exists(each.path) for each in directories)
 
 
 def _end_all(queue: dict[Waiter, None], error: ServingError | None) -> None:

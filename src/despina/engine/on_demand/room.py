@@ -254,7 +254,9 @@ class RoomKeeper:
                     built[_key_of(self._registry.get_or_add(model.name, model.namespace))] += account.size
         # A template counts as never used, so it is the first to go once no model needs it.
         templates = [Resident(key, self._template_size(key), 0, is_busy=key in busy) for key in keys.values()]
-        return [self._describe(key, records, built[key], keys) for key, records in members.items()] + templates, members
+        is_over = self.ledger.use().lasting > self.policy.limit
+        models = [self._describe(key, records, built[key], keys, is_over) for key, records in members.items()]
+        return models + templates, members
 
     def _template_keys(self) -> dict[Template, Hashable]:
         return {template: key for key, template in self._templates.pool.templates.items()}
@@ -263,7 +265,7 @@ class RoomKeeper:
         return self.ledger.templates.get(self._templates.pool.templates[key], 0)
 
     def _describe(
-        self, key: Hashable, records: list[ModelRecord], size: int, keys: dict[Template, Hashable]
+        self, key: Hashable, records: list[ModelRecord], size: int, keys: dict[Template, Hashable], is_over: bool
     ) -> Resident:
         used, stays_until, is_pinned, is_busy = 0.0, 0.0, False, False
         needs: list[Hashable] = []
@@ -276,7 +278,8 @@ class RoomKeeper:
                 size += account.size
                 needs += _templates_of(account, keys)
                 used = max(used, last_used(model, account))
-                stays_until = max(stays_until, account.loaded_at + residency_seconds(model.load_seconds))
+                residency = residency_seconds(0 if is_over else model.load_seconds)  # the limit comes first
+                stays_until = max(stays_until, account.loaded_at + residency)
                 is_busy |= model.is_busy
             if record.snapshot and record.snapshot.draft.is_ensemble:
                 needs += map(_key_of, self._loader.steps_of(record, record.snapshot))

@@ -18,7 +18,7 @@ def on_demand_lines(loads: OnDemandLoads, namespacing: bool) -> Iterator[str]:
     name = "despina_model_evictions_total"
     yield heading(name, "counter", "Models that the server has unloaded by itself")
     yield from (sample(name, label_text({"reason": why}), count) for why, count in room.evictions.items())
-    yield gauge("despina_memory_used_bytes", "Memory that counts towards the limit", room.ledger.use().total)
+    yield gauge("despina_memory_used_bytes", "Memory that counts towards the limit", room.ledger.running_bytes)
     yield gauge("despina_memory_limit_bytes", "The value of --model-memory-limit", room.policy.limit)
     sizes: Counter[str] = Counter()
     for model, account in room.ledger.accounts.items():
