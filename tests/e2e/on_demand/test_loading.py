@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import queue
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -178,6 +179,11 @@ def test_a_rollout_loads_all_its_versions_for_one_request(server, repository, ad
     for version in 1, 2, 3:
         add("rolling", rollout, answer=f"y = {version}", version=version)
     assert {ask(server, "rolling").data("Y")[0] for _ in range(4)} == {1, 2}
+
+
+def test_a_deleted_model_is_unknown(server, add):
+    shutil.rmtree(add("deleted"))
+    assert ask(server, "deleted").status == 404
 
 
 def test_a_name_is_never_a_path(server, repository, tmp_path):

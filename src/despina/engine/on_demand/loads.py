@@ -177,7 +177,9 @@ class OnDemandLoads:
                     self._loader.jobs.skip_queue(record)  # its caller may be what a load in progress waits for
                 await self._loader.jobs.wait_for_job(record)
                 is_paused = self._failures.latest.get(record) not in (None, failure)
-            if queue and record in self._failures.latest and await asyncio.to_thread(_is_deleted, record.directories):
+            has_failed_anew = self._failures.latest.get(record) not in (None, failure)
+            if has_failed_anew and await asyncio.to_thread(_is_deleted, record.directories):
+                self._next_scan = 0.0
                 await self._wait_for_scan()  # after which the model is unknown, and not broken
             if queue and (failure := self._failures.latest.get(record)) and record.directories:
                 await asyncio.shield(failure.files)  # so that a change made after this answer is seen as one
