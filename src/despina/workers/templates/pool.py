@@ -43,7 +43,9 @@ class WarmTemplate(Template):
     def worker_ended(self) -> None:
         self._workers -= 1
         if not self._workers:
-            self._timer = self._loop.call_later(self._linger_seconds, self.close)
+            # One that has forked none of them may be hanging.
+            linger = self._linger_seconds if self.was_ready else min(self._linger_seconds, LINGER_SECONDS)
+            self._timer = self._loop.call_later(linger, self.close)
 
     def close(self) -> None:
         self.is_closed = True
