@@ -1,4 +1,5 @@
 # Prometheus alert rules for Despina. See docs/how-to/monitoring.md.
+# The rules on a version leave out a shadow, which answers no client and is known by despina_shadow_requests_total.
 groups:
   - name: despina
     rules:
@@ -14,7 +15,7 @@ groups:
             and check whether it was killed for lack of memory.
 
       - alert: DespinaModelDown
-        expr: despina_instances_up == 0
+        expr: despina_instances_up == 0 unless ignoring (outcome) despina_shadow_requests_total
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -24,7 +25,9 @@ groups:
             and load the model again if its files changed.
 
       - alert: DespinaModelStuck
-        expr: nv_inference_pending_request_count > 0 and rate(nv_inference_request_success[5m]) == 0
+        expr: |
+          nv_inference_pending_request_count > 0 and rate(nv_inference_request_success[5m]) == 0
+            unless ignoring (outcome) despina_shadow_requests_total
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -39,6 +42,7 @@ groups:
           sum without (reason) (rate(nv_inference_request_failure{reason="BACKEND"}[5m]))
             / (rate(nv_inference_request_success[5m]) + sum without (reason) (rate(nv_inference_request_failure[5m])))
             > 0.05
+            unless ignoring (outcome) despina_shadow_requests_total
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -50,12 +54,16 @@ groups:
             they began with a new version, go back to the previous one.
 
       # The second half finds a failure at start-up, which no scrape saw as an increase, and lasts until it is fixed.
+      # On demand, a model that has loaded since may have been evicted, so there a success counts as the fix.
       - alert: DespinaModelLoadFailed
         expr: |
           sum without (outcome) (increase(despina_model_loads_total{outcome=~"failed|timed_out"}[15m])) > 0
           or (
             sum without (outcome) (despina_model_loads_total{outcome=~"failed|timed_out"}) > 0
               unless ignoring (version, state) despina_model_state{state="ready"}
+              unless ignoring (outcome) (
+                despina_model_loads_total{outcome="succeeded"} > 0 and on (job, instance) despina_on_demand_loads_total
+              )
           )
         for: 1m
         labels: {severity: warning}
@@ -66,7 +74,7 @@ groups:
             older copy was serving, it still is.
 
       - alert: DespinaWorkersKeepDying
-        expr: increase(despina_worker_restarts_total[15m]) >= 3
+        expr: increase(despina_worker_restarts_total[15m]) >= 3 unless ignoring (outcome) despina_shadow_requests_total
         labels: {severity: warning}
         annotations:
           summary: "The workers of {{ $labels.model }} v{{ $labels.version }} on {{ $labels.instance }} keep dying."
@@ -79,6 +87,7 @@ groups:
           sum without (cause) (rate(despina_refusals_total[5m]))
             / (rate(nv_inference_request_success[5m]) + sum without (reason) (rate(nv_inference_request_failure[5m])))
             > 0.01
+            unless ignoring (outcome) despina_shadow_requests_total
         for: 10m
         labels: {severity: warning}
         annotations:

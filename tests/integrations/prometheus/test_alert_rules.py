@@ -13,6 +13,8 @@ SUCCESS, WAITING = f"nv_inference_request_success{{{MODEL}}}", f"nv_inference_pe
 INSTANCES, RESTARTS = f"despina_instances_up{{{MODEL}}}", f"despina_worker_restarts_total{{{MODEL}}}"
 REFUSALS = f'despina_refusals_total{{{MODEL},cause="deadline"}}'
 READY = f'despina_model_state{{{MODEL},state="ready"}}'
+SHADOW = {f'despina_shadow_requests_total{{{MODEL},outcome="agreed"}}': "0x30"}
+ON_DEMAND = "despina_on_demand_loads_total{}"
 UP, LIMIT, HELD = "up{}", "despina_pending_limit_bytes{}", "despina_held_requests{}"
 
 
@@ -42,6 +44,7 @@ FIRING = {
     },
     "DespinaModelLoadFailed": {
         "before the first scrape": {loads("failed"): "1x30", loads("timed_out"): "0x30"},
+        "on demand": {loads("failed"): "1x30", loads("succeeded"): "0x30", ON_DEMAND: "1x30"},
         "while the old copy serves": {loads("timed_out"): "0x25 1x4", READY: "1x30"},
     },
     "DespinaWorkersKeepDying": {"three times": {RESTARTS: "0x20 1 2 3x7"}},
@@ -64,6 +67,12 @@ SILENT = {
     },
     "DespinaModelLoadFailed": {
         "fixed long ago": {loads("failed"): "1x30", READY: "1x30"},
+        "fixed, then evicted": {
+            loads("failed"): "1x30",
+            loads("succeeded"): "1x30",
+            READY: "1x9 stale",
+            ON_DEMAND: "2x30",
+        },
         "interrupted": {loads("failed"): "0x30", loads("interrupted"): "0x9 1x20"},
     },
     "DespinaWorkersKeepDying": {
@@ -77,6 +86,8 @@ SILENT = {
     "DespinaSendersHeldBack": {"a burst": {HELD: "0x9 4x2 0x17"}},
     "DespinaEventLoopSaturated": {"now and then": lag(95)},
 }
+for name in ("ModelDown", "ModelStuck", "RequestsFailing", "WorkersKeepDying", "RefusingRequests"):
+    SILENT[f"Despina{name}"] |= {f"a shadow: {why}": each | SHADOW for why, each in FIRING[f"Despina{name}"].items()}
 
 
 def case(name, series, expression, *labels):

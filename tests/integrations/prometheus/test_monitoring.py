@@ -1,6 +1,6 @@
-"""Each query of the shipped dashboard and alerts runs on a real Prometheus, which scrapes two servers under traffic.
+"""Each query of the shipped dashboard and alerts runs on a real Prometheus, which scrapes three servers under traffic.
 
-The queries are read from the files. For one on a new metric, make `serve_troubled` or `make_trouble` produce its data.
+The queries are read from the files. For one on a new metric, make a `serve_` or `make_` function produce its data.
 """
 
 import itertools
@@ -15,12 +15,13 @@ import pytest
 from tests.integrations.prometheus.scraper import DASHBOARD, RULES, scraping
 from tests.support.gated import serve_gated
 from tests.support.installing import require
-from tests.support.repositories import python_model
+from tests.support.repositories import parameters, python_model
 from tests.support.server import wait_for
 
 PANELS = [panel for each in DASHBOARD["panels"] for panel in (each, *each.get("panels", ()))]
 TARGETS = {f"{panel['title']}: {each['refId']}": each for panel in PANELS for each in panel.get("targets", ())}
 VARIABLES = {each["name"]: each for each in DASHBOARD["templating"]["list"]}
+ONE = "X", "INT32", [1], [1]
 SELECTOR = re.compile(r"\b(?:up|(?:nv|despina)_\w+)\b(?:{[^}]*})?")
 
 
@@ -50,15 +51,34 @@ def make_trouble(good, crashing, stuck):
     return hanging
 
 
-class Site:
-    """A healthy server, a troubled one, and their Prometheus."""
+def serve_on_demand(serve, repository):
+    """A server with a model that has a failing shadow, and one that fails to load, is mended, loads and is evicted."""
+    flags = "--model-control-mode=on-demand", "--model-idle-secs=1", "--load-model=tried"
+    tensors = 'input [{ name: "X" data_type: TYPE_INT32 dims: [1] }]'
+    source = "class TritonPythonModel:\n    def execute(self, requests):\n        return [%s for _ in requests]"
+    python_model(
+        repository, "tried", tensors + parameters(shadow_version="2"), source % "pb_utils.InferenceResponse([])"
+    )
+    python_model(repository, "tried", None, source % "1 / 0", 2)
+    python_model(repository, "evicted", tensors, "raise RuntimeError('no weights')")
+    server = serve(repository, *flags)
+    assert server.infer("evicted", ONE).status != 200
+    python_model(repository, "evicted", None, source % "pb_utils.InferenceResponse([])")
+    wait_for(lambda: server.infer("evicted", ONE).status == 200, "the mended model to load")
+    wait_for(lambda: 'despina_model_state{model="evicted"' not in server.metrics(), "its eviction")
+    return server
 
-    def __init__(self, prometheus, healthy, troubled):
-        self.prometheus, self.healthy, self.troubled = prometheus, healthy.metrics_address, troubled.metrics_address
+
+class Site:
+    """A healthy server, a troubled one, one that loads on demand, and their Prometheus."""
+
+    def __init__(self, prometheus, *servers):
+        self.prometheus, self.instances = prometheus, [server.metrics_address for server in servers]
+        self.healthy, self.troubled, self.on_demand = self.instances
 
     def expand(self, expression, **chosen):
         """Fills in the variables as Grafana does. Those not `chosen` have their defaults."""
-        values = {"instance": f"({self.healthy}|{self.troubled})".replace(".", r"\\."), "__rate_interval": "5m"}
+        values = {"instance": f"({'|'.join(self.instances)})".replace(".", r"\\."), "__rate_interval": "5m"}
         values |= {"model": VARIABLES["model"]["allValue"], "top": VARIABLES["top"]["current"]["value"]}
         return string.Template(expression).substitute(values | {"__range": "1h"} | chosen)
 
@@ -82,13 +102,15 @@ def site(serve_for_module, tmp_path_factory, stand_in_libraries):
     folder = tmp_path_factory.mktemp
     healthy, busy, _ = serve_gated(serve_for_module, folder("healthy"), busy="", idle="")
     troubled, good, crashing, stuck = serve_troubled(serve_for_module, folder("troubled"), stand_in_libraries)
-    with scraping(folder("prometheus"), healthy, troubled) as prometheus:
+    on_demand = serve_on_demand(serve_for_module, folder("on_demand"))
+    with scraping(folder("prometheus"), healthy, troubled, on_demand) as prometheus:
+        assert [on_demand.infer("tried", ONE).status for _ in range(2)] == [200] * 2
         assert [busy.call("a").status for _ in range(3)] == [200] * 3
         hanging = make_trouble(good, crashing, stuck)
         try:
-            scraped = f"count(timestamp(up) > {time.time() + 1} and up == 1) == 2"
+            scraped = f"count(timestamp(up) > {time.time() + 1} and up == 1) == 3"
             wait_for(lambda: prometheus.query(scraped), "the traffic to be scraped")
-            yield Site(prometheus, healthy, troubled)
+            yield Site(prometheus, healthy, troubled, on_demand)
         finally:
             stuck.release("hold")
             assert [each.result().status for each in hanging] == [200] * 2
@@ -126,14 +148,18 @@ def test_the_panels_show_what_happened(site):
     def values(title, label=None, **chosen):
         return {labels.get(label): value for labels, value in site.draw(f"{title}: A", **chosen)}
 
-    assert values("Servers up") == {None: 2}
-    assert values("Models loaded") == {None: 5}
+    assert values("Servers up") == {None: 3}
+    assert values("Models loaded") == {None: 6}
     assert values("Versions down") == values("Waiting") == {None: 1}
     assert values("Failed", model="crashing") == {None: pytest.approx(3 / 5, rel=0.25)}
     assert {reason for reason, n in values("Failures by reason", "reason").items() if n} == {"BACKEND", "REJECTED"}
     assert values("Mean batch size (top $top)", "model", top="1") == {"good": pytest.approx(4, rel=0.25)}
     assert values("Worker restarts (top $top)", "model").keys() == {"crashing"}
-    assert values("Loads by outcome", "outcome") == {"succeeded": 5, "failed": 1, "timed_out": 0, "interrupted": 0}
+    assert values("Loads by outcome", "outcome") == {"succeeded": 8, "failed": 2, "timed_out": 0, "interrupted": 0}
+    assert values("Share by version (top $top)", "version") == {"1": 1, "2": 0}
+    assert values("Shadow mismatches (top $top)", "model") == {"tried": 1}
+    assert {outcome for outcome, n in values("Shadow copies by outcome", "outcome").items() if n} == {"failed"}
+    assert values("Model memory (top $top)", "model").keys() == {"tried"}
     assert set(values("GPU utilization", "gpu_uuid", instance=site.troubled).values()) == {0.25}
 
 
@@ -145,8 +171,8 @@ def test_the_variables_offer_every_server_and_model(site):
             offered[name] = set(site.prometheus.get(f"label/{label}/values", **{"match[]": site.expand(selector)}))
 
     assert all(offered.values())
-    assert offered["instance"] == {site.healthy, site.troubled}
-    assert offered["model"] >= {"busy", "idle", "good", "unloadable"}
+    assert offered["instance"] == set(site.instances)
+    assert offered["model"] >= {"busy", "idle", "good", "unloadable", "evicted"}
 
 
 @pytest.mark.parametrize("alert", RULES)
@@ -162,6 +188,13 @@ def test_the_alerts_find_the_troubled_server_and_not_the_healthy_one(site):
 
     assert site.alerting(site.troubled) >= {f"Despina{name}" for name in expected.split()}
     wait_for(lambda: not site.alerting(site.healthy), "no alert")  # a busy machine can make the event loop lag
+
+
+def test_a_failing_shadow_and_an_evicted_model_fire_no_alert(site):
+    shadow_failures = 'rate(nv_inference_request_failure{model="tried",version="2",reason="BACKEND"}[5m]) > 0'
+
+    assert site.prometheus.query(shadow_failures)
+    wait_for(lambda: not site.alerting(site.on_demand), "no alert")
 
 
 def test_the_panels_are_described_and_do_not_overlap():
