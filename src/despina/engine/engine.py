@@ -143,6 +143,9 @@ class Engine:
         self._control.stop_polling()
         for model in self.registry.serving_models():
             model.dispatcher.stop_gathering()
+        for record in self.registry:
+            if record.rollout:
+                record.rollout.close()
 
     def busy_models(self) -> list[LoadedModel]:
         """Returns the models that have unanswered requests or open sequences."""

@@ -30,8 +30,13 @@ def files_of_version(snapshot: FolderSnapshot, version: int) -> FolderSnapshot:
     return {
         path: state
         for path, state in snapshot.items()
-        if path[0] == str(version) or not (is_version_name(path[0]) or path[0] in (CONFIG_FILE, "configs"))
+        if path[0] == str(version) or not (is_version_name(path[0]) or _is_config(path[0]))
     }
+
+
+def _is_config(name: str) -> bool:
+    """Returns whether an entry of a model's folder is a config, or an editor's backup of one."""
+    return name == "configs" or name.removeprefix("#").startswith(CONFIG_FILE)
 
 
 def is_model_source(name: tuple[str, ...]) -> bool:

@@ -1,5 +1,6 @@
 """`version_weights` and `shadow_version`."""
 
+import asyncio
 import collections
 import itertools
 import queue
@@ -10,9 +11,11 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
+from despina.tools.perf import model as perf_model
 from tests.support.array_calls import tensor
 from tests.support.repositories import FOREVER, onnx_model, parameters, python_config, python_model, write_model
 from tests.support.server import wait_for
+from tests.support.tools import despina
 
 PORTS = tensor("input", "X", "FP32", [-1]) + tensor("output", "Y", "FP32", [-1])
 SEQUENCES = f"sequence_batching {{ oldest {{ max_candidate_sequences: 64 }} {FOREVER} }}\n"
@@ -127,6 +130,12 @@ def test_a_sequence_stays_with_its_version_through_a_change_of_weights(server, d
     deploy("chat", config=SEQUENCES, version_weights="1:0,2:1")
     assert step() == step(sequence_end=True) == began
     assert step(sequence_start=True, sequence_end=True) == [2] * 8
+
+
+def test_a_sequence_keeps_its_version_on_a_model_without_sequence_batching(server, deploy):
+    deploy("plain", VERSION, VERSION, version_weights="1:1,2:1")
+    seen = [{ask(server, "plain", 1, sequence_id=id).data("Y")[0] for _ in range(4)} for id in range(1, 21)]
+    assert set(map(frozenset, seen)) == {frozenset({1}), frozenset({2})}
 
 
 def test_a_cached_ensemble_follows_the_weights_of_its_step(server, repository, deploy):
@@ -254,3 +263,111 @@ def test_versions_with_other_tensors_cannot_share_requests_but_one_can_be_the_sh
     assert "versions 1 and 2 differ in the input 'X'" in server.post("/v2/repository/models/graphs/load").error
     assert ask(server, "graphs", 1).data("Y") == [-1]
     assert shadow_counts(server, "graphs", 1) == {"failed": 1}
+
+
+def test_a_shadow_that_passes_its_sequence_id_on_changes_no_state_of_a_client(server, deploy):
+    deploy("counter", RUNNING_TOTAL, config=SEQUENCES)
+    calls = SOURCE % (
+        "call = pb_utils.InferenceRequest(model_name='counter', requested_output_names=['Y'], inputs=request.inputs(), "
+        "correlation_id=request.correlation_id(), flags=request.flags()); "
+        "y = call.exec().output_tensors()[0].as_numpy()"
+    )
+    deploy("front", calls, calls, shadow_version="2")
+    for total, flags in enumerate([{"sequence_start": True}, {}, {}, {"sequence_end": True}], 1):
+        assert ask(server, "front", 1, sequence_id=5, **flags).data("Y") == [total]
+        assert shadow_counts(server, "front", total) == {"agreed": total}
+
+
+def test_a_sequence_does_not_move_to_the_shadow_that_has_one_of_the_same_id(server, deploy):
+    deploy("twins", VERSION, VERSION, VERSION, config=SEQUENCES, version_weights="2:1,3:1", shadow_version="1")
+    for id in range(1, 5):
+        ask(server, "twins/versions/1", 1, sequence_id=id, sequence_start=True)
+        began = ask(server, "twins", 1, sequence_id=id, sequence_start=True).data("Y")
+        assert ask(server, "twins", 1, sequence_id=id, sequence_end=True).data("Y") == began
+        ask(server, "twins/versions/1", 1, sequence_id=id, sequence_end=True)
+
+
+def test_a_shadow_frees_its_slot_when_a_copy_is_dropped_and_when_it_is_promoted(server, deploy):
+    one_slot, picky = f"sequence_batching {{ {FOREVER} }}", VERSION.replace("y = [", "assert x[0]; y = [")
+    deploy("slot", picky, VERSION, config=one_slot, shadow_version="2")
+    ask(server, "slot", 1, sequence_id=1, sequence_start=True)
+    shadow_counts(server, "slot", 1)
+    assert ask(server, "slot", 0, sequence_id=1).status == 500
+    ask(server, "slot", 1, sequence_id=1, sequence_end=True)
+    ask(server, "slot", 1, sequence_id=2, sequence_start=True)
+    assert shadow_counts(server, "slot", 4) == {"disagreed": 2, "dropped": 2}
+
+    deploy("slot", config=one_slot, version_weights="1:0,2:1")
+    assert ask(server, "slot", 1, sequence_id=3, sequence_start=True, sequence_end=True).data("Y")[0] == 2
+    assert ask(server, "slot", 1, sequence_id=2, sequence_end=True).data("Y")[0] == 1
+
+
+def test_a_shadow_runs_iterative_sequences(server, deploy):
+    deploy("iterative", SAME, SAME, config="sequence_batching { iterative_sequence: true }", shadow_version="2")
+    assert ask(server, "iterative", 1).data("Y") == [1]
+    assert shadow_counts(server, "iterative", 1) == {"agreed": 1}
+
+
+def test_a_hung_shadow_holds_up_no_unload_and_no_shutdown(serve, tmp_path):
+    hangs = SOURCE % "open(self.gate, 'w').close(); time.sleep(1000)"
+    for name, config in (("first", ""), ("second", SEQUENCES)):
+        python_model(tmp_path, name, PORTS + config + parameters(shadow_version="2"), SAME)
+        python_model(tmp_path, name, None, hangs, 2)
+    server = serve(tmp_path, "--model-control-mode=explicit", "--load-model=*", "--exit-timeout-secs=600")
+    for name in ("first", "second"):
+        for flags in ({"sequence_start": True}, {"sequence_end": True}):
+            assert ask(server, name, 1, sequence_id=1, **flags).data("Y") == [1]
+        wait_for((tmp_path / f"{name}.gate").exists)
+    assert server.post("/v2/repository/models/first/unload").status == 200
+    server.wait_for_log("model 'first' version 2 is unloaded")
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+
+
+def test_entries_from_before_a_rollout_do_not_keep_requests_from_the_new_version(server, repository, deploy):
+    deploy("callee", VERSION, VERSION, version_weights="1:1,2:0")
+    calls = SOURCE % (
+        "call = pb_utils.InferenceRequest(model_name='callee', requested_output_names=['Y'], inputs=request.inputs()); "
+        "y = call.exec().output_tensors()[0].as_numpy()"
+    )
+    deploy("caller", calls, config="response_cache { enable: true }")
+    assert versions_of(server, "caller", 3) == {1: 3}
+    deploy("callee", version_weights="1:3,2:1")
+    assert versions_of(server, "caller", 40) == pytest.approx({1: 30, 2: 10}, abs=2)
+
+
+def test_an_editors_backup_of_the_config_reloads_nothing_nor_do_shared_weights(server, repository, deploy):
+    deploy("edited", VERSION, VERSION, version_weights="1:1,2:1", share_weights="true")
+    processes = {ask(server, "edited", 1).data("Y")[1] for _ in range(5)}
+    (repository / "edited" / "config.pbtxt~").touch()
+    deploy("edited", version_weights="1:2,2:3", share_weights="true")
+    assert {ask(server, "edited", 1).data("Y")[1] for _ in range(5)} == processes
+
+
+def test_a_shadow_follows_split_requests_and_the_generate_route_and_perf_does_not_count_it(server, deploy):
+    deploy("parts", SAME, SAME, config="max_batch_size: 2\n", shadow_version="2", split_batches="true")
+    assert server.infer("parts", ("X", "FP32", [5, 1], [1, 2, 3, 4, 5])).data("Y") == [1, 2, 3, 4, 5]
+    assert server.post("/v2/models/parts/generate", {"X": [7]}).json()["model_version"] == "1"
+    assert shadow_counts(server, "parts", 2) == {"agreed": 2}
+
+    class Client:
+        async def fetch_model_info(self, kind, name, version):
+            return server.get(f"/v2/models/{name}/{'config' if kind == 'config' else 'stats'}").json()
+
+    async def read():
+        return await perf_model.read_statistics(Client(), await perf_model._fetch_tree(Client(), "parts", "", {}))
+
+    assert asyncio.run(read())["parts"]["requests"] == 2
+
+
+def test_check_follows_a_rollout_as_the_server_does(tmp_path):
+    for version, name in ((1, "X"), (2, "Z")):
+        onnx_model(tmp_path, "graphs", "", f"g (float[N] {name}) => (float[N] Y) {{ Y = Neg({name}) }}", version)
+    maps = 'input_map { key: "X" value: "X" } output_map { key: "Y" value: "Y" }'
+    steps = f'ensemble_scheduling {{ step {{ model_name: "graphs" model_version: -1 {maps} }} }}'
+    write_model(tmp_path, "pipe", f'platform: "ensemble" max_batch_size: 0 {PORTS} {steps}', {})
+    unbatched = 'output [{ name: "Y" data_type: TYPE_FP32 dims: [-1] }]\n'
+    (tmp_path / "graphs" / "config.pbtxt").write_text(unbatched + parameters(shadow_version="2"))
+    assert (result := despina("check", tmp_path)).returncode == 0, result.stdout
+    (tmp_path / "graphs" / "config.pbtxt").write_text(unbatched + parameters(version_weights="1:2,2:1"))
+    assert "versions 1 and 2 differ in the input 'X'" in despina("check", tmp_path).stdout

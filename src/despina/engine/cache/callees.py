@@ -50,6 +50,19 @@ class CallGraph:
 
     def callees_of(self, root: LoadedModel) -> list[Callee] | None:
         """Returns the model's callees and theirs, or None while a call may reach another load than its name means."""
+        links, makes_calls, is_settled = self._walk(root)
+        if any(map(self._is_shared_out, links)):
+            return None
+        if not makes_calls:  # an ensemble's key covers its steps
+            return []
+        return links if is_settled else None
+
+    def reaches_several_versions(self, root: LoadedModel) -> bool:
+        """Returns whether a rollout shares out any of the calls below the model."""
+        return any(map(self._is_shared_out, self._walk(root)[0]))
+
+    def _walk(self, root: LoadedModel) -> tuple[list[Callee], bool, bool]:
+        """Returns the callees, whether any is not a step, and whether each name means the load that it reaches."""
         links: list[Callee] = []
         callers, seen = [(0, root)], {root}
         makes_calls, is_settled = False, self._find(root.namespace, (root.name, str(root.version))) is root
@@ -66,14 +79,10 @@ class CallGraph:
                 is_settled &= self._find(caller.namespace, step) is bound
             for name in names:
                 links.append(Callee(index, *name, model := self._find(caller.namespace, name)))
-                if model and name[1] in NO_VERSION and self._is_shared_out(model):
-                    return None
                 if model and model not in seen:
                     seen.add(model)
                     callers.append((len(links), model))
-        if not makes_calls:  # an ensemble's key covers its steps
-            return []
-        return links if is_settled else None
+        return links, makes_calls, is_settled
 
     def resolve(self, root: LoadedModel, names: Iterable[tuple[int, str, str]]) -> list[Callee]:
         """Returns the callees of a stored entry, each with the model that its name means here and now."""
@@ -99,9 +108,10 @@ class CallGraph:
         except ServingError:
             return None
 
-    def _is_shared_out(self, model: LoadedModel) -> bool:
-        """Returns whether a rollout sends some of the calls of this model to other versions."""
-        record = self._registry.get(model.name, model.namespace)
+    def _is_shared_out(self, link: Callee) -> bool:
+        """Returns whether a rollout sends some of these calls to other versions."""
+        model = link.model
+        record = self._registry.get(model.name, model.namespace) if model and link.version in NO_VERSION else None
         return bool(record and record.rollout and len(record.rollout.weights) > 1)
 
     def _group_members(self, model: LoadedModel) -> Iterator[tuple[LoadedModel, bool]]:

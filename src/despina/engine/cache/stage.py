@@ -120,7 +120,15 @@ class _CalleeTracker:
         self._cache, self._calls, self._model = cache, cache.calls, model
         self._encoded: tuple[tuple[int, int], bytes] = (-1, -1), b""  # with the state of the graph that it is for
         self._checked: Memo[bytes, int] = Memo()  # the generation in which each was current
+        self._shared_out = (-1, -1), False  # likewise with the graph's state
         self.hashing: asyncio.Task[None] | None = None  # of callees, for an entry that waits to be stored
+
+    def is_shared_out(self) -> bool:
+        """Returns whether a rollout shares out a callee's requests. A hit would take them from one of its versions."""
+        state = self._calls.generation, self._calls.callee_count
+        if self._shared_out[0] != state:
+            self._shared_out = state, self._calls.reaches_several_versions(self._model)
+        return self._shared_out[1]
 
     def generation(self) -> int:
         """Returns the call graph's generation at a request's start, for `store`; -1 if nothing may be stored."""
@@ -186,7 +194,8 @@ class _CacheStage:
     headers: Memo[RequestHeader, bytes] = field(default_factory=Memo)
 
     def submit(self, request: Request) -> None:
-        if self.is_ensemble and request.parameters.correlation_id:  # a step may keep state
+        may_have_state = self.is_ensemble and request.parameters.correlation_id  # in a step
+        if may_have_state or self.callees.is_shared_out():
             self.next_stage.submit(request)
             return
         began_ns = monotonic_ns()

@@ -9,6 +9,7 @@ from despina.core.errors import Code, ServingError
 from despina.engine.dispatch.executor import BatchSource, DispatcherConfig, Executor, InFlightBatch
 from despina.engine.dispatch.overload_log import OverloadLog, overload_advice
 from despina.engine.inference.admission import ARM_AFTER_NS, AdmissionControl, AdmissionDecision
+from despina.engine.inference.context import SHADOW_CONTEXT
 from despina.engine.inference.request import Request
 from despina.engine.stats.statistics import FailureReason, RefusalReason
 from despina.scheduling.timeouts import Timeouts
@@ -56,6 +57,13 @@ class Dispatcher(BatchSource):
     def is_busy(self) -> bool:
         """Whether any request is queued, running or streaming."""
         return bool(self.waiting or self.executor.batches or self.executor.streams.requests)
+
+    def runs_only_copies(self) -> bool:
+        """Returns whether it runs copies for a shadow version, and has no work that anybody waits for."""
+        running = [request for batch in self.executor.batches for request in batch.requests]
+        running += self.executor.streams.requests
+        others = [request for request in running if request.context is not SHADOW_CONTEXT]
+        return len(others) < len(running) and not self.waiting and all(request.has_ended for request in others)
 
     def submit(self, request: Request) -> None:
         """Queues or runs a request. An override sets `on_cancel`, heeds `refusal`, and last tells the `caller`."""

@@ -103,6 +103,9 @@ class SequenceDispatcher(Dispatcher):
     def is_busy(self) -> bool:
         return super().is_busy or self._batcher.has_sequences
 
+    def runs_only_copies(self) -> bool:
+        return super().runs_only_copies() and not self._batcher.expects_requests
+
     def holds_sequence(self, id: int | str) -> bool:
         return self._batcher.can_continue(id)
 
@@ -208,6 +211,12 @@ class SequenceDispatcher(Dispatcher):
         for step in dropped:
             error = cancelled_error() if step is request else self._aborted_error(step, Code.CANCELLED)
             self.executor.fail(step, error, FailureReason.CANCELED)
+        self.advance()
+
+    def abort_sequence(self, id: SequenceId) -> None:
+        """Ends a sequence that will get no more requests, and cancels those of it that wait."""
+        for step in self._batcher.abort_by_id(id, "was cancelled", monotonic_ns()):
+            self.executor.fail(step, cancelled_error(), FailureReason.CANCELED)
         self.advance()
 
     def shed(self, request: Request, error: ServingError, cause: RefusalReason) -> None:

@@ -98,3 +98,4 @@ class RequestContext:
 
 
 TRUSTED_CONTEXT: Final = RequestContext(is_trusted=True)  # for a request from no port, such as a model's own
+SHADOW_CONTEXT: Final = RequestContext(is_trusted=True)  # marks a copy for a shadow version, which nobody waits for

@@ -160,7 +160,7 @@ class Router:
             return None
         try:
             if rollout := self._rollout_for(header, model):
-                model = self._version_for(request, rollout)
+                model = rollout.choose(request.parameters.correlation_id)
                 return rollout.validate(header, model)
             validated = validate(header, model)
         except ServingError as error:
@@ -197,8 +197,3 @@ class Router:
         if record is None or record.rollout is None or record.versions.get(model.version) is not model:
             return None
         return record.rollout if model.version in record.rollout.weights else None
-
-    def _version_for(self, request: Request, rollout: Rollout) -> LoadedModel:
-        """Returns the rollout's choice, unless one of its versions holds the request's sequence."""
-        id = request.parameters.correlation_id
-        return (rollout.holder_of(id) if id else None) or rollout.choose()

@@ -246,9 +246,14 @@ class ModelRegistry:
         raise ServingError(Code.NOT_FOUND, f"{unknown} has no available versions: {reason}")
 
     def find_running(self, name: str, version: str, namespace: str | None) -> list[LoadedModel]:
-        """Returns each copy of the model that is serving or draining, of any version if none is given."""
+        """Returns each copy of the model that is serving or draining, of any version if none is given.
+
+        Those with a share of a rollout come first, since another version may have a sequence of the same id.
+        """
         number, record = _version_number(version), self.find_record(name, namespace)
         models = [*record.versions.values(), *reversed(record.retiring)] if record else []
+        if record and (rollout := record.rollout):
+            models.sort(key=lambda model: (model.version not in rollout.weights, model is rollout.shadow_model))
         return [model for model in models if number in (None, model.version) and not model.is_stopping]
 
 

@@ -115,7 +115,13 @@ class HostedModel(LoadedModel):
     def is_up(self) -> bool:
         return bool(self.instances)
 
+    @property
+    def is_busy(self) -> bool:
+        return self.requests_in_stages > 0 or (self.dispatcher.is_busy and not self.dispatcher.runs_only_copies())
+
     async def _stop(self, reason: ServingError, timeout: float) -> None:
+        if self.dispatcher.runs_only_copies():  # a shadow may hang
+            timeout = min(timeout, FINALIZE_UNUSED_SECONDS)
         self.dispatcher.refuse_all(reason)
         await asyncio.gather(*(assignment.stop(timeout) for assignment in (*self.assignments, *self._surplus)))
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import itertools
 from collections.abc import Sequence
 from time import monotonic_ns
 
@@ -10,24 +9,21 @@ from despina.core.errors import ServingError
 from despina.core.limits import KIB, MIB
 from despina.core.log import logger
 from despina.core.memo import Memo
-from despina.core.requests import SEQUENCE_END, Buffers, RequestHeader, RequestParameters, ResponseHeader
+from despina.core.requests import SEQUENCE_END, Buffers, RequestHeader, ResponseHeader
 from despina.engine.background import INLINE_BYTES, spawn
-from despina.engine.inference.context import TRUSTED_CONTEXT
+from despina.engine.inference.context import SHADOW_CONTEXT
 from despina.engine.inference.request import Backpressure, Request, RequestProxy
 from despina.engine.inference.validation import ValidatedRequest, validate
 from despina.engine.models.model import LoadedModel
 from despina.engine.rollout.compare import Response, find_difference
+from despina.engine.rollout.sequences import ShadowSequence, ShadowSequences
 from despina.engine.stats.statistics import FailureReason
 
 MOST_BYTES_EACH = 8 * MIB  # of a request with both its answers; copying more would delay the real one
 MOST_BYTES = 64 * MIB  # of all copies
 _MOST_WAITING = 256
-_MOST_SEQUENCES = 4096
 _MESSAGE_BYTES = 1 * KIB  # that each request or response counts beside its tensors
 _LOG_EVERY_NS = 60 * 10**9
-_FIRST_SEQUENCE_ID = 2**31 - 2**28  # so that it fits any control's type, and is far from the ids that clients count
-
-_sequence_numbers = itertools.count()
 
 
 class Shadow:
@@ -41,42 +37,57 @@ class Shadow:
         self._tolerance = tolerance
         self._validated: Memo[RequestHeader, ValidatedRequest] = Memo()
         self._waiting: collections.deque[_Copy] = collections.deque()
-        self._running = 0
-        self._sequence_ids: dict[int | str, int | str] = {}  # by the client's; only of those that have lost no copy
+        self._running: set[_Copy] = set()
+        self._sequences = ShadowSequences(model)
+        self._is_closed = False
         self._next_log_ns = 0
 
     def watch(self, request: Request) -> Request:
         """Returns what goes to the real version: a proxy that records the answer, or under load the request itself."""
-        size = _MESSAGE_BYTES + sum(map(len, request.buffers))
-        if self._is_under_load() or size > MOST_BYTES_EACH or self.held_bytes + size > MOST_BYTES:
-            self.count_dropped(request.parameters)
+        if self._is_closed:
             return request
-        return _Watched(request, _Copy(self, request, size))
+        size, sequence = _MESSAGE_BYTES + sum(map(len, request.buffers)), self._sequences.join(request.parameters)
+        is_too_large = size > MOST_BYTES_EACH or self.held_bytes + size > MOST_BYTES
+        if self._is_under_load() or is_too_large or (sequence and sequence.is_lost):
+            self.count_dropped(sequence)
+            return request
+        return _Watched(request, _Copy(self, request, size, sequence))
 
     def enqueue(self, copy: "_Copy") -> None:
         """Takes a copy whose real request has been answered."""
-        if len(self._waiting) >= _MOST_WAITING:
+        if self._is_closed or len(self._waiting) >= _MOST_WAITING:
             copy.drop()
         else:
             self._waiting.append(copy)
             asyncio.get_running_loop().call_soon(self._send_waiting)  # the rest of the real batch is answered first
 
-    def drop_waiting(self) -> None:
-        while self._waiting:
-            self._waiting.pop().drop()
+    def close(self) -> None:
+        """Drops every copy and ends the shadow's sequences, so that they hold up no promotion, unload or shutdown."""
+        self._is_closed = True
+        self._drop_waiting()
+        self._sequences.abandon_all()
+        for copy in list(self._running):
+            copy.drop()
+            copy.cancel()
 
-    def count_dropped(self, parameters: RequestParameters) -> None:
+    def count_dropped(self, sequence: ShadowSequence | None) -> None:
         """Counts a request that gets no copy. Nor does the rest of its sequence, whose state would now differ."""
         self.counts.dropped += 1
-        self._sequence_ids.pop(parameters.correlation_id, None)
+        self._sequences.abandon(sequence)
 
     def on_failed(self, copy: "_Copy", error: ServingError) -> None:
-        self.counts.failed += 1
-        self._log(f"has failed: {error.message}")
+        if copy.is_lost:
+            copy.drop()
+        elif copy.size:
+            self.counts.failed += 1
+            self._log(f"has failed: {error.message}")
+            if copy.parameters.flags & SEQUENCE_END:
+                self._sequences.abandon(copy.sequence)
         self.on_ended(copy)
 
     def on_answered(self, copy: "_Copy") -> None:
         arguments = copy.expected, copy.actual, copy.header.class_counts, self._tolerance
+        self._running.remove(copy)  # so that `close` does not count it too
 
         def count(difference: str) -> None:
             self.counts.compared += 1
@@ -95,7 +106,7 @@ class Shadow:
 
     def on_ended(self, copy: "_Copy") -> None:
         copy.release()
-        self._running -= 1
+        self._running.discard(copy)
         if self._waiting:
             asyncio.get_running_loop().call_soon(self._send_waiting)
 
@@ -103,22 +114,26 @@ class Shadow:
         """Returns whether a whole batch of real requests is waiting. If so, it drops the copies that wait."""
         for model in self._real_models:
             if model.dispatcher.waiting >= max(model.policy.max_rows, 1):
-                self.drop_waiting()
+                self._drop_waiting()
                 return True
         return False
+
+    def _drop_waiting(self) -> None:
+        while self._waiting:
+            self._waiting.pop().drop()
 
     def _send_waiting(self) -> None:
         """Sends as many copies as the shadow's instances can start on at once."""
         model = self.model
         if not model.is_up:
-            self.drop_waiting()
+            self._drop_waiting()
         room = len(model.instances) * max(model.policy.max_rows, 1)
-        while self._waiting and self._running < room and not self._is_under_load():
+        while self._waiting and len(self._running) < room and not self._is_under_load():
             copy = self._waiting.popleft()
-            if model.definition.config.has_sequences and not self._join_sequence(copy):
+            if copy.is_lost:
                 copy.drop()
             else:
-                self._running += 1
+                self._running.add(copy)
                 self._send(copy)
 
     def _send(self, copy: "_Copy") -> None:
@@ -133,19 +148,6 @@ class Shadow:
         copy.work_header, copy.scheduling = validated.work_header, validated.scheduling
         validated.first_stage.submit(copy)
 
-    def _join_sequence(self, copy: "_Copy") -> bool:
-        """Puts a copy in a sequence of the shadow's own, which no client can meet. False if that has lost a copy."""
-        ids, id, flags = self._sequence_ids, copy.parameters.correlation_id, copy.parameters.flags
-        if not copy.parameters.continues_sequence and id not in ids:
-            if len(ids) >= _MOST_SEQUENCES:
-                del ids[next(iter(ids))]  # the oldest, which has most likely expired
-            number = _FIRST_SEQUENCE_ID + next(_sequence_numbers) % 2**28
-            ids[id] = f"shadow-{number}" if isinstance(id, str) else number
-        if id not in ids:
-            return False
-        copy.parameters = copy.parameters.with_sequence(ids.pop(id) if flags & SEQUENCE_END else ids[id], flags)
-        return True
-
     def _log(self, event: str) -> None:
         if (now_ns := monotonic_ns()) >= self._next_log_ns:
             self._next_log_ns = now_ns + _LOG_EVERY_NS
@@ -155,15 +157,20 @@ class Shadow:
 class _Copy(Request):
     """A request for the shadow version. It has its own bytes, since a model or a caller may write to the real ones."""
 
-    def __init__(self, shadow: Shadow, real: Request, size: int) -> None:
-        super().__init__(TRUSTED_CONTEXT, real.header, real.id, real.parameters, [*map(bytes, real.buffers)])
+    def __init__(self, shadow: Shadow, real: Request, size: int, sequence: ShadowSequence | None) -> None:
+        parameters = real.parameters.with_sequence(sequence.id, real.parameters.flags) if sequence else real.parameters
+        super().__init__(SHADOW_CONTEXT, real.header, real.id, parameters, [*map(bytes, real.buffers)])
         self.backpressure = real.backpressure and Backpressure()
         self.expected: list[Response] = []
         self.actual: list[Response] = []
         self.size = size  # 0 once it is released
+        self.sequence = sequence
         self._shadow = shadow
-        self._client_parameters = real.parameters
         shadow.held_bytes += size
+
+    @property
+    def is_lost(self) -> bool:
+        return self.sequence is not None and self.sequence.is_lost
 
     def record(self, responses: list[Response], header: ResponseHeader, buffers: Buffers) -> None:
         """Adds a response to `expected` or `actual`, or drops the copy if that makes it too large."""
@@ -180,7 +187,7 @@ class _Copy(Request):
 
     def drop(self) -> None:
         if self.size:
-            self._shadow.count_dropped(self._client_parameters)
+            self._shadow.count_dropped(self.sequence)
             self.release()
 
     def release(self) -> None:
@@ -206,10 +213,7 @@ class _Copy(Request):
             self._shadow.on_ended(self)
 
     def on_failed(self, error: ServingError) -> None:
-        if self.size:
-            self._shadow.on_failed(self, error)
-        else:
-            self._shadow.on_ended(self)
+        self._shadow.on_failed(self, error)
 
 
 class _Watched(RequestProxy):

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import zlib
 from collections.abc import Mapping
 
 from despina.core.errors import invalid
@@ -34,16 +35,18 @@ class Rollout:
         self.shadow_model = shadow = None if config.shadow is None else versions.get(config.shadow)
         self._copies = shadow and Shadow(shadow, self._models, config.tolerance)
 
-    def choose(self) -> LoadedModel:
-        """Returns the version for the next request. One with no instance up is passed over, if another has one."""
-        self._position = (self._position + _GOLDEN_RATIO) % 1
-        model = self._models[bisect.bisect(self._bounds, self._position)]
+    def choose(self, id: int | str) -> LoadedModel:
+        """Returns the version for a request with this sequence id, or 0. One with no instance up is passed over."""
+        if id and (holder := next((model for model in self._models if model.holds_sequence(id)), None)):
+            return holder
+        if id and not self._models[0].definition.config.has_sequences:  # nothing remembers it, so the id decides
+            position = zlib.crc32(str(id).encode(errors="replace")) * _GOLDEN_RATIO % 1
+        else:
+            position = self._position = (self._position + _GOLDEN_RATIO) % 1
+        model = self._models[bisect.bisect(self._bounds, position)]
         if model.is_up:
             return model
         return max(self._models, key=lambda other: (other.is_up, self.weights[other.version]))
-
-    def holder_of(self, id: int | str) -> LoadedModel | None:
-        return next((model for model in self._models if model.holds_sequence(id)), None)
 
     def validate(self, header: RequestHeader, model: LoadedModel) -> ValidatedRequest:
         """Validates a header for one of the serving versions, once. Raises ServingError."""
@@ -54,8 +57,9 @@ class Rollout:
         return self._validated.remember((header, model.version), validated, len(validated.work_header))
 
     def close(self) -> None:
+        """Stops copying to the shadow. Versions are still chosen."""
         if self._copies:
-            self._copies.drop_waiting()
+            self._copies.close()
 
 
 def require_same_interface(config: RolloutConfig, versions: Mapping[int, LoadedModel]) -> None:

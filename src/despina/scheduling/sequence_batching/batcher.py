@@ -128,6 +128,11 @@ class SequenceBatcher(Generic[K, T]):
     def has_sequences(self) -> bool:
         return bool(self._by_id)
 
+    @property
+    def expects_requests(self) -> bool:
+        """Whether any sequence would accept another request."""
+        return any(map(self.can_continue, self._by_id))
+
     def can_continue(self, id: SequenceId) -> bool:
         """Returns whether a request with this id and without START would be accepted."""
         return id in self._by_id and next(reversed(self._by_id[id])).accepts
@@ -242,6 +247,9 @@ class SequenceBatcher(Generic[K, T]):
         self._update_counts(sequence, -len(dropped))
         self._advance(sequence, now_ns)
         return dropped
+
+    def abort_by_id(self, id: SequenceId, reason: str, now_ns: int) -> list[T]:
+        return [step for sequence in list(self._by_id.get(id, ())) for step in self.abort(sequence, reason, now_ns)]
 
     def abort_all(self, reason: str, now_ns: int) -> list[T]:
         sequences = [sequence for same_id in self._by_id.values() for sequence in same_id]

@@ -3,11 +3,13 @@
 import collections
 
 from despina.core.errors import ServingError, quote, suggestion
-from despina.core.parameters import WORKER_GROUP
+from despina.core.parameters import VERSION_WEIGHTS, WORKER_GROUP
+from despina.core.rollout import RolloutConfig
 from despina.engine.ensemble.model import MAX_DEPTH, EnsembleModel, check_split_sequences, find_step
 from despina.engine.lifecycle.builder import common_environment
 from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.models.model import LoadedModel
+from despina.engine.rollout.split import Rollout, require_same_interface
 from despina.repository.config.checks.ensembles import check_steps, step_path
 from despina.repository.config.fields import MapKey
 from despina.scheduling.ensemble.graph import MixedStreamsError
@@ -18,6 +20,23 @@ CheckedModels = dict[ModelRecord, list[CheckedModel]]  # more than one for a nam
 
 _GROUP = ("parameters", MapKey(WORKER_GROUP))
 _GROUP_TYPO_SIMILARITY = 0.8
+
+
+def _check_rollout(record: ModelRecord, checked: CheckedModel) -> None:
+    """Reports versions that cannot share requests, and has ensembles checked against the one that they would call."""
+    try:
+        config = checked.draft and RolloutConfig.from_parameters(checked.draft.config.parameters)
+    except ValueError:  # reported with the config
+        return
+    if config:
+        record.rollout = Rollout(config, checked.versions)
+        known = {number: each for number, each in checked.versions.items() if number not in checked.unknown_tensors}
+        try:
+            require_same_interface(config, known)
+        except ServingError as error:
+            report = checked.new_report()
+            report.fault(("parameters", MapKey(VERSION_WEIGHTS)), error.message)
+            checked.findings.add_report(report)
 
 
 def step_records(record: ModelRecord, checked: CheckedModel, registry: ModelRegistry) -> list[ModelRecord | None]:
@@ -50,6 +69,7 @@ class EnsembleChecker:
                 self._check_ensemble(record, checked, (*within, record))
         self._done.add(record)
         record.versions = self._models[record][0].versions
+        _check_rollout(record, self._models[record][0])
 
     def _check_ensemble(self, record: ModelRecord, checked: CheckedModel, within: tuple[ModelRecord, ...]) -> None:
         """Reports cycles, steps whose models are missing or would not load, and tensors that do not match."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from despina.core import datatypes
 from despina.core.config import ModelConfig
 from despina.core.errors import quote
-from despina.core.parameters import SPLIT_BATCHES
+from despina.core.parameters import SHADOW_VERSION, SPLIT_BATCHES
 from despina.core.tensors import TensorSpec
 from despina.tools.perf.clients.base import PerfClient
 from despina.tools.perf.errors import PerfError, Refused
@@ -26,6 +26,7 @@ class ModelTree(NamedTuple):
     name: str
     version: str
     steps: tuple["ModelTree", ...] = ()
+    shadow: str = ""  # a version that gets only copies of the requests
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ async def _fetch_tree(client: PerfClient, name: str, version: str, configs: dict
         if step.model_name not in configs:
             number = step.model_version
             steps.append(await _fetch_tree(client, step.model_name, str(number) if number > 0 else "", configs))
-    return ModelTree(name, version, tuple(steps))
+    shadow = "" if version else config.parameters.get(SHADOW_VERSION, "").strip()
+    return ModelTree(name, version, tuple(steps), shadow)
 
 
 def _build_target_model(tree: ModelTree, metadata: dict[str, Any], configs: dict[str, ModelConfig]) -> TargetModel:
@@ -104,6 +106,8 @@ async def read_statistics(client: PerfClient, root: ModelTree) -> StatisticsRead
         counts: collections.Counter[str] = collections.Counter()
         try:
             for version in (await client.fetch_model_info("statistics", node.name, node.version))["model_stats"]:
+                if version.get("version") == node.shadow != "":
+                    continue
                 durations = version.get("inference_stats", {})
                 counts.update({stage: int(durations.get(stage, {}).get("ns", 0)) for stage in _STAGES})
                 counts.update(
