@@ -278,8 +278,11 @@ def test_a_shadow_that_passes_its_sequence_id_on_changes_no_state_of_a_client(se
         assert shadow_counts(server, "front", total) == {"agreed": total}
 
 
-def test_a_sequence_does_not_move_to_the_shadow_that_has_one_of_the_same_id(server, deploy):
-    deploy("twins", VERSION, VERSION, VERSION, config=SEQUENCES, version_weights="2:1,3:1", shadow_version="1")
+def test_a_sequence_does_not_move_to_the_shadow_that_has_one_of_the_same_id(server, repository, deploy):
+    deploy("twins", VERSION, config=SEQUENCES)
+    for version in (2, 3):
+        python_model(repository, "twins", None, VERSION, version)
+    deploy("twins", config=SEQUENCES, version_weights="2:1,3:1", shadow_version="1")
     for id in range(1, 5):
         ask(server, "twins/versions/1", 1, sequence_id=id, sequence_start=True)
         began = ask(server, "twins", 1, sequence_id=id, sequence_start=True).data("Y")
