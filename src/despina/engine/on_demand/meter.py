@@ -68,7 +68,7 @@ class MemoryMeter:
     def _read_with_shares(self, pids: Collection[int]) -> None:
         for pid in pids:
             self._read(pid)
-            private = _PRIVATE.findall(self._file(pid, "smaps_rollup") or self._file(pid, "smaps"))
+            private = _PRIVATE.findall(_read_maps(self._proc, pid))
             self._shares[pid] = max(self._readings[pid][1] - 1024 * sum(map(int, private)), 0)
 
     def _rotate(self, worked: dict[int, float]) -> None:
@@ -108,8 +108,12 @@ class MemoryMeter:
 
 def read_pss(pid: int, proc: Path = Path("/proc")) -> int:
     """Returns a process's proportional set size in bytes, or 0 if it has ended or there is no /proc."""
-    text = _read_file(proc, pid, "smaps_rollup") or _read_file(proc, pid, "smaps")  # gVisor has only the second
+    text = _read_maps(proc, pid)
     return 1024 * sum(map(int, _PSS.findall(text)))
+
+
+def _read_maps(proc: Path, pid: int) -> bytes:
+    return _read_file(proc, pid, "smaps_rollup") or _read_file(proc, pid, "smaps")  # gVisor has only the second
 
 
 def _read_file(proc: Path, pid: int, name: str) -> bytes:
