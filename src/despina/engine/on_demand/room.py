@@ -218,7 +218,7 @@ class RoomKeeper:
                 self.ledger.claims.add(claim)
                 try:
                     if template := self._templates.pool.template_for(launch):
-                        await asyncio.to_thread(template.wait_until_ready, lambda: False)  # or until it is closed
+                        await asyncio.to_thread(template.wait_until_ready)
                     await self.ledger.measure()
                 finally:
                     self.ledger.claims.remove(claim)

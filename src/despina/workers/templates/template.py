@@ -9,7 +9,7 @@ import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from despina.runtime.forking.loop import MESSAGE_BYTES, READY, ForkRequest
 
@@ -54,21 +54,17 @@ class Template:
         self.was_ready = False
         self.is_stuck = False  # it has left a request unanswered, and gets no more
 
+    def wait_until_ready(self) -> None:
+        """Blocks until the template has imported its backends, or has ended or been closed."""
+        with contextlib.suppress(OSError), self._turn_when_ready(lambda: False):
+            pass
+
     def fork(self, request: ForkRequest, is_given_up: Callable[[], bool]) -> ForkedProcess:
         """Has the template fork a worker, once it is ready. Blocks. Raises OSError; InterruptedError if given up."""
         message = json.dumps(request._replace(title=request.title[:_LONGEST_TITLE])).encode()
-        _wait_until(lambda: self._lock.acquire(timeout=_GIVE_UP_CHECK_MS / 1000), is_given_up)
-        try:
-            if self._control.fileno() < 0:
-                raise OSError("its template has ended")
-            if not self.was_ready:
-                _wait_until(self._is_readable, is_given_up)
-                self.was_ready = self._control.recv(MESSAGE_BYTES) == READY
-            with _adopting_orphans:
-                socket.send_fds(self._control, [message], [request.channel_fd, request.arena_fd])
-                reply = self._await_reply(is_given_up)
-        finally:
-            self._lock.release()
+        with self._turn_when_ready(is_given_up), _adopting_orphans:
+            socket.send_fds(self._control, [message], [request.channel_fd, request.arena_fd])
+            reply = self._await_reply(is_given_up)
         if not int(reply or 0):
             raise OSError(
                 "its template is out of processes, memory or descriptors" if reply else "its template has ended"
@@ -87,6 +83,20 @@ class Template:
             self._control.shutdown(socket.SHUT_RDWR)
         if self._lock.acquire(blocking=False):
             self._control.close()
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def _turn_when_ready(self, is_given_up: Callable[[], bool]) -> Iterator[None]:
+        """Holds the control socket for the block, which begins once the template has said that it is ready."""
+        _wait_until(lambda: self._lock.acquire(timeout=_GIVE_UP_CHECK_MS / 1000), is_given_up)
+        try:
+            if self._control.fileno() < 0:
+                raise OSError("its template has ended")
+            if not self.was_ready:
+                _wait_until(self._is_readable, is_given_up)
+                self.was_ready = self._control.recv(MESSAGE_BYTES) == READY
+            yield
+        finally:
             self._lock.release()
 
     def _is_readable(self, milliseconds: int = _GIVE_UP_CHECK_MS) -> bool:
