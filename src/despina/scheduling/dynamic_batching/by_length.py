@@ -1,7 +1,8 @@
 """Batching for a model with `pad_inputs`: a batch is its most urgent request, and those nearest to that in length.
 
-Padding is work, and so is each batch's fixed cost. Their sum is least where the two are about equal, so a batch may
-have as much padding as that cost is worth. `BatchOverhead` measures it.
+Padding is work, and so is each batch's fixed cost. Their sum is least where the two are about equal, but the sum rises
+faster with too much padding than with too little. So a batch may have half the padding that its fixed cost is worth.
+`BatchOverhead` measures that cost.
 """
 
 import itertools
@@ -99,7 +100,7 @@ class LengthBatcher(DynamicBatcher[T]):
         first, in_order = line[0], self._policy.preserve_ordering
         extents, rows = first.scheduling.extents, first.scheduling.rows
         length = length_of(extents)
-        allowed = max(FIRST_OVERHEAD, length) if self.overhead.positions is None else self.overhead.positions
+        allowed = max(FIRST_OVERHEAD, length) if self.overhead.positions is None else self.overhead.positions // 2
         others = line[1:]
         if not in_order:
             others.sort(key=lambda item: (self._lane_of(item), abs(length_of(item.scheduling.extents) - length)))

@@ -107,7 +107,7 @@ class ReferenceByLength(ReferenceQueue):
         def turn(entry):
             return entry.level, entry.is_delayed, abs(self._length([entry]) - length)
 
-        allowed = max(self._first_overhead, length) if self.overhead is None else self.overhead
+        allowed = max(self._first_overhead, length) if self.overhead is None else self.overhead // 2
         for entry in usual[1:] if in_order else sorted(line[1 : max(self._searched, len(usual))], key=turn):
             grown = [*batch, entry]
             if _rows(grown) <= max(_rows(usual), *self._preferred) and self._padding(grown) <= allowed:
