@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from despina.engine.background import ThreadPool
 from despina.engine.models.model import LoadedModel
 from despina.engine.models.states import ModelState
-from despina.engine.on_demand.meter import MemoryMeter
+from despina.engine.on_demand.meter import MOST_DRIFT, MemoryMeter
 from despina.scheduling.eviction import MemoryUse
 from despina.workers.process_worker import ProcessWorker
 from despina.workers.templates.pool import TemplatePool, WarmTemplate
@@ -65,13 +65,14 @@ class MemoryLedger:
         since = min((claim.began for claim in claims), default=float("inf"))
         starting = sum(size for seen, size in self._others.values() if seen > since)
         fixed = sum(size for _, size in self._others.values()) - starting - self._in_server
-        return MemoryUse(max(fixed, 0), resident, max(starting, sum(claim.size for claim in claims)), draining)
+        loading = max(starting, sum(claim.size for claim in claims))
+        return MemoryUse(max(fixed, 0) + MOST_DRIFT, resident, loading, draining)  # the readings may be off by that
 
     @property
     def running_bytes(self) -> int:
         """The bytes in use, without those of the models that have ended since the last measurement."""
         ended = sum(each.size for model, each in self.accounts.items() if model.state is ModelState.STOPPED)
-        return self.use().total - ended
+        return self.use().total - MOST_DRIFT - ended
 
     @property
     def has_ended(self) -> bool:

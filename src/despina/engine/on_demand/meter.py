@@ -12,7 +12,7 @@ from despina.core.limits import MIB
 
 _PSS = re.compile(rb"^Pss: +(\d+) kB", re.MULTILINE)
 _PRIVATE = re.compile(rb"^Private_(?:Clean|Dirty): +(\d+) kB", re.MULTILINE)
-_MOST_DRIFT = 8 * MIB
+MOST_DRIFT = 8 * MIB
 # Reading one worker takes about a millisecond, and a large one more.
 _ROTATION_SECONDS = 0.02
 _IDLE_REREAD_SECONDS = 10.0  # an idle worker's share of common pages changes as others come and go
@@ -51,7 +51,7 @@ class MemoryMeter:
             if pid not in readings or (owner not in workers if only is None else owner in only)
         }
         self._read_with_shares(due)
-        if abs(sum(shares.values()) - self._all_shares) > _MOST_DRIFT:
+        if abs(sum(shares.values()) - self._all_shares) > MOST_DRIFT:
             self._read_with_shares(owners.keys() - due)
             self._all_shares = sum(shares.values())
         elif only is None:
@@ -67,9 +67,9 @@ class MemoryMeter:
 
     def _read_with_shares(self, pids: Collection[int]) -> None:
         for pid in pids:
-            self._read(pid)
-            private = _PRIVATE.findall(_read_maps(self._proc, pid))
-            self._shares[pid] = max(self._readings[pid][1] - 1024 * sum(map(int, private)), 0)
+            text = _read_maps(self._proc, pid)
+            self._readings[pid] = time.monotonic(), (pss := _total(_PSS, text))
+            self._shares[pid] = max(pss - _total(_PRIVATE, text), 0)
 
     def _rotate(self, worked: dict[int, float]) -> None:
         """Reads the processes that have worked since their last reading, or have an old one. The oldest come first."""
@@ -108,8 +108,11 @@ class MemoryMeter:
 
 def read_pss(pid: int, proc: Path = Path("/proc")) -> int:
     """Returns a process's proportional set size in bytes, or 0 if it has ended or there is no /proc."""
-    text = _read_maps(proc, pid)
-    return 1024 * sum(map(int, _PSS.findall(text)))
+    return _total(_PSS, _read_maps(proc, pid))
+
+
+def _total(figure: re.Pattern[bytes], maps: bytes) -> int:
+    return 1024 * sum(map(int, figure.findall(maps)))
 
 
 def _read_maps(proc: Path, pid: int) -> bytes:
