@@ -14,7 +14,7 @@ from bench.clients.protocols import HTTP_BINARY, check_example
 from bench.clients.traffic import VariedTraffic
 from bench.errors import BenchError
 from bench.growth.costs import Cost, Costs, Turn
-from bench.growth.meters import idle_cpu_us_per_s, measuring_time, own_bytes
+from bench.growth.meters import idle_cpu_us_per_s, measuring_time, proportional_own_bytes
 from bench.models import WORKLOADS, BenchModel
 from bench.serving.process import REQUEST_TIMEOUT_S, RunningServer, serving
 from bench.serving.servers import ServerSpec
@@ -86,7 +86,7 @@ def _measure_startup(running: RunningServer, models: list[BenchModel]) -> _Start
     cpu_seconds = running.own_cpu_seconds()
     for model in models:
         check_example(running, model)
-    return _StartupCost(running.seconds_to_ready, cpu_seconds, own_bytes(running.pids()))
+    return _StartupCost(running.seconds_to_ready, cpu_seconds, proportional_own_bytes(running.pids()))
 
 
 def _request_cpu_us(running: RunningServer, model: BenchModel, generator: LoadGenerator) -> float:

@@ -19,6 +19,7 @@ SETTLE_S = 2.5
 IDLE_S = 2.0
 PEAK_INTERVAL_S = 0.005
 _ANONYMOUS = re.compile(r"^RssAnon:\s+(\d+) kB", re.MULTILINE)
+_PROPORTIONAL = re.compile(r"^Pss_Anon:\s+(\d+) kB", re.MULTILINE)
 
 
 @dataclass
@@ -57,6 +58,12 @@ def own_bytes(pids: Sequence[int]) -> int:
     """Returns anonymous memory plus the arena. Unlike PSS, that stays the same when another server maps our files."""
     statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return sum(int(kib) << 10 for kib in _ANONYMOUS.findall(statuses)) + arena_bytes(pids[0])
+
+
+def proportional_own_bytes(pids: Sequence[int]) -> int:
+    """Does what `own_bytes` does, more slowly, but counts a page that forks share only once."""
+    rollups = "".join(Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
+    return sum(int(kib) << 10 for kib in _PROPORTIONAL.findall(rollups)) + arena_bytes(pids[0])
 
 
 @contextmanager
