@@ -1,3 +1,4 @@
+import contextlib
 import signal
 
 import numpy as np
@@ -8,6 +9,11 @@ import tritonclient.grpc as grpcclient
 from tests.support.gated import serve_gated
 from tests.support.repositories import python_model
 from tests.support.server import wait_for
+
+
+def says_not_ready(server):
+    with contextlib.suppress(ConnectionError):  # a connection that has sent nothing yet is closed as idle
+        return server.get("/v2/health/ready").status == 400
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -23,7 +29,7 @@ def test_a_signal_drains_running_and_waiting_requests_then_finalizes(serve, tmp_
     # As systemd does, to every process at once.
     for process in (server.process, *workers):
         process.send_signal(number)
-    wait_for(lambda: server.get("/v2/health/ready").status == 400)
+    wait_for(lambda: says_not_ready(server))
     assert not (model.folder / "finalized").exists()
     model.release("hold")
 

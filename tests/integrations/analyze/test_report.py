@@ -124,6 +124,6 @@ def test_only_the_values_that_ran_are_listed(show):
 
 
 def test_the_results_of_a_release(show):
-    stored = Path(__file__).parents[3] / "integrations/analyze/results-0.1.0.json"
+    stored = Path(__file__).with_name("results-0.1.0.json")
     shown = show(results=msgspec.json.decode(stored.read_bytes(), type=AnalysisResults))
     assert shown.says("2.0 times the throughput") and shown.configs[0][1:3] == ["recommended", "5 turns"]
