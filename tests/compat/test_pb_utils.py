@@ -238,7 +238,7 @@ is_model_ready("echo", b"2")
 is_model_ready(np.str_("echo"), np.str_("1"))
 is_model_ready(None)
 is_model_ready(1)
-[load_model(b"spare"), is_model_ready("spare"), unload_model(model_name=b"spare", unload_dependents=np.False_)]
+[load_model(b"spare"), is_model_ready("spare")]
 load_model(model_name="spare", config=b"", files=None)
 load_model("nobody")
 load_model(None)
@@ -328,3 +328,9 @@ def test_auto_complete_takes_a_tensor_in_any_form_of_protobufs_json(clients):
 def test_a_model_that_is_not_decoupled_sends_alike(clients, calls):
     ours, theirs = ([run(client, code, "sender") for code in (calls, "report")] for client in clients)
     assert ours == theirs
+
+
+def test_unloading_takes_bytes_and_numpys_booleans(clients):
+    """It comes last, since Triton 2.51 can crash on a load that follows an unload."""
+    code = 'return [unload_model(model_name=b"spare", unload_dependents=np.False_)]'
+    assert [run(client, code) for client in clients] == [[None], [None]]

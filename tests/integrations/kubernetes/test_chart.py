@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on
 
 CHART = CHECKOUT / "deploy/helm/despina"
 MANUAL = (CHECKOUT / "docs/how-to/kubernetes.md").read_text()
-DOCUMENTED_VALUES, ADAPTER_VALUES = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL))
+DOCUMENTED_VALUES, ADAPTER_VALUES, *_ = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", MANUAL, re.DOTALL))
 
 STORE = {"repository": {"url": "s3://bucket/models"}}
 VOLUME = {"repository": {"volume": {"persistentVolumeClaim": {"claimName": "shared"}}, "subPath": "repository"}}

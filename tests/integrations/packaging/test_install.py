@@ -50,7 +50,8 @@ def test_wheel_is_compiled_typed_and_whole(wheel):
     assert f"-cp3{sys.version_info.minor}-" in wheel.name
     # A worker under another Python needs the source of each compiled module.
     libraries = {name.partition(".")[0] for name in files if name.endswith(".so")}
-    assert {name for name in libraries if f"{name}.py" not in files} == {"despina/_request_path__mypyc"}
+    without_source = {"despina/_request_path__mypyc", "despina/runtime/backends/compiled/libtritonserver"}
+    assert {name for name in libraries if f"{name}.py" not in files} == without_source
     assert {name.split("/")[0] for name in files} == {
         "despina",
         "triton_python_backend_utils",

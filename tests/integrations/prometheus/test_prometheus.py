@@ -9,6 +9,7 @@ import pytest
 from tests.integrations.prometheus.scraper import scraping
 from tests.support.gated import serve_gated
 from tests.support.installing import CHECKOUT, require
+from tests.support.repositories import onnx_model, parameters
 
 DOCS = (CHECKOUT / "docs/reference/metrics.md").read_text()
 TEXT = 'a"} 1\nup{job="x\\ż'
@@ -24,7 +25,11 @@ def model(serve_for_module, tmp_path_factory):
     require("prometheus", "promtool")
     flags = [*FLAGS, "--cache-config=local,size=1048576", "--model-control-mode=on-demand", "--load-model=*"]
     configs = {"m": CONFIG, "streaming": "model_transaction_policy { decoupled: true }"}
-    _, model, _ = serve_gated(serve_for_module, tmp_path_factory.mktemp("models"), *flags, **configs)
+    repository = tmp_path_factory.mktemp("models")
+    for version in (1, 2):
+        config = parameters(shadow_version="2")
+        onnx_model(repository, "shadowed", config, "g (float[1] X) => (float[1] Y) { Y = Neg(X) }", version)
+    _, model, _ = serve_gated(serve_for_module, repository, *flags, **configs)
     assert [model.call("a", rows=rows).status for rows in (1, 1, 4)] == [200] * 3
     return model
 
