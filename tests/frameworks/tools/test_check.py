@@ -15,8 +15,9 @@ def test_a_language_models_options_are_checked(tmp_path):
 def test_the_examples_have_no_faults_but_the_files_that_their_scripts_make():
     folders = [CHECKOUT / "examples/quickstart", CHECKOUT / "bench/workloads", *CHECKOUT.glob("examples/*/models")]
     checked = Checked(*folders)
-    expected = ("no version folder", "'minilm', which would not load", "no backend 'spelling'")
+    expected = ("no version folder", "'minilm', which would not load", "no backend 'spelling'", "no backend 'scale'")
     findings = [each for each in checked.document["findings"] if each["severity"] != "note"]
-    findings = [each for each in findings if each["model"] != "running_sum"]  # its benchmark writes its config
+    without_config = ("running_sum", "large_table")  # their benchmarks write it
+    findings = [each for each in findings if each["model"] not in without_config]
     assert [each for each in findings if not any(words in each["message"] for words in expected)] == []
     assert sum(checked.ok.values()) > 12
