@@ -36,7 +36,7 @@ def describe_parameters(parameters: Mapping[str, Scalar]) -> CParameters:
 
 
 def check_size(described: Input, size: int) -> None:
-    """Raises ServingError unless a numeric input has as many bytes as its shape says."""
+    """Checks that a numeric input has as many bytes as its shape says. Raises ServingError."""
     name, code, shape = described
     expected = math.prod(shape) * datatypes.BY_CODE[code].size
     if datatypes.BY_CODE[code].size and min(shape, default=0) >= 0 and size != expected:

@@ -12,7 +12,7 @@ from despina.core.log import logger
 from despina.engine.background import internal_error, spawn
 from despina.engine.inference.request import Infer, Request
 from despina.engine.lifecycle.loader import Loader
-from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
+from despina.engine.lifecycle.registry import NO_VERSION, ModelRecord, ModelRegistry
 from despina.engine.on_demand.failures import LONGEST_BACKOFF_SECONDS, FailedLoads
 from despina.engine.on_demand.room import Refusal, RoomKeeper
 from despina.engine.on_demand.templates import ModelTemplates
@@ -136,7 +136,7 @@ class OnDemandLoads:
         is_recent = failure and failure.backoff and time.monotonic() - failure.at < LONGEST_BACKOFF_SECONDS
         if is_recent and not await self._forget_failure_if_changed(record):
             return False
-        if version in ("", "-1"):
+        if version in NO_VERSION:
             return True
         is_remote = any(directory.fetch for directory in record.directories)
         snapshot = None if is_remote else await self._loader.read_without_agents(record)

@@ -124,7 +124,7 @@ class RoomKeeper:
     async def _require_room_for_all_versions(
         self, record: ModelRecord, snapshot: ModelSnapshot, launches: Launches
     ) -> None:
-        """Raises ServingError if the load's versions cannot fit together, before anything is evicted for the first."""
+        """Checks that the load's versions fit together, before anything is evicted for one. Raises ServingError."""
         versions = set(record.attempt.versions if record.attempt else ()) - record.versions.keys()
         for is_fresh in (False, True) if len(versions) > 1 else ():
             built = {each.version for each in self.ledger.accounts if each.snapshot is snapshot}

@@ -63,7 +63,7 @@ class Rollout:
 
 
 def require_same_interface(config: RolloutConfig, versions: Mapping[int, LoadedModel]) -> None:
-    """Raises ServingError unless a request that suits one of the versions that share requests suits them all."""
+    """Checks that the versions which share requests all take and give the same tensors. Raises ServingError."""
     for first, second in itertools.pairwise(versions[version] for version in config.shares_among(versions)):
         ours, theirs = _interface_of(first), _interface_of(second)
         if differing := next((part for part in {**ours, **theirs} if ours.get(part) != theirs.get(part)), None):

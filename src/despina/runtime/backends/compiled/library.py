@@ -28,7 +28,7 @@ class BackendLibrary:
     """A loaded libtriton_NAME.so. `api` is our library as a module, whose functions sdk/c/backend/module.c lists."""
 
     def __init__(self, file: Path) -> None:
-        """Raises BackendError."""
+        """Loads our API library, and then the backend's. Raises BackendError."""
         self.name = file.name
         self.api = _load_api([name for name in _needed_libraries(file) if name.startswith("libtritonserver")])
         try:

@@ -38,7 +38,7 @@ class PaddingCheck:
                 self.values[name] = values[name]
 
     def require_same_answers(self, changes: Changes, serve: Serve, timeout: float) -> None:
-        """Raises TrialFailed unless each change of padding keeps the answers. Each is tried once, on its own."""
+        """Tries each change of padding once, on its own. Raises TrialFailed if one changes the answers."""
         for key in ((name, knobs[PADDING]) for name, knobs in changes.items() if PADDING in knobs):
             if key not in self._verdicts:
                 try:

@@ -114,7 +114,7 @@ class TrialRunner:
         return self._padding[1] if self._padding else None
 
     def _check_answers(self, changes: Changes, deadline: float) -> None:
-        """Raises TrialFailed if the config's padding changes the answers."""
+        """Checks, on trial servers, that the config's padding keeps the answers. Raises TrialFailed."""
 
         @contextlib.contextmanager
         def serve(tried: Changes) -> Iterator[TrialServer]:
