@@ -26,6 +26,8 @@ class TokenSequence:
     source: list[int]  # what an encoder reads, all at once
     done: int = 0  # how many of `tokens` are in the cache
     cache: Any = None  # the runner's
+    cache_salt: str = ""  # only sequences with the same one share a prefix
+    cached_tokens: int = 0  # of its prompt, which another request had computed
 
     @property
     def capacity(self) -> int:
