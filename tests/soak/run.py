@@ -138,8 +138,8 @@ class Soak:
         self._settle(problems)
 
     def _settle(self, problems):
-        """Reports the `problems()` that do not go away."""
-        deadline = time.monotonic() + PATIENCE_SECONDS / 2
+        """Reports the `problems()` that do not go away. A run that has failed already does not wait for long."""
+        deadline = time.monotonic() + (5 if self.ledger.violations else PATIENCE_SECONDS / 2)
         found = ["the server cannot be measured"]
         while True:
             with contextlib.suppress(psutil.Error, FileNotFoundError):
