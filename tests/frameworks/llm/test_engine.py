@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import platform
 from pathlib import Path
 
 import pytest
@@ -70,9 +71,55 @@ def test_weights_are_laid_out_for_the_cpu_and_give_the_same_tokens(intel, tmp_pa
     assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 20) for each in PROMPTS]
 
 
-def test_weights_that_the_model_reads_itself_keep_their_layout(tmp_path, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["qwen2", "gemma3_text", "t5"])
+def test_a_checkpoint_of_16_bits_stays_in_16_bits_and_gives_the_tokens_of_fp32(kind, dtype, tmp_path):
+    loaded = load(LlmOptions(str(save_tiny(tmp_path, kind, dtype=dtype))), Path(), CPU, 1)
+
+    generations, _ = run(loaded, *((each, SamplingParams(max_tokens=20)) for each in PROMPTS))
+
+    assert hasattr(loaded.runner._model.lm_head, "packed") == (platform.machine() == "x86_64")
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 20) for each in PROMPTS]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_the_model_reads_itself_keep_their_layout(dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(cpu_weights, "has_intel_cpu", lambda: False)
-    assert not load_tiny(tmp_path, "mamba").runner._model.lm_head.weight.is_mkldnn
+    loaded = load(LlmOptions(str(save_tiny(tmp_path, "mamba", dtype=dtype))), Path(), CPU, 1)
+    (generation,), _ = run(loaded, ("a", SamplingParams(max_tokens=20)))
+    assert not loaded.runner._model.lm_head.weight.is_mkldnn
+    assert answer(generation) == generated_ids(tmp_path, "a", 20)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma3_text", "gpt2", "t5", "gemma2"])
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_shared_prefixes_change_no_answer(kind, is_enabled, tmp_path):
+    start = PROMPTS[3]
+    prompts = [f"{start}one", f"{start}one", f"{start}other", start[:50], f"{start}one and more"]
+    loaded = load_tiny(tmp_path, kind, enable_prefix_caching=is_enabled, max_num_seqs=3)
+
+    generations, _ = run(loaded, *((each, SamplingParams(max_tokens=20, ignore_eos=True)) for each in prompts))
+
+    shares = is_enabled and kind not in ("t5", "gemma2")
+    assert [each.cached_tokens for each in generations] == ([0, 92, 91, 49, 93] if shares else [0] * 5)
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 20, eos_token_id=None) for each in prompts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "is_fused"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}, True),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}, True),
+        ("qwen3", {"head_dim": 16}, True),
+        ("llama", {"hidden_act": "gelu"}, False),
+    ],
+)
+def test_relatives_of_llama_run_fused_with_their_own_settings(kind, changes, is_fused, tmp_path):
+    loaded = load(LlmOptions(str(save_tiny(tmp_path, kind, **changes))), Path(), CPU, 1)
+    generations, _ = run(loaded, *((each, SamplingParams(max_tokens=20)) for each in PROMPTS))
+    assert (type(loaded.runner).__name__ == "_FusedRunner") == is_fused
+    assert [*map(answer, generations)] == [generated_ids(tmp_path, each, 20) for each in PROMPTS]
 
 
 def test_a_models_own_16_bits_still_run_together(tmp_path, caplog):

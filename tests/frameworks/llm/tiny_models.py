@@ -31,6 +31,7 @@ _LONGROPE = {
 CONFIGS = {
     "llama": _DECODER,
     "mistral": _DECODER | {"sliding_window": 7},
+    "qwen2": _DECODER,
     "qwen3": _DECODER,
     "gemma3_text": _DECODER | {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.4},
@@ -52,11 +53,15 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<end>", chat_template=TEMPLATE)
 
 
-def save_tiny(folder, kind, generation=None, **changes):
+def save_tiny(folder, kind, generation=None, dtype=torch.float32, **changes):
     config = transformers.AutoConfig.for_model(kind, **_TOKENS | CONFIGS[kind] | changes)
     torch.manual_seed(0)
     model = _class_for(config).from_config(config)
-    model.generation_config.update(
+    if kind in ("llama", "mistral", "qwen2", "qwen3"):
+        for name, parameter in model.named_parameters():
+            if name.endswith(("bias", "norm.weight")):  # as zeros and ones, they could be left out unnoticed
+                parameter.data += torch.randn_like(parameter) / 5
+    model.to(dtype).generation_config.update(
         **(generation or {}), decoder_start_token_id=EOS if config.is_encoder_decoder else None
     )
     model.save_pretrained(folder)

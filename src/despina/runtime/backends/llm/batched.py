@@ -17,7 +17,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
 from despina.core.log import logger
-from despina.runtime.backends.llm.runner import LogitsCheck, Step, StepRunner, UnsupportedOptimization
+from despina.runtime.backends.llm.attention import append_to_cache, attend_each, open_caches
+from despina.runtime.backends.llm.runner import LogitsCheck, Step, StepRunner, UnsupportedOptimization, flatten_step
 
 _NAME = "despina"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -39,20 +40,6 @@ def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **optio
 AttentionInterface.register(_NAME, _attention)
 
 
-def _append_to_cache(sequence: Any, layer: int, key: torch.Tensor, value: torch.Tensor) -> tuple[Any, Any]:
-    """Adds to a layer's cache, and returns all the sequence's keys and values. Each is [1, heads, tokens, size]."""
-    start, end = sequence.done, sequence.done + key.shape[2]
-    stores = sequence.cache.get(layer)
-    if stores is None or stores[0].shape[2] < end:
-        larger = [each.new_empty(1, each.shape[1], sequence.capacity, each.shape[3]) for each in (key, value)]
-        for new, old in zip(larger, stores or (), strict=False):
-            new[:, :, :start] = old[:, :, :start]
-        stores = sequence.cache[layer] = larger
-    stores[0].narrow(2, start, end - start).copy_(key)
-    stores[1].narrow(2, start, end - start).copy_(value)
-    return stores[0].narrow(2, 0, end), stores[1].narrow(2, 0, end)
-
-
 def _forward(model: Any, attend: Any, **inputs: Any) -> torch.Tensor:
     """Runs the model with `attend` as its attention, and returns the logits."""
     _current.attend = attend
@@ -67,6 +54,7 @@ class _DecoderRunner:
     """The batched runner of decoder-only models. Prompt chunks and each answer's newest token make one unpadded row."""
 
     longest_chunk = sys.maxsize
+    shares_prefixes = True
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -76,52 +64,28 @@ class _DecoderRunner:
         return [step]
 
     def run(self, group: Step) -> torch.Tensor:
-        model, counts, layers = self._model, [count for _, count in group], itertools.count()
-        ids = [token for each, count in group for token in each.tokens[each.done : each.done + count]]
-        positions = [at for each, count in group for at in range(each.done, each.done + count)]
-        for sequence, _ in group:
-            sequence.cache = sequence.cache or {}
+        model, layers, (ids, positions, lasts) = self._model, itertools.count(), flatten_step(group)
+        open_caches(group)
 
         def attend(module: Any, query: Any, key: Any, value: Any, options: dict[str, Any]) -> torch.Tensor:
-            layer, window, scale = next(layers), options.get("sliding_window"), options.get("scaling")
+            window = options.get("sliding_window")
             self.saw_window |= bool(window)
-            if len(group) == 1:  # splitting and joining would take 3% of a small model's step
-                alone = _causal_attention(query, *_append_to_cache(group[0][0], layer, key, value), window, scale)
-                return alone.transpose(1, 2).contiguous()
-            pieces = zip(group, *(each.split_with_sizes(counts, 2) for each in (query, key, value)), strict=True)
-            results = [
-                _causal_attention(q, *_append_to_cache(each, layer, k, v), window, scale)
-                for (each, _), q, k, v in pieces
-            ]
-            return torch.cat(results, 2).transpose(1, 2).contiguous()
+            return attend_each(group, next(layers), query, key, value, window, options.get("scaling"))
 
         return _forward(
             model,
             attend,
             input_ids=torch.tensor([ids], device=model.device),
             position_ids=torch.tensor([positions], device=model.device),
-            logits_to_keep=torch.tensor([end - 1 for end in itertools.accumulate(counts)], device=model.device),
+            logits_to_keep=torch.tensor(lasts, device=model.device),
         )[0]
-
-
-def _causal_attention(query: Any, keys: Any, values: Any, window: int | None, scale: float | None) -> torch.Tensor:
-    """Attends causally with the queries of the last tokens, within `window`. Query heads may share a key head."""
-    _, heads, count, size = query.shape
-    if window and keys.shape[2] >= window + count:
-        keys, values = keys[:, :, 1 - window - count :], values[:, :, 1 - window - count :]
-    if count == 1:  # heads that share keys can pose as tokens, which saves copying the keys
-        grouped = query.reshape(1, keys.shape[1], -1, size)
-        return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(1, heads, 1, -1)
-    earlier = keys.shape[2] - count
-    visible = torch.ones(count, keys.shape[2], dtype=torch.bool, device=query.device).tril(earlier)
-    visible = visible.triu(earlier - window + 1) if window else visible
-    return scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=heads != keys.shape[1])
 
 
 class _T5Runner:
     """The batched runner of T5-like models. Each sequence is a row of one token, which needs relative positions."""
 
     longest_chunk = 1
+    shares_prefixes = False
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -149,7 +113,7 @@ class _T5Runner:
                 else:
                     if module.has_relative_attention_bias:
                         biases[row] = module.compute_bias(1, sequence.done + 1, past_seen_tokens=sequence.done)
-                    (keys, values), bias = _append_to_cache(sequence, layer, k, v), biases[row]
+                    (keys, values), bias = append_to_cache(sequence, layer, k, v), biases[row]
                 results.append(scaled_dot_product_attention(q, keys, values, bias, scale=options.get("scaling")))
             return torch.cat(results).transpose(1, 2).contiguous()
 

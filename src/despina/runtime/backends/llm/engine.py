@@ -94,9 +94,9 @@ class LlmEngine:
         if not self._gpu_budget or time.monotonic() < self._budget_due:
             return
         scheduler = self._scheduler
-        cached = sum(each.reserved_tokens for each in scheduler.running if each.done) * self._token_bytes
+        cached = scheduler.prefixes.size + sum(each.reserved_tokens for each in scheduler.running if each.done)
         with contextlib.suppress(OSError):  # as when another instance holds the lock; the next step tries again
-            scheduler.budget = self._gpu_budget.update(cached) // self._token_bytes
+            scheduler.budget = self._gpu_budget.update(cached * self._token_bytes) // self._token_bytes
             self._budget_due = time.monotonic() + _BUDGET_SECONDS
 
     def _step(self) -> None:
@@ -145,7 +145,9 @@ class LlmEngine:
         try:
             generation.advance(logits)
             now = time.monotonic()
-            self._metrics.count_token(generation.generated == 1, now - generation.last_event, generation.prompt_length)
+            self._metrics.count_token(generation.generated == 1, now - generation.last_event)
+            if generation.generated == 1:
+                self._metrics.count_prompt(generation.prompt_length, generation.cached_tokens)
             generation.last_event = now
             generation.client.on_token(generation)
         except Exception as error:

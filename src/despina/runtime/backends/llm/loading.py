@@ -17,6 +17,7 @@ from despina.core.system import text
 from despina.core.system.machine import usable_memory
 from despina.runtime.backends.llm.batched import batched_runner
 from despina.runtime.backends.llm.cpu_weights import prepack_weights
+from despina.runtime.backends.llm.fused import fused_runner
 from despina.runtime.backends.llm.generation_config import resolve_generation_config
 from despina.runtime.backends.llm.gpu_budget import GpuBudget
 from despina.runtime.backends.llm.hf_overrides import apply_hf_overrides
@@ -99,8 +100,10 @@ def load(
     with torch.inference_mode():
         plain = SeparateRunner(model, first_token)
         logits_check = LogitsCheck(plain, model.dtype)
-        runner = batched_runner(model, plain, logits_check)
-        prepack_weights(model, runner, logits_check)
+        is_cpu_fp32 = device.type == "cpu" and model.dtype == torch.float32
+        runner = (is_cpu_fp32 and fused_runner(model, logits_check)) or batched_runner(model, plain, logits_check)
+        if is_cpu_fp32:
+            prepack_weights(model, runner, logits_check)
     context = _wanted_context(options, config.get_text_config(), tokenizer)
     # Any request has to fit when it is alone.
     context_token_bytes = plain.token_bytes * (2 if config.is_encoder_decoder else 1)
@@ -116,6 +119,7 @@ def load(
         runner.longest_chunk,
         # A recurrent layer may take several tokens for the start of a sequence, and forget its state.
         splits_prompts=not plain.is_recurrent,
+        shares_prefixes=runner.shares_prefixes and options.enable_prefix_caching,
     )
     bound = "currently" if gpu_budget else "up to"
     logger.info(

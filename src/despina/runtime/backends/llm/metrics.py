@@ -24,6 +24,7 @@ class LlmMetrics:
         self._first = metric("time_to_first_token_seconds", "From reaching an instance to the first token", histogram)
         self._between = metric("time_between_tokens_seconds", "From one token of an answer to the next", histogram)
         self._prompt = metric("prompt_tokens_total", "Tokens of the prompts that have been read", counter)
+        self._cached = metric("cached_prompt_tokens_total", "Tokens of prompts that the prefix cache had", counter)
         self._generated = metric("generated_tokens_total", "Tokens that have been generated", counter)
         self._preemptions = metric("preemptions_total", "Times that a request gave up its cache for others", counter)
         self._gauges = (
@@ -34,12 +35,14 @@ class LlmMetrics:
         self._shown = (0.0, 0.0, 0.0)
         self._counted_preemptions = 0
 
-    def count_token(self, is_first: bool, seconds: float, prompt_length: int) -> None:
+    def count_token(self, is_first: bool, seconds: float) -> None:
         """Counts a generated token, and the `seconds` since the previous one or, for the first, since the arrival."""
         (self._first if is_first else self._between).observe(seconds)
         self._generated.increment(1)
-        if is_first:
-            self._prompt.increment(prompt_length)
+
+    def count_prompt(self, tokens: int, cached: int) -> None:
+        self._prompt.increment(tokens)
+        self._cached.increment(cached)
 
     def report_load(self, running: int, waiting: int, cache_usage: float, preemptions: int) -> None:
         values = running, waiting, cache_usage

@@ -56,6 +56,7 @@ class LlmOptions:
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    enable_prefix_caching: bool = True
 
 
 def read_options(file: Path) -> LlmOptions:
@@ -191,7 +192,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("model", "tokenizer"), _parse_name),
     **dict.fromkeys(("hf_overrides", "override_generation_config"), _parse_mapping),
     **dict.fromkeys(("max_model_len", "max_num_seqs", "max_num_batched_tokens"), _parse_count),
-    "trust_remote_code": _parse_switch,
+    **dict.fromkeys(("trust_remote_code", "enable_prefix_caching"), _parse_switch),
     "dtype": _parse_dtype,
     "seed": _parse_seed,
     "kv_cache_memory_bytes": _parse_byte_size,

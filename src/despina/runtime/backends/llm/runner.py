@@ -4,6 +4,7 @@ A faster way to run a model is checked against that runner at the load, since no
 """
 
 import inspect
+import itertools
 import sys
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ class StepRunner(Protocol):
     """A way to run a step's tokens through the model. It keeps each sequence's keys and values in its `cache`."""
 
     longest_chunk: int
+    shares_prefixes: bool  # it starts a sequence that has a `prefix` from that cache
 
     def groups(self, step: Step) -> list[Step]:
         """Splits a step into the groups that can each run in one forward pass."""
@@ -30,10 +32,18 @@ class StepRunner(Protocol):
         """Runs one forward pass. Returns the logits after each sequence's last token, as [sequences, vocabulary]."""
 
 
+def flatten_step(group: Step) -> tuple[list[int], list[int], list[int]]:
+    """Returns a pass's tokens side by side, their positions, and the index of each sequence's last."""
+    ids = [token for each, count in group for token in each.tokens[each.done : each.done + count]]
+    positions = [at for each, count in group for at in range(each.done, each.done + count)]
+    return ids, positions, [end - 1 for end in itertools.accumulate(count for _, count in group)]
+
+
 class SeparateRunner:
     """The runner that gives each sequence its own forward pass and its own transformers cache."""
 
     longest_chunk = sys.maxsize
+    shares_prefixes = False
 
     def __init__(self, model: Any, first_token: int | None) -> None:
         self._model = model
