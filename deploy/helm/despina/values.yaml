@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# One of the two. Neither is needed if extraArgs has --llm or --model-repository.
+# One of the two. Neither is needed if extraArgs has --hub, --llm or --model-repository.
 repository:
   url: "" # s3://, gs:// or as://
   volume: {} # any volume source, such as {persistentVolumeClaim: {claimName: models, readOnly: true}}

@@ -62,8 +62,8 @@ def _single_model_options(flags: list[str]) -> serve.ServeOptions:
     given = serve.parse_flags(flags)
     archive: Path = given.sagemaker_root / "model"
     named = given.sagemaker_default_model or read_variable("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", str) or ""
-    if given.llm or given.model_repository:
-        is_loaded = not named or given.load_model or named in dict(given.llm)
+    if given.hub or given.llm or given.model_repository:
+        is_loaded = not named or given.load_model or named in dict(given.hub + given.llm)
         return serve.parse_options(flags if is_loaded else [*flags, f"--load-model={named}"])
     if is_one_model(archive) or (archive / CONFIG_FILE).exists():
         raise ValueError(f"{archive} is itself a model; the archive needs a folder NAME/ at its top that holds it")

@@ -56,7 +56,7 @@ class EngineOptions:
     """Everything that flags or an embedding program can set for an engine."""
 
     repositories: tuple[RepositoryLocation, ...]
-    llms: Mapping[str, str] = field(default_factory=dict)  # Hugging Face models that need no repository, by name
+    hub_models: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by name, each one's model.yaml
     server_id: str = "triton"
     control_mode: str = "none"  # or "poll", "explicit" or "on-demand"
     model_memory_limit: int = 0  # bytes, in on-demand mode; 0 for a share of the memory

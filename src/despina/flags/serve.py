@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from despina.core.errors import quote, suggestion
 from despina.core.limits import MIB
+from despina.core.model_names import is_gguf_name, served_name
 from despina.engine.options import EngineOptions
 from despina.flags import access, ignored, log, metrics, network, platforms, tracing
 from despina.flags.cache import cache_options
@@ -69,10 +70,11 @@ def parse_options(arguments: Sequence[str]) -> ServeOptions:
     flags = parse_flags(arguments)
     platforms.default_repository(flags)
     takes_archives = flags.allow_sagemaker and flags.model_control_mode == "explicit"
-    if not (flags.model_repository or flags.llm or takes_archives):
-        raise ValueError("--model-repository DIR is required, unless a language model is named with --llm MODEL")
-    if len(dict(flags.llm)) < len(flags.llm):
-        raise ValueError("two --llm models would have one name; give each its own, as --llm NAME=MODEL")
+    named = flags.hub + flags.llm
+    if not (flags.model_repository or named or takes_archives):
+        raise ValueError("--model-repository DIR is required, unless a Hugging Face model is named with --hub MODEL")
+    if len(dict(named)) < len(named):
+        raise ValueError("two models of --hub or --llm would have one name; give each its own, as --hub NAME=MODEL")
     if flags.load_model and flags.model_control_mode not in _MODES_WITH_API:
         raise ValueError("--load-model needs --model-control-mode=explicit or on-demand; otherwise all are loaded")
     for name, value in (("model-memory-limit", flags.model_memory_limit), ("model-idle-secs", flags.model_idle_secs)):
@@ -91,11 +93,13 @@ def _engine_options(flags: argparse.Namespace, warnings: list[str]) -> EngineOpt
     for backend, key, value in flags.backend_config:
         backend_settings.setdefault(backend, {})[key] = value
     loads_all = flags.model_control_mode not in _MODES_WITH_API or "*" in flags.load_model
+    hub_models = {name: {"model": model} for name, model in flags.hub}
+    hub_models |= {name: {"model": model, "task": "generate"} for name, model in flags.llm}
     return EngineOptions(
         repositories=tuple(flags.model_repository),
         server_id=flags.id,
-        startup_models=None if loads_all else frozenset([*flags.load_model, *dict(flags.llm)]),
-        llms=dict(flags.llm),
+        startup_models=None if loads_all else frozenset([*flags.load_model, *hub_models]),
+        hub_models=hub_models,
         strict_readiness=flags.strict_readiness,
         parallel_loads=flags.model_load_thread_count,
         load_retries=flags.model_load_retry_count,
@@ -160,14 +164,16 @@ def _may_have_effect(backend: str, key: str) -> bool:
 def _make_parser() -> _RaisingParser:
     parser = _RaisingParser(
         prog="despina serve",
-        usage="despina serve (--model-repository DIR | --llm MODEL) [flags]",
+        usage="despina serve (--model-repository DIR | --hub MODEL) [flags]",
         description="Serves Triton model repositories over HTTP and gRPC. A BOOL is true, on, 1, false, off or 0.",
         epilog="Triton's other flags are known too: each is accepted with a warning.",
     )
 
     add = flag_group(parser, "models")
     add("model-repository model-store", repository, [], "a folder of models, or an s3://, gs:// or as:// URL", "DIR")
-    add("llm", _parse_llm, [], "a Hugging Face language model, by its name there or its folder", "[NAME=]MODEL")
+    text = "a language model, embedder, reranker or Whisper, by its Hugging Face name or its path"
+    add("hub", _parse_hub_model, [], text, "[NAME=]MODEL")
+    add("llm", _parse_hub_model, [], "as --hub, but always to generate text", "[NAME=]MODEL")
     modes = choice("none", "poll", "explicit", "on-demand")
     add(
         "model-control-mode",
@@ -221,11 +227,11 @@ def _make_parser() -> _RaisingParser:
     return parser
 
 
-def _parse_llm(text: str) -> tuple[str, str]:
-    """Parses --llm [NAME=]MODEL into the served name, and the Hugging Face name or absolute folder."""
-    name, _, model = text.partition("=") if "=" in text and not os.path.isdir(text) else ("", "", text)
-    model = os.path.abspath(model) if os.path.isdir(model) else model
-    name = name or Path(model).name
+def _parse_hub_model(text: str) -> tuple[str, str]:
+    """Parses [NAME=]MODEL into the served name, and the Hugging Face name or absolute path."""
+    name, _, model = text.partition("=") if "=" in text and not os.path.exists(text) else ("", "", text)
+    model = os.path.abspath(model) if os.path.isdir(model) or (is_gguf_name(model) and os.path.isfile(model)) else model
+    name = name or served_name(model)
     if not (model and re.fullmatch(r"[^./\0][^/\0]{0,200}", name) and text.isprintable()):
         raise argparse.ArgumentTypeError(f"expected MODEL or NAME=MODEL, with no / in NAME, got {quote(text)}")
     return name, model

@@ -41,11 +41,12 @@ def find_models(repositories: Iterable[Path]) -> list[ModelDirectory]:
     return sorted(models, key=lambda model: model.name)
 
 
-def write_llm_repository(root: Path, models: Mapping[str, str]) -> Path:
-    """Makes `root` a repository of Hugging Face models, which are given by the names that they are to have."""
-    for name, model in models.items():
+def write_hub_repository(root: Path, models: Mapping[str, Mapping[str, str]]) -> Path:
+    """Makes `root` a repository of Hugging Face models, given as the options of each one's model.yaml, by name."""
+    for name, options in models.items():
         (root / name / "1").mkdir(parents=True)
-        (root / name / "1" / "model.yaml").write_text(f"model: {json.dumps(model, ensure_ascii=False)}\n", "utf-8")
+        lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in options.items()]
+        (root / name / "1" / "model.yaml").write_text("".join(lines), "utf-8")
     return root
 
 

@@ -49,12 +49,12 @@ httpGet:
   {{- with get $owned $flag -}}
     {{- fail (printf "extraArgs may not have %s: %s" $flag .) -}}
   {{- end -}}
-  {{- if has $flag (list "--llm" "--model-repository" "--model-store") -}}
+  {{- if has $flag (list "--hub" "--llm" "--model-repository" "--model-store") -}}
     {{- $models = true -}}
   {{- end -}}
 {{- end -}}
 {{- if not $models -}}
-  {{- fail "there are no models: set repository.url or repository.volume, or put --llm in extraArgs" -}}
+  {{- fail "there are no models: set repository.url or repository.volume, or put --hub in extraArgs" -}}
 {{- end -}}
 {{- if and .Values.repository.url .Values.repository.volume -}}
   {{- fail "set repository.url or repository.volume, not both; a second --model-repository goes in extraArgs" -}}

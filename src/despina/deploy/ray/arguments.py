@@ -45,8 +45,8 @@ def read_arguments(given: Mapping[str, object]) -> RayArguments:
         max_replicas=_read_whole_number(given, "max_replicas", default=max(min_replicas, 1), lowest=1),
         target_queue_depth=_read_number(given, "target_queue_depth", default=16),
     )
-    if not (arguments.model_repository or any(flag.startswith("--llm") for flag in arguments.flags)):
-        raise invalid("the argument model_repository=DIR is required, unless 'flags' names a model with --llm")
+    if not (arguments.model_repository or any(flag.startswith(("--hub", "--llm")) for flag in arguments.flags)):
+        raise invalid("the argument model_repository=DIR is required, unless 'flags' names a model with --hub")
     if arguments.max_replicas < min_replicas:
         problem = f"max_replicas is {arguments.max_replicas}, less than min_replicas"
         raise invalid(f"{problem}; make it at least {min_replicas}")

@@ -14,7 +14,7 @@ from despina.engine.lifecycle.registry import ModelRecord, ModelRegistry
 from despina.engine.on_demand.loads import OnDemandLoads
 from despina.engine.on_demand.templates import ModelTemplates
 from despina.engine.options import EngineOptions
-from despina.repository.layout import write_llm_repository
+from despina.repository.layout import write_hub_repository
 from despina.repository.overrides import LoadOverride
 from despina.repository.repositories import Repositories, RepositoryLocation
 from despina.workers.worker import Worker
@@ -32,7 +32,7 @@ class ModelControl:
         self.jobs = loader.jobs
         self._poller = Poller(registry, loader, self.scan)
         self._polling: asyncio.Task[None] | None = None
-        self._generated: ScratchFolder | None = None  # the repository of --llm
+        self._generated: ScratchFolder | None = None  # the repository of --hub and --llm
         self._scanning = asyncio.Lock()
         self._repositories = Repositories(options.control_mode == "poll", options.poll_seconds)
         self.archives = Archives(registry, loader, self._scan_reachable)
@@ -45,9 +45,9 @@ class ModelControl:
         options = self._options
         await asyncio.to_thread(remove_leftovers)
         self._repositories.add_unchecked(options.repositories)
-        if options.llms:
+        if options.hub_models:
             self._generated = ScratchFolder("llm")
-            self._repositories.add_unchecked([write_llm_repository(self._generated.path, options.llms)])
+            self._repositories.add_unchecked([write_hub_repository(self._generated.path, options.hub_models)])
         await self.scan()
         if self.on_demand:
             await self.on_demand.room.start()

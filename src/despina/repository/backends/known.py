@@ -104,7 +104,7 @@ BUILT_IN = {
         why_no_gpu=_WHY_NO_TORCH_GPU,
     ),
     LLM: KnownBackend(
-        f"{PYTHON}:{_BUILT_IN}.llm.model", ("model.yaml", "model.yml", "model.json"), why_no_gpu=_WHY_NO_TORCH_GPU
+        f"{PYTHON}:{_BUILT_IN}.hub.model", ("model.yaml", "model.yml", "model.json"), why_no_gpu=_WHY_NO_TORCH_GPU
     ),
     OPENVINO: KnownBackend(
         f"{_BUILT_IN}.openvino.backend:OpenVinoBackend",

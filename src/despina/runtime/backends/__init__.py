@@ -1,7 +1,7 @@
 """The built-in backends, a subpackage each. One is imported only by a worker that needs it.
 
-Start at `open_backend`. `python` runs a model.py, and `llm` is such a model. `compiled` runs a libtriton_NAME.so. The
-others implement the public `despina.backend` interface, which `native` adapts to the worker.
+Start at `open_backend`. `python` runs a model.py, and `hub` with `llm` is such a model. `compiled` runs a
+libtriton_NAME.so. The others implement the public `despina.backend` interface, which `native` adapts to the worker.
 """
 
 import importlib

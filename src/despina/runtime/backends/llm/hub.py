@@ -1,12 +1,22 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
+import contextlib
 import functools
 import json
+import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from huggingface_hub import errors, hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import filter_repo_objects
 from tqdm import tqdm
 
@@ -14,12 +24,17 @@ from despina.backend import BackendError
 from despina.core.errors import quote
 from despina.core.limits import MIB
 from despina.core.log import logger
+from despina.core.system import text
 from despina.runtime.backends.llm.options import LlmOptions, local_folder
 
+T = TypeVar("T")
+
+_CONFIGS = ["config.json", "modules.json", "config_sentence_transformers.json"]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken"]
 # The first kind that is there. Many models have their weights in several formats.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _REPORT_EVERY_SECONDS = 2.0
+_UNREACHABLE = (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled)
 
 
 def locate_model(name: str, options: LlmOptions, folder: Path, with_weights: bool) -> Path:
@@ -28,8 +43,62 @@ def locate_model(name: str, options: LlmOptions, folder: Path, with_weights: boo
         return found
     revision = options.revision if name == options.model else None
     revision = revision if with_weights else options.tokenizer_revision or revision
-    try:
+    with _explaining_errors(name):
         return _download_or_use_cache(name, revision, options, with_weights)
+
+
+def locate_configs(options: LlmOptions, folder: Path) -> Path:
+    """Returns a folder with those of a model's files that tell its task. It may not exist if the model has none."""
+    name, revision, cache = options.model, options.revision, options.download_dir
+    if found := local_folder(name, folder):
+        return found
+    with _explaining_errors(name):
+        try:
+            found = _download_snapshot(name, _CONFIGS, revision, cache)
+            return found or _download_file_by_file(name, _CONFIGS, revision, cache) or Path(os.devnull)
+        except _UNREACHABLE:
+            if not (found := _cached_folder(name, revision, cache)):
+                raise
+            return found
+
+
+def list_files(options: LlmOptions, folder: Path) -> list[str]:
+    """Returns the paths of a model's files: in its folder, on the Hub or, if that does not answer, in the cache."""
+    name, revision = options.model, options.revision
+    if not (found := local_folder(name, folder)):
+        with _explaining_errors(name):
+            try:
+                return list_repo_files(name, revision=revision)
+            except Exception:  # it lets the HTTP library's own errors through
+                if not (found := _cached_folder(name, revision, options.download_dir)):
+                    raise
+    return [str(file.relative_to(found)) for pattern in ("*", "*/*") for file in found.glob(pattern)]
+
+
+def read_json(file: Path, kind: type[T]) -> T:
+    """Returns the dict or list in one of a model's JSON files, or an empty one if there is no such file."""
+    try:
+        content = json.loads(text.decode(file.read_bytes())) if file.is_file() else kind()
+    except (OSError, ValueError, text.NotText) as error:
+        raise BackendError(f"cannot read {file}: {error}; save or download the model again") from None
+    if not isinstance(content, kind):
+        raise BackendError(f"{file} must hold a JSON {'list' if kind is list else 'object'}, got {quote(content)}")
+    return content
+
+
+def _cached_folder(name: str, revision: str | None, cache: str | None) -> Path | None:
+    """Returns the cache's folder for a revision of a model, whatever files it has."""
+    root = Path(cache or constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    reference = root / "refs" / (revision or "main")
+    found = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else reference.name)
+    return found if found.is_dir() else None
+
+
+@contextlib.contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turns the errors of a download into a BackendError with advice."""
+    try:
+        yield
     except errors.GatedRepoError:
         fix = "accept its terms on the Hugging Face Hub, and set HF_TOKEN"
         raise BackendError(f"{quote(name)} is gated; {fix}") from None
@@ -45,7 +114,7 @@ def _download_or_use_cache(name: str, revision: str | None, options: LlmOptions,
     """Downloads a model. If the Hub does not give it, takes what is in the cache, as `from_pretrained` does."""
     try:
         return _download(name, revision, options, with_weights)
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled):
+    except _UNREACHABLE:
         # Our patterns also match files that `from_pretrained` never fetches, such as LICENSE.txt.
         marks = ["config.json"] if with_weights else ["tokenizer_config.json", "tokenizer.json", "config.json"]
         found = (try_to_load_from_cache(name, file, options.download_dir, revision) for file in marks)

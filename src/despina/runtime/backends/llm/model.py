@@ -1,47 +1,41 @@
-"""The entry point of the `llm` backend, which the Python backend runs as if it were a model.py."""
+"""The task of generating text."""
 
 import contextlib
-import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from despina.core.config import ModelConfig
+import torch
+
 from despina.core.errors import ServingError
 from despina.runtime import scope
-from despina.runtime.backends import import_framework
+from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.llm import io_tensors
-from despina.runtime.backends.llm.options import read_options, refuse_max_batch_size
+from despina.runtime.backends.llm.options import refuse_max_batch_size
 from despina.runtime.failures import report_exception
 from despina.runtime.pb_utils.request import InferenceRequest
 
 T = TypeVar("T")
 
 
-class TritonPythonModel:
+class TextGeneration:
     """A decoupled Python model that loads a language model, and hands each request to an LlmEngine."""
 
-    auto_complete_config = staticmethod(io_tensors.complete_config)
+    complete_config = staticmethod(io_tensors.complete_config)
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
-        worker_model, config = scope.current_model(), ModelConfig.from_json(json.loads(arguments["model_config"]))
-        source = worker_model.source
+        worker_model, instance = scope.current_model(), Instance.read(arguments)
+        source, config, options, device = worker_model.source, instance.config, instance.options, instance.device
         refuse_max_batch_size(config)
-        options = read_options(source.file)
-        torch = import_framework("torch", extra="llm")
-        import_framework("transformers", extra="llm")  # both first, for a clear error if one is missing
         from despina.runtime.backends.llm import engine, loading, metrics, requests
         from despina.runtime.backends.pytorch import heap
 
-        kind = arguments["model_instance_kind"]
-        is_on_gpu = kind == "GPU" or (kind == "MODEL" and torch.cuda.is_available())
-        device = torch.device(f"cuda:{arguments['model_instance_device_id']}" if is_on_gpu else "cpu")
+        is_on_gpu = device.type == "cuda"
 
         @contextlib.contextmanager
         def in_thread() -> Iterator[None]:
-            torch.get_num_threads()  # its first call on a thread would undo the next
-            torch.set_num_threads(source.cpus)
+            instance.set_threads()
             with scope.acting_for(worker_model), torch.cuda.device(device) if is_on_gpu else contextlib.nullcontext():
                 yield
 

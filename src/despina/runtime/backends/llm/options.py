@@ -41,6 +41,9 @@ class LlmOptions:
     """The options of a model.yaml or model.json that have an effect, under vLLM's names."""
 
     model: str
+    task: str = "auto"  # or "generate", "embed", "score" or "transcription"
+    runner: str = "auto"  # or "generate" or "pooling"
+    convert: str = "auto"  # or "embed" or "classify"
     revision: str | None = None
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
@@ -59,7 +62,7 @@ class LlmOptions:
     enable_prefix_caching: bool = True
 
 
-def read_options(file: Path) -> LlmOptions:
+def read_options(file: Path, warns: bool = True) -> LlmOptions:
     """Reads a model's options. An unknown one gets a warning, or an error if it would change the answers."""
     written = _parse_file(file)
     values: dict[str, Any] = {}
@@ -68,7 +71,7 @@ def read_options(file: Path) -> LlmOptions:
         name = _ALIASES.get(key, key)
         if name not in known:
             _refuse_if_answers_would_change(file, key, value)
-            if key != "triton_config" and not (key in _HARMLESS_VALUES and _HARMLESS_VALUES[key] == value):
+            if warns and key != "triton_config" and not (key in _HARMLESS_VALUES and _HARMLESS_VALUES[key] == value):
                 hint = spelling_hint(str(key), known)
                 logger.warning("%s: the option %s has no effect here%s", file, quote(key), hint)
         elif value is not None:
@@ -182,6 +185,15 @@ def _parse_dtype(value: object) -> str:
     return _DTYPES[str(value).lower()]
 
 
+def _one_of(names: str, **synonyms: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (name := synonyms.get(str(value).lower(), str(value).lower())) not in names.split():
+            raise ValueError(f"one of {', '.join(names.split())}")
+        return name
+
+    return parse
+
+
 def _parse_byte_size(value: object) -> int:
     if not (match := _SIZE.fullmatch(str(value).strip())) or not float(match[1]):
         raise ValueError("a size, such as 2147483648 or 2GiB")
@@ -193,6 +205,9 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("hf_overrides", "override_generation_config"), _parse_mapping),
     **dict.fromkeys(("max_model_len", "max_num_seqs", "max_num_batched_tokens"), _parse_count),
     **dict.fromkeys(("trust_remote_code", "enable_prefix_caching"), _parse_switch),
+    "task": _one_of("auto generate embed score transcription", embedding="embed", classify="score", rerank="score"),
+    "runner": _one_of("auto generate pooling"),
+    "convert": _one_of("auto embed classify", none="auto"),
     "dtype": _parse_dtype,
     "seed": _parse_seed,
     "kv_cache_memory_bytes": _parse_byte_size,

@@ -61,7 +61,6 @@ REFUSED_ARGUMENTS = {
     **_table("load_format", "auto", "hf", "pt", "safetensors", "fastsafetensors", "npcache", "runai_streamer"),
     **_table("config_format checkpoint_format", "auto", "hf", "HF"),
     **_table("tokenizer_mode", "auto", "hf", "slow"),
-    **_table("task runner convert", "auto", "generate", "none"),
     **_table("logprobs_mode", "raw_logprobs"),
     **_table("skip_tokenizer_init tokens_only disable_sliding_window mm_encoder_only", False),
     **_table("pooler_config override_pooler_config logits_processors io_processor_plugin custom_tokenizer"),

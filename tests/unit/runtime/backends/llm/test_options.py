@@ -82,7 +82,16 @@ def test_an_option_that_asks_for_nothing_is_not_refused(tmp_path):
 def test_the_flag_names_a_model_by_its_last_part_unless_told(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "lr=3").mkdir()
-    llms = parse_options(["--llm", "org/a", "--llm=b=org/a", "--llm=./lr=3/"]).engine.llms
-    assert llms == {"a": "org/a", "b": "org/a", "lr=3": str(tmp_path / "lr=3")}
+    (tmp_path / "c-Q8_0.gguf").touch()
+    named = ["org/a", "b=org/a", "./lr=3/", "c-Q8_0.gguf", "org/d-GGUF:Q4_K_M"]
+    models = parse_options([*(f"--hub={each}" for each in named), "--llm=org/e"]).engine.hub_models
+    assert models == {
+        "a": {"model": "org/a"},
+        "b": {"model": "org/a"},
+        "lr=3": {"model": str(tmp_path / "lr=3")},
+        "c-Q8_0": {"model": str(tmp_path / "c-Q8_0.gguf")},
+        "d-GGUF": {"model": "org/d-GGUF:Q4_K_M"},
+        "e": {"model": "org/e", "task": "generate"},
+    }
     with pytest.raises(ValueError, match="NAME=MODEL"):
-        parse_options(["--llm=org/a", "--llm=other/a"])
+        parse_options(["--llm=org/a", "--hub=other/a"])
