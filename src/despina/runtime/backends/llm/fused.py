@@ -11,16 +11,16 @@ from torch.nn.functional import rms_norm, silu
 
 from despina.core.log import logger
 from despina.runtime.backends.llm.attention import attend_each, open_caches
+from despina.runtime.backends.llm.llama_family import sliding_windows, why_not_llama
 from despina.runtime.backends.llm.runner import LogitsCheck, Step, StepRunner, flatten_step
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
 
 class _FusedLayer:
     """One decoder layer, with one matrix product for queries, keys and values, and one for the gate and its input."""
 
-    def __init__(self, layer: Any, number: int, config: Any) -> None:
+    def __init__(self, layer: Any, number: int, window: int | None, config: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         # As members of the model, so that `prepack_weights` finds them.
         attention.qkv_proj, mlp.gate_up_proj = _join(attention, _QKV), _join(mlp, _GATE_UP)
@@ -28,8 +28,7 @@ class _FusedLayer:
         self._norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self._number, self._epsilon, self._scale = number, config.rms_norm_eps, attention.scaling
         self._heads, self._size = [config.num_attention_heads, config.num_key_value_heads], attention.head_dim
-        own_window = config.sliding_window if config.model_type == "mistral" else None
-        self._window = getattr(attention, "sliding_window", own_window)
+        self._window = window
         self._head_norms = None
         if hasattr(attention, "q_norm"):
             norms = zip((attention.q_norm, attention.k_norm), self._heads, strict=True)
@@ -58,7 +57,8 @@ class _FusedRunner:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._layers = [_FusedLayer(each, number, model.config) for number, each in enumerate(model.model.layers)]
+        layers = enumerate(zip(model.model.layers, sliding_windows(model), strict=True))
+        self._layers = [_FusedLayer(layer, number, window, model.config) for number, (layer, window) in layers]
 
     def groups(self, step: Step) -> list[Step]:
         return [step]
@@ -77,10 +77,7 @@ class _FusedRunner:
 
 def fused_runner(model: Any, logits_check: LogitsCheck) -> StepRunner | None:
     """Returns a fused runner if the model suits one. The model's own `forward` then no longer works."""
-    config, is_known_code = model.config, type(model).__module__.startswith("transformers.models.")
-    if not (is_known_code and config.model_type in _MODEL_TYPES and config.hidden_act == "silu"):
-        return None
-    if hasattr(config, "quantization_config") or config.rope_parameters["rope_type"] == "longrope":
+    if why_not_llama(model):
         return None
     try:
         logits_check.check(runner := _FusedRunner(model))

@@ -20,13 +20,14 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 _MARK = "Despina's answer"
 
 
-def resolve_generation_config(model: Any, tokenizer: Any, options: LlmOptions, source: Path, folder: Path) -> Any:
+def resolve_generation_config(
+    own: Any, vocabulary: int, tokenizer: Any, options: LlmOptions, source: Path | None, folder: Path
+) -> Any:
     """Returns the checked config, whose `eos_token_id` and `stop_strings` are lists of all that ends an answer."""
     try:
-        config = _load_base_config(model.generation_config, options.generation_config, source, folder)
+        config = _load_base_config(own, options.generation_config, source, folder)
         _apply_overrides(config, dict(options.override_generation_config or {}))
         _refuse_unsupported(config)
-        vocabulary = model.get_input_embeddings().num_embeddings
         _collect_eos_tokens(config, tokenizer, vocabulary)
         # A wrong value fails here once, and not in every request.
         sampler = TokenSampler(SamplingParams(), config, [0], 1, 3, config.eos_token_id, torch.device("cpu"))
@@ -39,10 +40,10 @@ def resolve_generation_config(model: Any, tokenizer: Any, options: LlmOptions, s
     return config
 
 
-def _load_base_config(own: Any, choice: str, source: Path, folder: Path) -> Any:
+def _load_base_config(own: Any, choice: str, source: Path | None, folder: Path) -> Any:
     """Returns the config that the option `generation_config` picks: the model's `own`, an empty one, or a folder's."""
     if choice == "auto":  # read again, since transformers passes over a file that is not JSON
-        has_file = (source / "generation_config.json").is_file()
+        has_file = source and (source / "generation_config.json").is_file()
         return transformers.GenerationConfig.from_pretrained(source) if has_file else own
     if choice == "vllm":
         config = transformers.GenerationConfig()

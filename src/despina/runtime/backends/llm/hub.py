@@ -75,6 +75,16 @@ def list_files(options: LlmOptions, folder: Path) -> list[str]:
     return [str(file.relative_to(found)) for pattern in ("*", "*/*") for file in found.glob(pattern)]
 
 
+def locate_file(options: LlmOptions, folder: Path, file: str) -> Path:
+    """Returns one of a model's files: in its folder, or in the cache after a download from the Hub."""
+    name = options.model
+    if found := local_folder(name, folder):
+        return found / file
+    arguments: dict[str, Any] = {"revision": options.revision, "cache_dir": options.download_dir}
+    with _explaining_errors(name):
+        return Path(hf_hub_download(name, file, tqdm_class=_logging_progress_bar(name), **arguments))
+
+
 def read_json(file: Path, kind: type[T]) -> T:
     """Returns the dict or list in one of a model's JSON files, or an empty one if there is no such file."""
     try:

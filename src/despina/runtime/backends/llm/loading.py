@@ -1,6 +1,5 @@
 """Loads a model and its tokenizer, and settles the limits that it is served with."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,21 +9,19 @@ import torch
 import transformers
 
 from despina.backend import BackendError
-from despina.core.errors import quote
 from despina.core.limits import MIB
 from despina.core.log import logger
 from despina.core.system import text
 from despina.core.system.machine import usable_memory
-from despina.runtime.backends.llm.batched import batched_runner
-from despina.runtime.backends.llm.cpu_weights import prepack_weights
-from despina.runtime.backends.llm.fused import fused_runner
 from despina.runtime.backends.llm.generation_config import resolve_generation_config
+from despina.runtime.backends.llm.gguf_files import locate_gguf
+from despina.runtime.backends.llm.gguf_model import GgufModel
 from despina.runtime.backends.llm.gpu_budget import GpuBudget
-from despina.runtime.backends.llm.hf_overrides import apply_hf_overrides
 from despina.runtime.backends.llm.hub import locate_model
 from despina.runtime.backends.llm.options import LlmOptions
-from despina.runtime.backends.llm.runner import LogitsCheck, SeparateRunner, StepRunner
+from despina.runtime.backends.llm.runner import StepRunner
 from despina.runtime.backends.llm.scheduler import CACHE_BLOCK_TOKENS, StepLimits
+from despina.runtime.backends.llm.weights import explaining_load_errors, load_checkpoint, load_gguf
 
 _STEP_TOKENS = {"cpu": 256, "cuda": 2048}
 _SHARE_OF_MEMORY = 1 / 8  # of the machine's
@@ -69,44 +66,21 @@ def load(
         # PyTorch prefers it on Hopper, but it builds a plan for each length of the keys, so for every token.
         torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.disable_progress_bar()
-    source = locate_model(options.model, options, folder, with_weights=True)
-    trust = {"trust_remote_code": options.trust_remote_code}
-    # Few CPUs compute in 16 bits, and the others are many times slower at it.
-    dtype = "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
-    if not (source / "config.json").is_file():
-        raise BackendError(f"{source} has no config.json; give a folder that save_pretrained has written")
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, **trust)
-        if options.hf_overrides:
-            config = apply_hf_overrides(config, source, options.hf_overrides)
-        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(source, config=config, dtype=dtype, **trust).to(device).eval()
-        tokenizer_source = source
-        if options.tokenizer or options.tokenizer_revision:
-            tokenizer_source = locate_model(options.tokenizer or options.model, options, folder, with_weights=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source, **trust)
-    except (OSError, ValueError) as error:
-        reason = str(error).partition("\nModel type should be")[0]  # a list of hundreds of types follows
-        raise BackendError(f"transformers cannot load {quote(options.model)} to generate text: {reason}") from None
-    tokenizer_files = ["tokenizer_config.json", "tokenizer.json", *tokenizer.vocab_files_names.values()]
-    if not any(Path(tokenizer_source, name).is_file() for name in tokenizer_files):
-        # transformers then makes one without a vocabulary, to which every prompt is empty.
-        raise BackendError(f"{tokenizer_source} has no tokenizer; save it there too, or name one with `tokenizer`")
+    if files := locate_gguf(options, folder):
+        gguf = GgufModel(files)
+        source, weights = None, load_gguf(options, gguf, device)
+        tokenizer = _load_tokenizer(options, folder, None) if options.tokenizer else gguf.tokenizer()
+    else:
+        source = locate_model(options.model, options, folder, with_weights=True)
+        weights, tokenizer = load_checkpoint(options, source, device), _load_tokenizer(options, folder, source)
     if options.chat_template:
         tokenizer.chat_template = _read_chat_template(options.chat_template, folder)
-    generation = resolve_generation_config(model, tokenizer, options, source, folder)
-
-    first_token = _decoder_start_token(generation) if config.is_encoder_decoder else None
-    with torch.inference_mode():
-        plain = SeparateRunner(model, first_token)
-        logits_check = LogitsCheck(plain, model.dtype)
-        is_cpu_fp32 = device.type == "cpu" and model.dtype == torch.float32
-        runner = (is_cpu_fp32 and fused_runner(model, logits_check)) or batched_runner(model, plain, logits_check)
-        if is_cpu_fp32:
-            prepack_weights(model, runner, logits_check)
-    context = _wanted_context(options, config.get_text_config(), tokenizer)
+    runner, vocabulary, token_bytes = weights.runner, weights.vocabulary, weights.token_bytes
+    generation = resolve_generation_config(weights.generation, vocabulary, tokenizer, options, source, folder)
+    first_token = _decoder_start_token(generation) if weights.is_encoder_decoder else None
+    context = _wanted_context(options, weights.positions, tokenizer)
     # Any request has to fit when it is alone.
-    context_token_bytes = plain.token_bytes * (2 if config.is_encoder_decoder else 1)
+    context_token_bytes = token_bytes * (2 if weights.is_encoder_decoder else 1)
     if gpu_budget:
         context, budget = _claim_gpu_memory(options, gpu_budget, context, context_token_bytes, sharing)
     else:
@@ -115,22 +89,34 @@ def load(
     limits = StepLimits(
         options.max_num_seqs,
         options.max_num_batched_tokens or _STEP_TOKENS[device.type],
-        budget // plain.token_bytes,
+        budget // token_bytes,
         runner.longest_chunk,
         # A recurrent layer may take several tokens for the start of a sequence, and forget its state.
-        splits_prompts=not plain.is_recurrent,
+        splits_prompts=not weights.is_recurrent,
         shares_prefixes=runner.shares_prefixes and options.enable_prefix_caching,
     )
-    bound = "currently" if gpu_budget else "up to"
+    weights.start(limits)
     logger.info(
-        "%s in %s on %s: a context of %d tokens, and a key/value cache of %s %.0f MiB, which is %d tokens",
-        *(options.model, str(model.dtype).removeprefix("torch."), device, context),
-        *(bound, budget / MIB, limits.cached_tokens),
+        "%s in %s: a context of %d tokens, and a key/value cache of %s %.0f MiB, which is %d tokens",
+        *(options.model, weights.description, context),
+        *("currently" if gpu_budget else "up to", budget / MIB, limits.cached_tokens),
     )
-    vocabulary = model.get_input_embeddings().num_embeddings
     return LoadedLlm(
-        device, tokenizer, generation, runner, limits, context, vocabulary, first_token, plain.token_bytes, gpu_budget
+        device, tokenizer, generation, runner, limits, context, vocabulary, first_token, token_bytes, gpu_budget
     )
+
+
+def _load_tokenizer(options: LlmOptions, folder: Path, source: Path | None) -> Any:
+    """Loads the tokenizer that the options name, or else the one in the model's folder, `source`."""
+    if not source or options.tokenizer or options.tokenizer_revision:
+        source = locate_model(options.tokenizer or options.model, options, folder, with_weights=False)
+    with explaining_load_errors(options):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=options.trust_remote_code)
+    files = ["tokenizer_config.json", "tokenizer.json", *tokenizer.vocab_files_names.values()]
+    if not any((source / name).is_file() for name in files):
+        # transformers then makes one without a vocabulary, to which every prompt is empty.
+        raise BackendError(f"{source} has no tokenizer; save it there too, or name one with `tokenizer`")
+    return tokenizer
 
 
 def _read_chat_template(given: str, folder: Path) -> str:
@@ -182,11 +168,8 @@ def _claim_gpu_memory(
     return context, budget
 
 
-def _wanted_context(options: LlmOptions, config: Any, tokenizer: Any) -> int:
+def _wanted_context(options: LlmOptions, positions: int | None, tokenizer: Any) -> int:
     """Returns the context length to aim for: max_model_len, or else the model's limit, or else the tokenizer's."""
-    positions = getattr(config, "max_seq_len", None)  # MPT's name
-    with contextlib.suppress(AttributeError, NotImplementedError):
-        positions = config.max_position_embeddings
     asked = options.max_model_len
     if positions and asked and asked > positions:
         raise BackendError(f"max_model_len is {asked}, but the model has {positions} positions; lower it")

@@ -18,6 +18,7 @@ from despina.runtime.backends import import_framework
 from despina.runtime.backends.llm import parameters, settings
 
 _DTYPES = {"half": "float16", "float": "float32"} | {each: each for each in ("auto", "float32", "float16", "bfloat16")}
+_QUANTIZATIONS = {"int8": "int8", "gguf": "gguf", "none": None, "": None}
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
 # TensorRT-LLM's names.
@@ -51,6 +52,7 @@ class LlmOptions:
     trust_remote_code: bool = False
     download_dir: str | None = None
     dtype: str = "auto"
+    quantization: str | None = None  # "int8", or "gguf" for a model that is in such a file
     hf_overrides: Mapping[str, Any] | None = None
     generation_config: str = "auto"  # or "vllm" for none, or a folder
     override_generation_config: Mapping[str, Any] | None = None
@@ -185,6 +187,12 @@ def _parse_dtype(value: object) -> str:
     return _DTYPES[str(value).lower()]
 
 
+def _parse_quantization(value: object) -> str | None:
+    if str(value).lower() not in _QUANTIZATIONS:
+        raise ValueError("int8, gguf, or left out for a model whose config.json says how it is quantized")
+    return _QUANTIZATIONS[str(value).lower()]
+
+
 def _one_of(names: str, **synonyms: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if (name := synonyms.get(str(value).lower(), str(value).lower())) not in names.split():
@@ -209,6 +217,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "runner": _one_of("auto generate pooling"),
     "convert": _one_of("auto embed classify", none="auto"),
     "dtype": _parse_dtype,
+    "quantization": _parse_quantization,
     "seed": _parse_seed,
     "kv_cache_memory_bytes": _parse_byte_size,
 }

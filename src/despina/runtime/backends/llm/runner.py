@@ -45,16 +45,15 @@ class SeparateRunner:
     longest_chunk = sys.maxsize
     shares_prefixes = False
 
-    def __init__(self, model: Any, first_token: int | None) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
-        self.first_token = first_token
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), "past_key_values")
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in parameters else {})
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         self._rescales_after = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
         self.token_bytes, fixed_bytes = self._measure_cache()
-        self.is_recurrent = first_token is None and fixed_bytes >= self.token_bytes
+        self.is_recurrent = not model.config.is_encoder_decoder and fixed_bytes >= self.token_bytes
 
     def groups(self, step: Step) -> list[Step]:
         return [[each] for each in step]
@@ -81,7 +80,7 @@ class SeparateRunner:
         return logits
 
     def make_test_sequence(self, tokens: list[int]) -> TokenSequence:
-        return TokenSequence(tokens, []) if self.first_token is None else TokenSequence([self.first_token], tokens)
+        return TokenSequence([0], tokens) if self._model.config.is_encoder_decoder else TokenSequence(tokens, [])
 
     def _measure_cache(self) -> tuple[int, int]:
         """Returns the bytes that a token adds to a cache, and those that it has anyway, such as recurrent state."""

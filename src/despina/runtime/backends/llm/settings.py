@@ -54,11 +54,11 @@ WITHOUT_EFFECT = _table(
 # The engines' arguments that would change the answers. Their others concern speed, memory, placement and logs, or allow
 # what a request is refused here, such as LoRA.
 REFUSED_ARGUMENTS = {
-    **_table("quantization quantization_config quant_config quantization_param_path"),
+    **_table("quantization_config quant_config quantization_param_path"),
     **_table("kv_cache_dtype mamba_cache_dtype mamba_ssm_cache_dtype override_attention_dtype", "auto"),
     **_table("kv_cache_config.dtype kv_cache_config.max_attention_window sparse_attention_config", "auto"),
     **_table("rope_scaling rope_theta model_kwargs hf_config_path model_weights model_class_overrides code_revision"),
-    **_table("load_format", "auto", "hf", "pt", "safetensors", "fastsafetensors", "npcache", "runai_streamer"),
+    **_table("load_format", "auto", "hf", "pt", "safetensors", "fastsafetensors", "npcache", "runai_streamer", "gguf"),
     **_table("config_format checkpoint_format", "auto", "hf", "HF"),
     **_table("tokenizer_mode", "auto", "hf", "slow"),
     **_table("logprobs_mode", "raw_logprobs"),

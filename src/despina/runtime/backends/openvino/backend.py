@@ -21,10 +21,10 @@ _INT32 = np.iinfo(np.int32)
 _WIDE_INTEGERS = ("INT64", "UINT64", "UINT32")
 
 
-def import_openvino() -> ModuleType:
+def import_openvino(extra: str = "openvino") -> ModuleType:
     """Imports OpenVINO with its telemetry package blocked, since the import would report to Google Analytics."""
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    return import_framework("openvino", extra="openvino")
+    return import_framework("openvino", extra)
 
 
 preload = import_openvino  # in a template

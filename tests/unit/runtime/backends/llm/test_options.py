@@ -57,7 +57,7 @@ def test_an_option_that_there_is_not_is_named_in_a_warning(tmp_path, caplog):
         ("dtype: auto\nmodel:\xa0m\nrevision: a", "write `name: value` lines, with plain spaces"),
         ("model: 7", "model must be a string"),
         ("model: m\nmax_num_seqs: 0", "max_num_seqs must be a whole number from 1, got 0"),
-        ("model: m\nquantization: awq", "'quantization' is not supported, and would change the answers"),
+        ("model: m\nquantization: awq", "quantization must be int8, gguf, or left out"),
         ("model: m\nnum_beams: 4", "'num_beams' is not supported"),
         ("model: m\nload_format: dummy", "'load_format' is not supported"),
         ("model: m\nkv_cache_config: {dtype: fp8}", "'kv_cache_config.dtype' is not supported"),

@@ -1,6 +1,5 @@
 """The scheduler's sharing of prefixes. Here a cache is the list of (salt, token) that has been computed into it."""
 
-import os
 import random
 
 import pytest
@@ -110,11 +109,15 @@ def test_under_random_traffic_every_cache_is_right_and_the_budget_holds(seed):
     assert shared and preemptions
 
 
+def shared_by(first, second):
+    return max(count for count in range(len(first) + 1) if first[:count] == second[:count])
+
+
 def test_the_longest_match_is_found_among_many():
     rng, cache, added = random.Random(0), PrefixCache(), []
     for _ in range(400):
         salt, tokens = rng.choice("ab"), rng.choices(range(2), k=rng.randint(1, 10))
-        longest = max((len(os.path.commonprefix([tokens, each])) for its, each in added if its == salt), default=0)
+        longest = max((shared_by(tokens, each) for its, each in added if its == salt), default=0)
         assert cache.find(salt, tokens)[0] == longest
         cache.add(CachedPrefix(salt, tokens, None, 1))
         added.append((salt, tokens))

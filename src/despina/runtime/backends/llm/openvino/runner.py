@@ -1,0 +1,111 @@
+"""Runs a step on OpenVINO, with the keys and values of all sequences in one pool of blocks."""
+
+import heapq
+import itertools
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import torch
+
+from despina.backend import BackendError
+from despina.runtime.backends.llm.openvino.decoder import Decoder
+from despina.runtime.backends.llm.openvino.graph import build_graph
+from despina.runtime.backends.llm.runner import Step, flatten_step
+from despina.runtime.backends.llm.scheduler import CACHE_BLOCK_TOKENS, StepLimits, TokenSequence
+from despina.runtime.backends.openvino.graph import summarize_error
+
+_WARM_UP_TOKENS = (1, 8, 64)  # the weights are laid out at the first pass, and again for larger ones
+
+
+class _Block:
+    """A place in the pool. A sequence's cache is a list of these, and each is free again when no list has it."""
+
+    def __init__(self, free: list[int]) -> None:
+        self._free = free
+        self.index = heapq.heappop(free)  # the lowest, so that only as many pages are touched as are ever needed
+
+    def __del__(self) -> None:
+        heapq.heappush(self._free, self.index)
+
+
+class OpenVinoRunner:
+    """The runner of quantized models. Sequences with a common prefix share its whole blocks, without a copy."""
+
+    longest_chunk = sys.maxsize
+    shares_prefixes = True
+
+    def __init__(self, decoder: Decoder, threads: int) -> None:
+        properties = {
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,  # or all models would crowd on the same cores
+            "INFERENCE_PRECISION_HINT": "f32",
+            "KV_CACHE_PRECISION": "f16",  # its default has 8 bits
+        }
+        try:
+            self._compiled = ov.Core().compile_model(build_graph(decoder), "CPU", properties)
+        except RuntimeError as error:
+            raise BackendError(f"OpenVINO cannot run the model: {summarize_error(error)}") from None
+        self._request = self._compiled.create_infer_request()
+        self._stores = [each for each in self._compiled.inputs if "_cache." in each.any_name]
+        self._block_shape = [decoder.key_heads, CACHE_BLOCK_TOKENS, decoder.head_size]
+        self.token_bytes = len(self._stores) * decoder.key_heads * decoder.head_size * 2
+        self.vocabulary: int = self._compiled.output().partial_shape[-1].get_length()
+
+    def start(self, limits: StepLimits) -> None:
+        """Sets aside the address space of the pool, and warms up."""
+        # The scheduler counts shared blocks for each user. A new sequence copies one before its source may be gone.
+        blocks = limits.cached_tokens // CACHE_BLOCK_TOKENS + limits.sequences + 2
+        size = blocks * CACHE_BLOCK_TOKENS * self.token_bytes
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # NumPy would ask for huge pages, of which each layer takes two
+        self._pool = np.frombuffer(memory, np.float16).reshape(len(self._stores), blocks, *self._block_shape)
+        self._free = list(range(blocks))
+        for port, store in zip(self._stores, self._pool, strict=True):
+            self._request.set_tensor(port, ov.Tensor(store, shared_memory=True))
+        for count in _WARM_UP_TOKENS:
+            self.run([(TokenSequence([0] * count, []), count)])
+
+    def groups(self, step: Step) -> list[Step]:
+        return [step]
+
+    def run(self, group: Step) -> torch.Tensor:
+        if torch.get_num_threads() > 1:  # while PyTorch's threads waited for more to sample, ours would lack the cores
+            torch.set_num_threads(1)
+        for sequence, _ in group:
+            if sequence.cache is None:
+                sequence.cache, sequence.prefix = self._share(sequence.prefix or [], sequence.done), None
+        for sequence, count in group:
+            while len(sequence.cache) * CACHE_BLOCK_TOKENS < sequence.done + count:
+                sequence.cache.append(self._new_block())
+        ids, positions, lasts = flatten_step(group)
+        sizes: dict[str, Any] = {
+            "max_context_len": max(each.done + count for each, count in group),
+            "past_lens": [each.done for each, _ in group],
+            "subsequence_begins": [0, *(last + 1 for last in lasts)],
+            "block_indices": [block.index for each, _ in group for block in each.cache],
+            "block_indices_begins": [0, *itertools.accumulate(len(each.cache) for each, _ in group)],
+        }
+        for values, kind in (({"input_ids": ids, "position_ids": positions, "lasts": lasts}, "i8"), (sizes, "i4")):
+            for name, value in values.items():
+                self._request.set_tensor(name, ov.Tensor(np.array(value, kind)))
+        return torch.from_numpy(self._request.infer()[0][:, 0])
+
+    def _share(self, blocks: list[_Block], tokens: int) -> list[_Block]:
+        """Returns a cache with the first `tokens` of another. A last block that is not full is copied."""
+        whole, rest = divmod(tokens, CACHE_BLOCK_TOKENS)
+        if not rest:
+            return blocks[:whole]
+        last = self._new_block()
+        self._pool[:, last.index, :, :rest] = self._pool[:, blocks[whole].index, :, :rest]
+        return [*blocks[:whole], last]
+
+    def _new_block(self) -> _Block:
+        if not self._free:
+            raise MemoryError("the key/value cache has no free block")
+        block = _Block(self._free)
+        self._pool[:, block.index] = (
+            0  # kernels read whole blocks, and another request's NaN would survive a weight of 0
+        )
+        return block
