@@ -38,7 +38,7 @@ def _pack_in_16_bits(layer: torch.nn.Linear) -> None:
 
 def _has_16_bits(weight: torch.Tensor) -> bool:
     """Returns whether FP16 holds an FP32 weight, as it does one that was saved as FP16 or BF16."""
-    return all((rows.half() - rows).abs().max() <= _HALF_ERROR for rows in weight.split(256))
+    return all((rows.half() - rows).abs().max() <= _HALF_ERROR for rows in torch.split(weight, 256))
 
 
 def prepack_weights(model: Any, runner: StepRunner, logits_check: LogitsCheck) -> None:

@@ -83,9 +83,9 @@ def fused_runner(model: Any, logits_check: LogitsCheck) -> StepRunner | None:
         logits_check.check(runner := _FusedRunner(model))
     except Exception as error:
         logger.debug("the model's layers are not fused: %r", error)
-        runner, unused = None, ("qkv_proj", "gate_up_proj")
+        runner, unused = None, ["qkv_proj", "gate_up_proj"]
     else:
-        unused = (*_QKV, *_GATE_UP)
+        unused = [*_QKV, *_GATE_UP]
     for module in [*model.modules()]:
         for name in unused:
             module._modules.pop(name, None)
@@ -99,6 +99,6 @@ def _join(parent: Any, names: tuple[str, ...]) -> torch.nn.Linear:
     joined.weight = torch.nn.Parameter(torch.cat([each.weight for each in parts]), requires_grad=False)
     if parts[0].bias is not None:
         joined.bias = torch.nn.Parameter(torch.cat([each.bias for each in parts]), requires_grad=False)
-    for part, weight in zip(parts, joined.weight.split([each.out_features for each in parts]), strict=True):
+    for part, weight in zip(parts, torch.split(joined.weight, [each.out_features for each in parts]), strict=True):
         part.weight = torch.nn.Parameter(weight, requires_grad=False)
     return joined

@@ -48,7 +48,7 @@ def _is_gguf_repository(options: LlmOptions, folder: Path) -> bool:
 
 
 def _choose(options: LlmOptions, folder: Path, tag: str) -> str:
-    """Returns the one model of a repository whose name ends in `tag`. It never guesses, since they differ in quality."""
+    """Returns the one model of a repository whose name ends in `tag`. It never guesses among several."""
     files = (file for file in list_files(options, folder) if file.lower().endswith(".gguf"))
     # mmproj is the image encoder that goes with a model, and macOS leaves ._NAME beside a file.
     models = sorted({_all_parts(file)[0] for file in files if not re.search(r"(^|/)\.|mmproj", file)})

@@ -116,7 +116,7 @@ def read_matrix(data: Array, kind: Any) -> Matrix:
     rows, block_bytes = len(data), gguf.GGML_QUANT_SIZES[kind][1]
     if kind.name == "Q8_0":
         blocks = data.reshape(rows, -1, block_bytes)
-        scale = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+        scale: Array = blocks[..., :2].copy().view(np.float16).astype(np.float32)
         return Matrix(blocks[..., 2:] ^ 128, scale, np.full(scale.shape, 128, np.uint8), 8)
     if not (form := _FORMATS.get(kind.name)):
         return Matrix(np.array(data if kind.name == "F16" else gguf.dequantize(data, kind)))
@@ -128,6 +128,7 @@ def read_matrix(data: Array, kind: Any) -> Matrix:
         return np.array(gguf.dequantize(blocks.reshape(data.shape), kind).reshape(rows, -1, form.group)[..., :1])
 
     weights, lowest = gguf.dequantize(data, kind).reshape(rows, -1, form.group), level(0)
+    zero: Array
     if form.zero:
         scale, zero = lowest / -form.zero, np.full(lowest.shape, form.zero, np.uint8)
     else:

@@ -10,14 +10,13 @@ import numpy as np
 import openvino as ov
 import torch
 
-from despina.backend import BackendError
+from despina.runtime.backends.llm.openvino.compiling import CompiledGraph
 from despina.runtime.backends.llm.openvino.decoder import Decoder
 from despina.runtime.backends.llm.openvino.graph import build_graph
 from despina.runtime.backends.llm.runner import Step, flatten_step
 from despina.runtime.backends.llm.scheduler import CACHE_BLOCK_TOKENS, StepLimits, TokenSequence
-from despina.runtime.backends.openvino.graph import summarize_error
 
-_WARM_UP_TOKENS = (1, 8, 64)  # the weights are laid out at the first pass, and again for larger ones
+_WARM_UP_SEQUENCES = (1, 2, 16)  # OpenVINO lays out the weights at a first pass, once for few rows and once for many
 
 
 class _Block:
@@ -38,34 +37,26 @@ class OpenVinoRunner:
     shares_prefixes = True
 
     def __init__(self, decoder: Decoder, threads: int) -> None:
-        properties = {
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # or all models would crowd on the same cores
-            "INFERENCE_PRECISION_HINT": "f32",
-            "KV_CACHE_PRECISION": "f16",  # its default has 8 bits
-        }
-        try:
-            self._compiled = ov.Core().compile_model(build_graph(decoder), "CPU", properties)
-        except RuntimeError as error:
-            raise BackendError(f"OpenVINO cannot run the model: {summarize_error(error)}") from None
-        self._request = self._compiled.create_infer_request()
-        self._stores = [each for each in self._compiled.inputs if "_cache." in each.any_name]
+        self._graph = CompiledGraph(build_graph(decoder), threads)
+        self._stores = [each.any_name for each in self._graph.model.inputs if "_cache." in each.any_name]
         self._block_shape = [decoder.key_heads, CACHE_BLOCK_TOKENS, decoder.head_size]
         self.token_bytes = len(self._stores) * decoder.key_heads * decoder.head_size * 2
-        self.vocabulary: int = self._compiled.output().partial_shape[-1].get_length()
+        self.vocabulary: int = self._graph.model.output().partial_shape[-1].get_length()
 
     def start(self, limits: StepLimits) -> None:
         """Sets aside the address space of the pool, and warms up."""
         # The scheduler counts shared blocks for each user. A new sequence copies one before its source may be gone.
-        blocks = limits.cached_tokens // CACHE_BLOCK_TOKENS + limits.sequences + 2
+        blocks = limits.cached_tokens // CACHE_BLOCK_TOKENS + max(limits.sequences + 2, *_WARM_UP_SEQUENCES)
         size = blocks * CACHE_BLOCK_TOKENS * self.token_bytes
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # NumPy would ask for huge pages, of which each layer takes two
         self._pool = np.frombuffer(memory, np.float16).reshape(len(self._stores), blocks, *self._block_shape)
         self._free = list(range(blocks))
-        for port, store in zip(self._stores, self._pool, strict=True):
-            self._request.set_tensor(port, ov.Tensor(store, shared_memory=True))
-        for count in _WARM_UP_TOKENS:
-            self.run([(TokenSequence([0] * count, []), count)])
+        for request in (self._graph.general, self._graph.single):
+            for name, store in zip(self._stores, self._pool, strict=True):
+                request.set_tensor(name, ov.Tensor(store, shared_memory=True))
+        for count in _WARM_UP_SEQUENCES:
+            self.run([(TokenSequence([0], []), 1) for _ in range(count)])
+        self._graph.release_originals()
 
     def groups(self, step: Step) -> list[Step]:
         return [step]
@@ -87,10 +78,11 @@ class OpenVinoRunner:
             "block_indices": [block.index for each, _ in group for block in each.cache],
             "block_indices_begins": [0, *itertools.accumulate(len(each.cache) for each, _ in group)],
         }
+        request = self._graph.single if len(ids) == 1 else self._graph.general
         for values, kind in (({"input_ids": ids, "position_ids": positions, "lasts": lasts}, "i8"), (sizes, "i4")):
             for name, value in values.items():
-                self._request.set_tensor(name, ov.Tensor(np.array(value, kind)))
-        return torch.from_numpy(self._request.infer()[0][:, 0])
+                request.set_tensor(name, ov.Tensor(np.array(value, kind)))
+        return torch.from_numpy(request.infer()[0][:, 0])
 
     def _share(self, blocks: list[_Block], tokens: int) -> list[_Block]:
         """Returns a cache with the first `tokens` of another. A last block that is not full is copied."""
