@@ -16,6 +16,7 @@ from tests.soak.faults import hosted_by
 from tests.soak.http_client import Http, infer_message
 from tests.soak.ledger import Request
 from tests.soak.models import MODELS, VETERAN, WORKERS
+from tests.support.server import is_janitor
 
 WARM_BYTES = 64 * MIB  # of freed arena blocks, which each process may keep
 _BLOCK_SIZES = 10  # that the traffic uses: 32 KiB to 8 MiB, and the sweep's
@@ -76,7 +77,7 @@ def _private_mib(process):
 def measure(server):
     """Raises psutil.Error or OSError if a worker ends meanwhile."""
     main = psutil.Process(server.process.pid)
-    workers = main.children(recursive=True)
+    workers = [each for each in main.children(recursive=True) if not is_janitor(each)]
     veterans = [worker for worker in workers if VETERAN in hosted_by(worker)]
     windows, others = _descriptors(main)
     used = bytes_by_lease(windows[0])

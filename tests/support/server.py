@@ -76,10 +76,17 @@ def is_template(process):
     return False
 
 
+def is_janitor(process):
+    """Whether it is the shell that removes scratch folders. The server adopts one that starts during a fork."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[3:4] == ["despina-janitor"]
+    return False
+
+
 def _is_helper(process):
     """Whether a child of the server is no worker. One that has no command line is ending."""
     with contextlib.suppress(psutil.Error):
-        return _is_io_worker(process) or is_template(process) or not process.cmdline()
+        return _is_io_worker(process) or is_template(process) or is_janitor(process) or not process.cmdline()
     return True
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 _TOKEN = os.urandom(6).hex()  # in the names of this process's folders
 _NAME = re.compile(r"despina-[a-z0-9]+-[0-9a-f]{12}-.*")
-# Waits for the end of its input, in the background, so that it is no child of the server.
+# Waits for the end of its input, in the background, so that the server has no child to wait for.
+# A server that is adopting a forked worker just then adopts it too, which does no harm: it ends after the server.
 _CLEANUP_SCRIPT = """exec 3<&0
 (trap '' HUP INT TERM; read -r _ <&3; set -- "$1"/despina-*-"$2"-*; chmod -R u+rwx "$@"; rm -rf "$@") &"""
 
