@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import gc
+import os
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from despina.core import log
 from despina.core.errors import Code, ServingError, listing
 from despina.core.log import logger
 from despina.core.system.machine import OBJECTS_BETWEEN_COLLECTIONS, allow_more_descriptors, return_free_memory
+from despina.core.system.thread_pools import spin_limits
 from despina.core.version import build_name
 from despina.engine.engine import Engine
 from despina.flags.serve import ServeOptions, parse_or_exit
@@ -45,6 +47,9 @@ def run(options: ServeOptions) -> int:
     atexit.register(flush_printed)
     log.capture_library_logs()
     allow_more_descriptors()
+    # For models on this process's threads. In `os.environ`, workers would inherit these as if the user had set them.
+    for name, value in spin_limits(os.environ).items():
+        os.putenv(name, value)
     try:
         uvloop.run(_serve(options, pipes))
     except ServingError as error:

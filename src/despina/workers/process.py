@@ -15,6 +15,7 @@ from pathlib import Path
 import despina.runtime
 from despina.core.system.gpus import DEVICE_ORDER, VISIBLE_DEVICES, Gpu
 from despina.core.system.secret_variables import without_secrets
+from despina.core.system.thread_pools import spin_limits
 from despina.runtime.forking.loop import ForkRequest
 from despina.workers.log_relay.pipes import LogPipes
 from despina.workers.templates.template import ForkedProcess, Template
@@ -135,7 +136,8 @@ def environment_variables(launch: WorkerLaunch) -> dict[str, str]:
     # OpenMP, OpenBLAS, MKL and PyTorch all read this. Left alone, each takes every core of the host.
     threads = {"OMP_NUM_THREADS": str(launch.cpus)} if launch.cpus < (os.cpu_count() or 1) else {}
     gpus = DEVICE_ORDER | ({VISIBLE_DEVICES: launch.only_gpu.uuid} if launch.only_gpu else {})
-    return without_secrets({**threads, **(launch.interpreter.variables if launch.interpreter else os.environ), **gpus})
+    inherited = launch.interpreter.variables if launch.interpreter else os.environ
+    return without_secrets({**threads, **inherited, **spin_limits(inherited), **gpus})
 
 
 def kill_process_group(pid: int) -> None:

@@ -31,6 +31,9 @@ if "launch.py" in " ".join(sys.orig_argv):
             "pattern": options.enable_mem_pattern,
             "level": options.graph_optimization_level.name,
             "allocator": entry(options.get_session_config_entry, "session.use_device_allocator_for_initializers"),
+            "spin": [entry(options.get_session_config_entry, f"session.{key}") for key in (
+                "force_spinning_stop", "intra_op.spin_duration_us", "inter_op.spin_duration_us"
+            )],
             "shrink": entry(run_options.get_run_config_entry, "memory.enable_memory_arena_shrinkage"),
         }))
         return run(self, wanted, feed, run_options)
@@ -46,6 +49,7 @@ DEFAULTS = {
     "pattern": True,
     "level": "ORT_ENABLE_ALL",
     "allocator": None,
+    "spin": ["1", "50", "50"],
     "shrink": None,
 }
 
@@ -72,6 +76,10 @@ CASES = {
     "shrinking": (
         level(2) + parameters({SHRINKAGE: "cpu:0;gpu:0", "session.use_device_allocator_for_initializers": 1}),
         {"shrink": "cpu:0", "allocator": "1", "level": "ORT_DISABLE_ALL"},
+    ),
+    "spinning": (
+        parameters({"session.force_spinning_stop": 0, "session.intra_op.spin_duration_us": 2000}),
+        {"spin": ["0", "2000", "50"]},
     ),
     "unknown": (
         "instance_group { count: 1 }\n"

@@ -7,6 +7,7 @@ import numpy as np
 
 from despina.backend import BackendError
 from despina.core.errors import quote
+from despina.core.system.thread_pools import ONNX_SPIN_LIMITS
 from despina.core.tensors import Array
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.forest.to_onnx import INPUT, OUTPUT, convert_forest
@@ -35,7 +36,8 @@ class Scorer:
         options.log_severity_level = _FATAL_ONLY
         options.intra_op_num_threads = threads
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # there is one node
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for key, value in ONNX_SPIN_LIMITS.items():
+            options.add_session_config_entry(key, value)
         try:
             self._session = ort.InferenceSession(graph, options, ["CPUExecutionProvider"])
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import Any
 from despina.backend import BackendError, Model
 from despina.core.errors import quote
 from despina.core.log import logger
+from despina.core.system.thread_pools import ONNX_SPIN_LIMITS
 from despina.runtime.backends.onnx.providers import CUDA_PARAMETERS
 from despina.runtime.backends.parameters import read_switch, read_thread_count, warn_of_unknown_parameter
 
@@ -42,9 +43,7 @@ def make_options(ort: Any, model: Model) -> tuple[Any, Any]:
     level = optimization.graph.level if optimization and optimization.graph else 0
     session.graph_optimization_level = getattr(ort.GraphOptimizationLevel, _GRAPH_LEVELS.get(level, "ORT_ENABLE_ALL"))
 
-    # Threads that spin between runs would take the CPU from the server, and from other models.
-    entries = {"session.force_spinning_stop": "1"}
-    entries |= {key: value for key, value in values.items() if key.startswith("session.")}
+    entries = ONNX_SPIN_LIMITS | {key: value for key, value in values.items() if key.startswith("session.")}
     for key, value in entries.items():
         session.add_session_config_entry(key, value)
     for library in operations.op_library_filename if operations else ():

@@ -1,0 +1,72 @@
+"""The limits on spinning reach every kind of worker, and leave the user's choices and an embedding program alone."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.environments.make_environments import in_environment, make_venv
+from tests.support.evaluating import EVALUATES, PORTS, evaluate, shared_model
+from tests.support.repositories import parameters, python_model
+
+LIMITS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "22"}
+UNSET = {name: value for name, value in os.environ.items() if name not in (*LIMITS, "OMP_WAIT_POLICY", "KMP_LIBRARY")}
+# A child inherits the variables that C libraries read, which `os.environ` need not show.
+PRINT_VARIABLES = "__import__('subprocess').check_output('env', text=True)"
+EMBEDS = f"""
+import sys, despina
+with despina.Server(model_repository=sys.argv[1], isolation="thread"):
+    print({PRINT_VARIABLES})
+"""
+
+
+def limits_in(listing):
+    pairs = (line.partition("=") for line in listing.splitlines())
+    return {name: value for name, _, value in pairs if name in LIMITS}
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module, tmp_path_factory):
+    repository, environments = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("environments")
+    python_model(repository, "forked", PORTS, EVALUATES)
+    python_model(repository, "grouped", PORTS + parameters(worker_group="g"), EVALUATES)
+    shared_model(repository, "shared", "pass")
+    for name, script in ("own", ""), ("chosen", "export OMP_WAIT_POLICY=ACTIVE OPENBLAS_THREAD_TIMEOUT=26"):
+        make_venv(environments / name)
+        (environments / name / "bin" / "activate").write_text(script)
+        python_model(repository, name, PORTS + in_environment(environments / name), EVALUATES)
+    return serve_for_module(repository, env=UNSET)
+
+
+@pytest.fixture
+def one_model(tmp_path):
+    python_model(tmp_path, "m", PORTS, EVALUATES)
+    return tmp_path
+
+
+@pytest.mark.parametrize("model", ["forked", "grouped", "shared", "own"])
+def test_a_worker_has_the_limits(server, model):
+    assert limits_in(evaluate(server, model, PRINT_VARIABLES)) == LIMITS
+
+
+def test_a_template_has_them_before_it_loads_a_library(server):
+    started_with = [template.environ() for template in server.templates()]
+    assert started_with
+    assert all(LIMITS.items() <= variables.items() for variables in started_with)
+
+
+def test_what_a_models_environment_sets_wins(server):
+    assert limits_in(evaluate(server, "chosen", PRINT_VARIABLES)) == {"OPENBLAS_THREAD_TIMEOUT": "26"}
+
+
+@pytest.mark.parametrize("isolation", ["process", "thread"])
+def test_what_the_server_was_started_with_wins(serve, one_model, isolation):
+    server = serve(one_model, f"--isolation={isolation}", env=UNSET | {"KMP_BLOCKTIME": "7"})
+    assert limits_in(evaluate(server, "m", PRINT_VARIABLES)) == LIMITS | {"KMP_BLOCKTIME": "7"}
+
+
+def test_an_embedding_program_keeps_its_environment(one_model):
+    listing = subprocess.check_output([sys.executable, "-c", EMBEDS, one_model], env=UNSET, text=True, timeout=60)
+    assert "PATH=" in listing
+    assert limits_in(listing) == {}
