@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import packages_distributions, version
 
-from bench.features import compiled_backend, embedded, perf_agreement, ray_proxy
+from bench.features import busy_host, compiled_backend, embedded, perf_agreement, ray_proxy
 from bench.figures import Figure, Sample
 from bench.frameworks import comparison, llm, t5
 from bench.frameworks.t5_timing import served_generator, time_pairs
@@ -26,6 +26,7 @@ from bench.rows import (
     CompiledRow,
     EmbeddedRow,
     FrameworkRow,
+    HostRow,
     InstancesRow,
     LaunchMode,
     LlmRow,
@@ -109,6 +110,11 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
         results.versions[SUBJECT] = version(SUBJECT)
     for polling_row in (row for row in rows if isinstance(row, PollingRow)):
         _run_polling(by_name[SUBJECT], polling_row, rounds, seconds, results)
+    for host_row in (row for row in rows if isinstance(row, HostRow)):
+        print(f"{host_row.name}: with and without the limit on spinning in turn", file=sys.stderr)
+        limited, spinning = busy_host.compare(by_name[SUBJECT], host_row.is_busy, rounds, seconds)
+        results.samples[host_row] = {SUBJECT: limited, REFERENCE: spinning}
+        results.versions |= {package: version(package) for package in (SUBJECT, "torch")}
     for ceiling_row in (row for row in rows if isinstance(row, CeilingRow)):
         print(f"{ceiling_row.name}: with and without I/O workers in turn", file=sys.stderr)
         with_io_workers, one_loop = ceiling_row.ceiling.compare(by_name[SUBJECT], rounds, seconds)

@@ -151,6 +151,14 @@ class PollingRow(BenchRow):
 
 
 @dataclass(frozen=True)
+class HostRow(BenchRow):
+    """A row that compares Despina's limit on OpenMP's spinning with the library's default."""
+
+    is_busy: bool
+    baseline: ClassVar[str] = REFERENCE
+
+
+@dataclass(frozen=True)
 class CompiledRow(BenchRow):
     """A row that compares a compiled backend with `tiny`, which does the same in Python."""
 
@@ -372,6 +380,8 @@ ROWS: tuple[AnyRow, ...] = (
     _batches_row("concurrent", "`wrapper` (a 10 ms wait), 32 concurrent batches", 25, batches.concurrent_batches()),
     PollingRow("polling-client", _ONE_CLIENT.label, Figure.THROUGHPUT, None, _ONE_CLIENT),
     PollingRow("polling-bls", _HOPS.label, Figure.THROUGHPUT, None, _HOPS),
+    HostRow("host-quiet", "`layers` on a quiet host", Figure.THROUGHPUT, 0.95, is_busy=False),
+    HostRow("host-busy", "`layers` beside a busy process for each core", Figure.THROUGHPUT, 1, is_busy=True),
     _ceiling_row("http", "`tiny`, HTTP JSON", LoopCeiling(TINY, HTTP_JSON)),
     _ceiling_row("grpc", "`tiny`, gRPC", LoopCeiling(TINY, GRPC)),
     _ceiling_row("wide", "`wide` (1,024 floats each way), HTTP JSON", LoopCeiling(WIDE, HTTP_JSON)),

@@ -85,6 +85,13 @@ def stump(split, **test):
     return builder.commit()
 
 
+def test_a_forests_threads_spin_only_briefly():
+    forest = treelite.sklearn.import_model(GradientBoostingClassifier(n_estimators=1).fit([[0], [1]], [0, 1]))
+    options = Scorer(forest, threads=2)._session.get_session_options()
+    assert options.get_session_config_entry("session.intra_op.spin_duration_us") == "50"
+    assert options.get_session_config_entry("session.force_spinning_stop") == "1"
+
+
 def assert_same_branches(forest, values):
     rows = np.float32([*values, np.nan, np.inf, -np.inf])[:, None]
     np.testing.assert_array_equal(Scorer(forest, threads=1)(rows), treelite.gtil.predict(forest, rows, nthread=1))

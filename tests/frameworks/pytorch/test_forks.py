@@ -1,9 +1,11 @@
 """PyTorch and scikit-learn in forked workers: of a warm template, and under `share_weights`."""
 
+import os
+
 import pytest
 import torch
 
-from tests.support.array_calls import tensor
+from tests.support.array_calls import lines, tensor
 from tests.support.evaluating import events, from_each_instance, shared_model
 from tests.support.repositories import write_model
 
@@ -52,7 +54,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(serve_for_module, repository):
-    return serve_for_module(repository)
+    return serve_for_module(repository, env={**os.environ, "OMP_DISPLAY_ENV": "VERBOSE"})
 
 
 @pytest.mark.parametrize("model", ["torch", "sklearn", "tokenizer"])
@@ -66,6 +68,12 @@ def test_forks_keep_pytorchs_settings_but_not_its_random_numbers(server):
     expression = "[self.torch.get_num_threads(), self.torch.is_grad_enabled(), self.torch.rand(1).item()]"
     threads, grad, numbers = map(set, zip(*from_each_instance(server, "torch", expression).values(), strict=True))
     assert (threads, grad, len(numbers)) == ({2}, {False}, 3)
+
+
+def test_each_gnu_openmp_has_read_the_limit_on_spinning(server):
+    """Each copy prints its settings as it loads: PyTorch's in a template and in a model, and scikit-learn's."""
+    server.wait_for_log(r"(?s)(GOMP_SPINCOUNT = '3000'.*){3}")
+    assert not lines(server, "GOMP_SPINCOUNT = '300000'")
 
 
 def test_torchscript_models_share_pytorch_but_not_its_random_numbers(server):
