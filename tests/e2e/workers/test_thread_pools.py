@@ -10,7 +10,7 @@ from tests.e2e.environments.make_environments import in_environment, make_venv
 from tests.support.evaluating import EVALUATES, PORTS, evaluate, shared_model
 from tests.support.repositories import parameters, python_model
 
-LIMITS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "22"}
+LIMITS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "24"}
 UNSET = {name: value for name, value in os.environ.items() if name not in (*LIMITS, "OMP_WAIT_POLICY", "KMP_LIBRARY")}
 # A child inherits the variables that C libraries read, which `os.environ` need not show.
 PRINT_VARIABLES = "__import__('subprocess').check_output('env', text=True)"

@@ -1,7 +1,7 @@
 """How long the threads of the libraries' pools spin before they sleep.
 
 A thread that spins for a partner which has no core only keeps a core from it, so on a busy host each operation costs
-a whole spin. These limits span the gap between two operations of a model, and no more. The figures behind them are in
+a whole spin. These limits are short, but span the gap between two operations. The figures behind them are in
 docs/reference/benchmarks.md, under "A busy host".
 """
 
@@ -11,8 +11,8 @@ from collections.abc import Mapping
 _SPIN_LIMITS = (
     ("GOMP_SPINCOUNT", "3000", ("OMP_WAIT_POLICY",)),  # GNU OpenMP, in turns of its loop; its default is 300,000
     ("KMP_BLOCKTIME", "1", ("OMP_WAIT_POLICY", "KMP_LIBRARY")),  # LLVM's and Intel's, in ms; their default is 200
-    # As a power of two, in cycles; its default is 28. Far less does harm: the caller spins until a helper has woken.
-    ("OPENBLAS_THREAD_TIMEOUT", "22", ()),
+    # As a power of two, in cycles; its default is 28. Less does harm: the caller spins until a helper has woken.
+    ("OPENBLAS_THREAD_TIMEOUT", "24", ()),
 )
 
 # Config entries for an ONNX Runtime session. A release that does not know one ignores it.
