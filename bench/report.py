@@ -26,6 +26,8 @@ from bench.rows import (
     HostRow,
     InstancesRow,
     LaunchMode,
+    LlamaCppRow,
+    LlmReleaseRow,
     LlmRow,
     LoadRow,
     PeerRow,
@@ -34,7 +36,7 @@ from bench.rows import (
     RayRow,
     T5Row,
 )
-from bench.serving.servers import BARE, BASELINE, SUBJECT
+from bench.serving.servers import BARE, BASELINE, LLAMA_CPP, RELEASE, SUBJECT
 
 ByServer = Mapping[str, Sequence[Sample]]
 
@@ -43,6 +45,9 @@ _FORMATS = {
     Figure.TOKENS: "{:,.1f} tokens/s",
     Figure.FIRST_TOKEN: "{:,.0f} ms to the first token",
     Figure.BETWEEN_TOKENS: "{:,.0f} ms between",
+    Figure.FIRST_TURN: "{:,.0f} ms in the first turn",
+    Figure.CACHED: "{:,.0f} tokens cached",
+    Figure.AGREEMENT: "{:.1f}% as FP32",
     Figure.CPU: "{:,.0f} µs CPU",
     Figure.LATENCY: "{:,.0f} µs latency",
     Figure.ADDED: "{:,.0f} µs added",
@@ -61,6 +66,9 @@ _FRAMEWORK_NOTES: dict[type[BenchRow], str] = {
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
     LlmRow: "Bare is transformers' `generate`, for one request after another, with the same dtype and threads. "
     "The texts must be equal.",
+    LlamaCppRow: "Both servers have the same threads and get the same streamed requests, in turn. llama.cpp has the "
+    "settings that were fastest in a trial for that row. The percentage is of the tokens that FP32 chooses too.",
+    LlmReleaseRow: f"Despina on PyTorch, as in a default install, against its source at the commit `{RELEASE}`.",
     EmbeddedRow: "One call at a time to `mlp`, with the model on a thread. Added is a call's mean time less that of "
     "bare ONNX Runtime in the same round.",
     RayRow: "One tritonclient, and one replica on the proxy's node. The reference is a plain `despina serve`.",
@@ -101,6 +109,8 @@ def as_markdown(results: BenchResults, rounds: int, seconds: float) -> str:
     for kind, note in _FRAMEWORK_NOTES.items():
         if samples := {row: by_server for row, by_server in results.samples.items() if isinstance(row, kind)}:
             lines += [*_table(samples, results.settings), "", note, ""]
+    if results.not_runnable:
+        lines += [*(f"- `{row.name}` is not runnable: {why}." for row, why in results.not_runnable.items()), ""]
     if results.overload.measures:
         lines += [*overload_report.as_lines(results.overload), ""]
     if results.growth:
@@ -139,6 +149,7 @@ def as_json(results: BenchResults, rounds: int, seconds: float) -> str:
         "rounds": rounds,
         "seconds": seconds,
         "rows": rows,
+        "not_runnable": {row.name: why for row, why in results.not_runnable.items()},
     }
     others = {
         "overload": overload_report.as_data(results.overload),
@@ -151,19 +162,23 @@ def as_json(results: BenchResults, rounds: int, seconds: float) -> str:
 def _table(samples: Mapping[BenchRow, ByServer], settings: Mapping[BenchRow, str]) -> list[str]:
     """Returns the lines of a Markdown table for rows that have the same baseline."""
     first_row, servers = next(iter(samples.items()))
-    header = ["Work", *(server.title() for server in servers)]
-    if first_row in settings:
-        header += [f"{SUBJECT.title()} / {first_row.baseline.title()} (range)", "The peer's settings"]
-    elif _ratio(first_row, servers):
-        header += [f"{SUBJECT.title()} / {first_row.baseline.title()} (range)", "Target", "Result"]
+    has_verdicts = not isinstance(first_row, PeerRow)
+    header = ["Work", *map(_title, servers)]
+    if _ratio(first_row, servers):
+        header += [f"{_title(SUBJECT)} / {_title(first_row.baseline)} (range)", *["Target", "Result"] * has_verdicts]
+    header += ["The peer's settings"] * (first_row in settings)
     table = [header, ["---"] * len(header)]
     for row, by_server in samples.items():
         cells = [row.label, *(_format_medians(row, by_server[server]) for server in servers)]
         ratio = _ratio(row, by_server)
         if ratio:
-            cells += [_ratio_text(ratio), *([settings[row]] if row in settings else _verdict_cells(row, ratio))]
-        table.append(cells)
+            cells += [_ratio_text(ratio), *(_verdict_cells(row, ratio) if has_verdicts else ())]
+        table.append([*cells, settings[row]] if row in settings else cells)
     return [f"| {' | '.join(cells)} |" for cells in table]
+
+
+def _title(server: str) -> str:
+    return server if server in (LLAMA_CPP, RELEASE) else server.title()
 
 
 def _format_medians(row: BenchRow, samples: Sequence[Sample]) -> str:

@@ -4,12 +4,8 @@ Both sides run from source, interpreted.
 """
 
 import argparse
-import compileall
-import dataclasses
 import math
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -23,7 +19,8 @@ from bench.many_models.rows import ONNX_AT_REST, ONNX_MODELS
 from bench.models import BenchModel
 from bench.rows import LaunchMode, LoadRow, select_rows
 from bench.serving.process import serving
-from bench.serving.servers import CHECKOUT, ServerSpec, despina, with_api_key
+from bench.serving.revisions import export_source, server_from_source
+from bench.serving.servers import CHECKOUT, ServerSpec, with_api_key
 
 _TURN_S = 0.3
 _PAIRS_PER_START = 4
@@ -68,21 +65,6 @@ def ratio_with_interval(pairs: Sequence[tuple[Sample, Sample]], figure: Figure) 
     return statistics.median(ratios), ratios[outside], ratios[-1 - outside]
 
 
-def _server_from_source(name: str, source: Path) -> ServerSpec:
-    # Under PYTHONDONTWRITEBYTECODE, each process of a fresh export would otherwise compile its modules again.
-    compileall.compile_dir(source, quiet=2)
-    return dataclasses.replace(despina(), name=name, environment=os.environ | {"PYTHONPATH": str(source)})
-
-
-def _export_source(revision: str, folder: Path) -> Path:
-    """Extracts `src` at a git revision into `folder`, and returns its path."""
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", revision, "src"], stdout=subprocess.PIPE)
-    if archive.returncode:
-        raise BenchError(f"git cannot export src at {revision}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "src"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.revision", description=__doc__)
     parser.add_argument("revision", help="such as HEAD~1")
@@ -95,8 +77,8 @@ def main() -> None:
         if not (rows or ONNX_AT_REST in selected) or arguments.starts < 1:
             parser.error(f"choose {ONNX_AT_REST.name} or rows with a load, such as tiny, and at least one start")
         with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
-            theirs = _server_from_source(arguments.revision, _export_source(arguments.revision, Path(folder)))
-            ours = _server_from_source("this tree", CHECKOUT / "src")
+            theirs = server_from_source(arguments.revision, export_source(arguments.revision, Path(folder)))
+            ours = server_from_source("this tree", CHECKOUT / "src")
             loads = compare(ours, theirs, rows, arguments.starts) if rows else []
             results = {row.label: pairs for row, pairs in zip(rows, loads, strict=True)}
             if ONNX_AT_REST in selected:

@@ -12,6 +12,8 @@ from bench.figures import Figure, Sample
 from bench.frameworks import comparison, llm, t5
 from bench.frameworks.t5_timing import served_generator, time_pairs
 from bench.growth.report import GrowthResults
+from bench.llm_servers import comparison as llm_servers
+from bench.llm_servers import llama_cpp
 from bench.many_models.findings import RowFindings
 from bench.models import ModelFolder
 from bench.overload.runner import OverloadResults
@@ -29,6 +31,8 @@ from bench.rows import (
     HostRow,
     InstancesRow,
     LaunchMode,
+    LlamaCppRow,
+    LlmReleaseRow,
     LlmRow,
     LoadRow,
     PeerRow,
@@ -38,7 +42,7 @@ from bench.rows import (
     T5Row,
 )
 from bench.serving.process import RunningServer, serving
-from bench.serving.servers import BARE, BASELINE, ONE_LOOP, PEER, REFERENCE, SUBJECT, ServerSpec
+from bench.serving.servers import BARE, BASELINE, LLAMA_CPP, ONE_LOOP, PEER, REFERENCE, SUBJECT, ServerSpec
 
 SETTLE_S = 0.5
 MIB = 1 << 20
@@ -56,6 +60,7 @@ class BenchResults:
     growth: GrowthResults = field(default_factory=dict)
     many_models: dict[str, RowFindings] = field(default_factory=dict)  # by the row's name
     settings: dict[BenchRow, str] = field(default_factory=dict)  # the peer's settings that won the row's trial
+    not_runnable: dict[BenchRow, str] = field(default_factory=dict)  # why, for rows that have no samples
     build: str = ""  # Despina's build in all rows but the interpreted ones, if it ran
 
 
@@ -83,6 +88,8 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
                 zip((SUBJECT, BARE), map(list, zip(*pairs[llm_row.scenario], strict=True)), strict=True)
             )
         results.versions |= {package: version(package) for package in ("torch", "transformers")}
+    if llm_server_rows := [row for row in rows if isinstance(row, LlamaCppRow | LlmReleaseRow)]:
+        _run_llm_servers(by_name[SUBJECT], llm_server_rows, rounds, results)
     if embedded_rows := [row for row in rows if isinstance(row, EmbeddedRow)]:
         interfaces = {interface for row in embedded_rows for interface in (row.interface, row.reference)}
         added = embedded.measure(by_name[SUBJECT], interfaces, rounds, seconds)
@@ -123,6 +130,25 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
     for peer_row in peer_rows:
         _run_peer(by_name[SUBJECT], peer_row, rounds, seconds, results)
     return results
+
+
+def _run_llm_servers(
+    server: ServerSpec, rows: Sequence[LlamaCppRow | LlmReleaseRow], rounds: int, results: BenchResults
+) -> None:
+    for row in rows:
+        if obstacle := row.comparison.obstacle():
+            results.not_runnable[row] = obstacle
+            del results.samples[row]
+    if not (runnable := [row for row in rows if row in results.samples]):
+        return
+    if any(row.baseline == LLAMA_CPP for row in runnable):
+        results.versions[LLAMA_CPP] = llama_cpp.describe_build()
+    measured = llm_servers.compare(server, [row.comparison for row in runnable], rounds)
+    for row in runnable:
+        results.samples[row] = measured[row.comparison].samples
+        if settings := measured[row.comparison].settings:
+            results.settings[row] = f"`{settings}`"
+    results.versions |= {package: version(package) for package in (SUBJECT, "torch", "transformers", "openvino")}
 
 
 def _run_polling(server: ServerSpec, row: PollingRow, rounds: int, seconds: float, results: BenchResults) -> None:

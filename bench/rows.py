@@ -16,6 +16,8 @@ from bench.figures import Figure, Ratio
 from bench.frameworks.llm import Scenario
 from bench.frameworks.models import FRAMEWORK_MODELS, FrameworkModel
 from bench.growth.rows import GROWTH_ROWS, GrowthRow
+from bench.llm_servers.comparison import LlmComparison, Weights
+from bench.llm_servers.workloads import MIXED, ONE_STREAM, SECOND_TURN, Workload
 from bench.many_models.rows import MANY_MODELS_ROWS, ManyModelsRow
 from bench.models import CHAIN, FEATURES, HOPS, IMAGE, MLP, TEXT, TINY, TOKEN_IDS, TOKENS, WIDE, BenchModel
 from bench.overload.rows import OVERLOAD_ROWS, OverloadRow
@@ -23,10 +25,12 @@ from bench.peers.comparison import PEER_COMPARISONS, PeerComparison
 from bench.serving.servers import (
     BARE,
     BASELINE,
+    LLAMA_CPP,
     ONE_INSTANCE,
     ONE_LOOP,
     PEER,
     REFERENCE,
+    RELEASE,
     SUBJECT,
     ServerSpec,
     with_api_key,
@@ -135,6 +139,22 @@ class LlmRow(BenchRow):
 
 
 @dataclass(frozen=True)
+class LlamaCppRow(BenchRow):
+    """A row that compares a served language model with llama.cpp's server."""
+
+    comparison: LlmComparison
+    baseline: ClassVar[str] = LLAMA_CPP
+
+
+@dataclass(frozen=True)
+class LlmReleaseRow(BenchRow):
+    """A row that compares a served language model with the same on an earlier Despina."""
+
+    comparison: LlmComparison
+    baseline: ClassVar[str] = RELEASE
+
+
+@dataclass(frozen=True)
 class CeilingRow(BenchRow):
     """A row that compares Despina with and without I/O workers."""
 
@@ -228,6 +248,11 @@ def _perf_row(case: PerfCase, figure: Figure) -> PerfRow:
 
 def _llm_row(scenario: Scenario, figure: Figure, target: float | None) -> LlmRow:
     return LlmRow(f"llm-{scenario.name.lower()}", f"SmolLM2-135M, {scenario.value}", figure, target, scenario)
+
+
+def _llama_cpp_row(name: str, workload: Workload, ours: Weights, theirs: str, target: float | None) -> LlamaCppRow:
+    label = f"SmolLM2-135M, {workload.label}, {ours.value} against {theirs}"
+    return LlamaCppRow(f"llm-llamacpp-{name}", label, workload.figure, target, LlmComparison(workload, ours, theirs))
 
 
 def _embedded_row(name: str, interface: CallInterface, reference: CallInterface, target: float | None) -> EmbeddedRow:
@@ -369,6 +394,18 @@ ROWS: tuple[AnyRow, ...] = (
     _llm_row(Scenario.MANY, Figure.TOKENS, 3),
     _llm_row(Scenario.ONE, Figure.TOKENS, 0.95),
     _llm_row(Scenario.LATE, Figure.FIRST_TOKEN, None),
+    _llama_cpp_row("stream", ONE_STREAM, Weights.INT8, "Q8_0", 0.95),
+    _llama_cpp_row("mixed", MIXED, Weights.INT8, "Q8_0", 1.5),
+    _llama_cpp_row("chat", SECOND_TURN, Weights.INT8, "Q8_0", 1),
+    _llama_cpp_row("gguf", ONE_STREAM, Weights.GGUF, "Q8_0", None),
+    _llama_cpp_row("f16", ONE_STREAM, Weights.UNQUANTISED, "F16", None),
+    LlmReleaseRow(
+        "llm-release",
+        "SmolLM2-135M, one stream, unquantised",
+        Figure.TOKENS,
+        1.5,
+        LlmComparison(ONE_STREAM, Weights.UNQUANTISED),
+    ),
     *(_perf_row(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework_row, FRAMEWORK_MODELS),
     *map(_instances_row, FRAMEWORK_MODELS),

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import pairwise
+from itertools import count, pairwise
 from statistics import median
 from typing import Any
 
@@ -26,7 +26,7 @@ FOLDER = ModelFolder("smollm")
 MAX_ROUNDS = 3  # a bare turn takes most of a minute
 TIMEOUT_S = 120
 
-_STORY = (
+STORY = (
     "The lighthouse keeper climbed the stairs every evening, counted the ships that passed the northern rocks, and "
     "wrote their names in a book that nobody had asked to see for thirty years. In winter the supply boat came only "
     "once a month, so he learned to bake his own bread, to mend the pump with wire and patience, and to tell the "
@@ -38,7 +38,7 @@ GenerationJob = tuple[str, int]  # a prompt, and how many tokens to generate
 
 # Prompts of 6 to 81 words and answers of 16 to 76 tokens, paired so that neither predicts the other.
 JOBS: list[GenerationJob] = [
-    (" ".join(_STORY.split()[: 6 + 5 * number]), 16 + 4 * (number * 7 % 16)) for number in range(16)
+    (" ".join(STORY.split()[: 6 + 5 * number]), 16 + 4 * (number * 7 % 16)) for number in range(16)
 ]
 SINGLE_JOB: GenerationJob = (JOBS[5][0], 64)
 LATE_JOB: GenerationJob = (JOBS[3][0], 4)
@@ -72,14 +72,16 @@ def compare(
     with serving(server, [FOLDER]) as running:
         stream_generation(running, LATE_JOB)
         bare.generate(LATE_JOB, 0)
+        prompt_numbers = count()
         for number in range(rounds):
             for scenario in scenarios if number < MAX_ROUNDS else {Scenario.ONE}.intersection(scenarios):
                 print(f"llm: round {number + 1}, {scenario.value}", file=sys.stderr)
+                jobs = numbered(_scenario_jobs(scenario), next(prompt_numbers))
                 # Swapping who goes first keeps a steady drift from favouring either.
                 if number % 2:
-                    ours, theirs = _run_on_server(running, scenario), bare.run_scenario(scenario)
+                    ours, theirs = _run_on_server(running, scenario, jobs), bare.run_scenario(scenario, jobs)
                 else:
-                    theirs, ours = bare.run_scenario(scenario), _run_on_server(running, scenario)
+                    theirs, ours = bare.run_scenario(scenario, jobs), _run_on_server(running, scenario, jobs)
                 for one, other in zip(ours, theirs, strict=True):
                     if (one.text, one.tokens) != (other.text, other.tokens):
                         raise BenchError(f"wrong answer: generate gives {other.text!r}, the server {one.text!r}")
@@ -87,9 +89,19 @@ def compare(
     return pairs
 
 
+def numbered(jobs: Sequence[GenerationJob], number: int) -> list[GenerationJob]:
+    """Starts each prompt with a number of its own, so that no prefix cache holds it. Each `number` gives new ones."""
+    return [(f"{number * len(JOBS) + index}. {prompt}", tokens) for index, (prompt, tokens) in enumerate(jobs)]
+
+
 def _compute_figures(scenario: Scenario, answers: list[TimedText]) -> Sample:
     if scenario is Scenario.LATE:
         return {Figure.FIRST_TOKEN: (answers[-1].times[0] - answers[-1].asked_at) * 1e3}
+    return stream_figures(answers)
+
+
+def stream_figures(answers: Sequence[TimedText]) -> Sample:
+    """Returns the tokens a second from the first request to the last token, and the median waits for a token."""
     seconds = max(each.times[-1] for each in answers) - min(each.asked_at for each in answers)
     return {
         Figure.TOKENS: sum(each.tokens for each in answers) / seconds,
@@ -99,19 +111,19 @@ def _compute_figures(scenario: Scenario, answers: list[TimedText]) -> Sample:
 
 
 def _scenario_jobs(scenario: Scenario) -> list[GenerationJob]:
-    return {Scenario.MANY: JOBS, Scenario.ONE: [SINGLE_JOB], Scenario.LATE: EARLIER_JOBS}[scenario]
+    return {Scenario.MANY: JOBS, Scenario.ONE: [SINGLE_JOB], Scenario.LATE: [*EARLIER_JOBS, LATE_JOB]}[scenario]
 
 
-def _run_on_server(running: RunningServer, scenario: Scenario) -> list[TimedText]:
-    """Sends the scenario's requests to the server at once, and returns the answers. A late request's comes last."""
-    jobs, begun = _scenario_jobs(scenario), threading.Semaphore(0)
+def _run_on_server(running: RunningServer, scenario: Scenario, jobs: list[GenerationJob]) -> list[TimedText]:
+    """Sends the jobs to the server at once, but for a late one, which is the last. Returns the answers."""
+    at_once, begun = jobs[:-1] if scenario is Scenario.LATE else jobs, threading.Semaphore(0)
     with ThreadPoolExecutor(len(jobs)) as pool:
-        answers = [pool.submit(stream_generation, running, job, begun) for job in jobs]
+        answers = [pool.submit(stream_generation, running, job, begun) for job in at_once]
         if scenario is not Scenario.LATE:
             return [each.result() for each in answers]
-        for _ in jobs:
+        for _ in at_once:
             begun.acquire(timeout=TIMEOUT_S)
-        late = stream_generation(running, LATE_JOB)
+        late = stream_generation(running, jobs[-1])
         earlier = [each.result() for each in answers]
     if late.times[0] > min(each.times[-1] for each in earlier):
         raise BenchError("the late request got its first token only once another had ended")
@@ -152,11 +164,13 @@ class _BareLlm:
         self._model.generation_config.eos_token_id = None
         self._times: list[float] = []
 
-    def run_scenario(self, scenario: Scenario) -> list[TimedText]:
+    def run_scenario(self, scenario: Scenario, jobs: list[GenerationJob]) -> list[TimedText]:
         """Runs the scenario's jobs one after another. A late request counts as asked at the first job's first token."""
         asked_at = time.perf_counter()
-        answers = [self.generate(job, asked_at) for job in _scenario_jobs(scenario)]
-        return [*answers, self.generate(LATE_JOB, answers[0].times[0])] if scenario is Scenario.LATE else answers
+        answers = [self.generate(job, asked_at) for job in jobs]
+        if scenario is Scenario.LATE:
+            answers[-1].asked_at = answers[0].times[0]
+        return answers
 
     def generate(self, job: GenerationJob, asked_at: float) -> TimedText:
         inputs, self._times = self._tokenizer(job[0], return_tensors="pt"), []

@@ -37,13 +37,13 @@ class RunningServer:
         self.metrics_address = f"{LOOPBACK}:{metrics_port}"
         self.http_address = f"{LOOPBACK}:{self.http_port}"
         self.grpc_address = f"{LOOPBACK}:{self.grpc_port}"
-        command = [
-            *server.command,
+        triton_flags = [
             f"--model-repository={repository}",
             f"--http-port={self.http_port}",
             f"--grpc-port={self.grpc_port}",
             f"--metrics-port={metrics_port}",
         ]
+        command = [*server.command, *([server.port_flag, str(self.http_port)] if server.port_flag else triton_flags)]
         with log.open("wb") as output:
             self._started_at = time.perf_counter()
             self._process = subprocess.Popen(

@@ -27,6 +27,7 @@ class ServerSpec:
     backends: frozenset[str]
     ready_path: str = ""  # what answers once it is ready, for a server without Triton's health routes
     requires_api_key: bool = False
+    port_flag: str = ""  # the flag for its HTTP port, for a server that does not take Triton's flags
 
 
 def despina() -> ServerSpec:
@@ -84,3 +85,5 @@ REFERENCE = "reference"  # another way to the same model, which the row names
 ONE_INSTANCE = "one instance"
 ONE_LOOP = "one loop"
 PEER = "peer"  # the other server that the row names
+LLAMA_CPP = "llama.cpp"
+RELEASE = "b2a3c8e"  # Despina at this commit
