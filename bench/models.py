@@ -29,6 +29,7 @@ class ModelFolder:
     name: str
     write_weights: Callable[[Path], None] | None = field(default=None, kw_only=True)
     config: str = field(default="", kw_only=True)  # only for a model that has no folder among the workloads
+    load_timeout_s: int = field(default=3, kw_only=True)  # what it adds to the time that a server may take to start
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from bench.serving.servers import ServerSpec
 from despina.core.system.machine import usable_cpus
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as in workloads/smollm
-FOLDER = ModelFolder("smollm")
+FOLDER = ModelFolder("smollm", load_timeout_s=240)  # a first load may convert its weights
 MAX_ROUNDS = 3  # a bare turn takes most of a minute
 TIMEOUT_S = 120
 

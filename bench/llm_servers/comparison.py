@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import count
 from pathlib import Path
@@ -113,4 +113,4 @@ def _model_folder(**options: str) -> ModelFolder:
     def write(version_folder: Path) -> None:
         (version_folder / "model.yaml").write_text(json.dumps(options))
 
-    return ModelFolder(FOLDER.name, write_weights=write)
+    return replace(FOLDER, write_weights=write)

@@ -15,9 +15,11 @@ from despina.core.system.machine import usable_cpus
 
 _LAUNCHER = PEERS / "llama-server"
 INSTALL_COMMAND = f"{_LAUNCHER.relative_to(CHECKOUT)} --install"
-# The best of several, taken in turn, since a slow moment of the machine must not cost the peer its fastest settings.
-TRIAL_PASSES = 3
-_ATTENTION = ("-fa on", "-fa off", "-fa off -ctk f32 -ctv f32")
+# The better of two, taken in turn, since a slow moment of the machine must not cost the peer its fastest settings.
+TRIAL_PASSES = 2
+# Flash attention, the KV cache's type, and whether slots share one cache. An 8-bit cache was no faster on any workload.
+_ONE_SLOT = ("-fa on", "-fa off", "-fa on -ctk f32 -ctv f32", "-fa off -ctk f32 -ctv f32")
+_MANY_SLOTS = ("-fa on -kvu", "-fa on", "-fa off")
 
 
 def is_installed() -> bool:
@@ -52,7 +54,8 @@ def describe_build() -> str:
 def fastest_settings(weights: str, workload: Workload) -> str:
     """Runs the workload with each of the settings that are worth a trial, and returns the flags of the fastest."""
     slots = f"-np {workload.requests} -c {workload.requests * workload.context}"
-    figures: dict[str, list[float]] = {f"{slots} {attention}": [] for attention in _ATTENTION}
+    candidates = _ONE_SLOT if workload.requests == 1 else _MANY_SLOTS
+    figures: dict[str, list[float]] = {f"{slots} {flags}": [] for flags in candidates}
     with ExitStack() as stack:
         servers = {settings: stack.enter_context(serving(server(weights, settings), [])) for settings in figures}
         for number in range(TRIAL_PASSES):

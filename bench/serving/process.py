@@ -18,7 +18,6 @@ from bench.models import ModelFolder, lay_out_repository
 from bench.serving.servers import API_KEY, LOOPBACK, ServerSpec
 
 READY_TIMEOUT_S = 60
-READY_TIMEOUT_S_PER_MODEL = 3
 READY_POLL_S = 0.005
 READY_POLL_SHARE = 0.003
 REQUEST_TIMEOUT_S = 10
@@ -53,7 +52,7 @@ class RunningServer:
         self.seconds_to_ready = float("nan")
 
     def wait_until_ready(self, models: Sequence[ModelFolder]) -> None:
-        timeout_s = READY_TIMEOUT_S + READY_TIMEOUT_S_PER_MODEL * len(models)
+        timeout_s = READY_TIMEOUT_S + sum(model.load_timeout_s for model in models)
         while not self._is_ready(models):
             if self._process.poll() is not None:
                 raise BenchError(f"exited with status {self._process.returncode} before it was ready")
