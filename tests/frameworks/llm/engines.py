@@ -8,6 +8,7 @@ import torch
 from despina.runtime.backends.llm.engine import LlmEngine
 from despina.runtime.backends.llm.generation import Generation
 from despina.runtime.backends.llm.metrics import LlmMetrics
+from despina.runtime.backends.llm.text import TokenSpeller
 
 CPU = torch.device("cpu")
 PROMPTS = ["a", "Hello, world", "é€😀 " * 5, "The quick brown fox jumps over the lazy dog. " * 2, "one more"]
@@ -37,10 +38,10 @@ def run(loaded, *jobs):
     """Each job is a prompt or its tokens, Parameters, and perhaps a client."""
     torch.set_num_threads(1)
     engine = LlmEngine(loaded, LlmMetrics(ARGUMENTS), contextlib.nullcontext)
-    generations = []
+    generations, speller = [], TokenSpeller(loaded.tokenizer)
     for prompt, parameters, *client in jobs:
         tokens = loaded.tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt
-        generations.append(Generation(loaded, tokens, parameters, client[0] if client else Client()))
+        generations.append(Generation(loaded, tokens, parameters, client[0] if client else Client(), speller))
         engine.add(generations[-1])
     assert all(each.client.ended.wait(60) for each in generations)
     engine.close()

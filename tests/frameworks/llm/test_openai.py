@@ -181,14 +181,14 @@ def test_a_client_that_leaves_frees_its_place(client, server, streams):
 @pytest.mark.parametrize(
     ("asked", "name", "words"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "'tools' is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "is not supported"),
+        ({"model": "plain", "tools": [{"type": "function"}]}, "tools", "'tools' is not supported by this model"),
+        ({"model": "plain", "response_format": {"type": "json_object"}}, "response_format", "is not supported"),
         ({"extra_body": {"max_token": 3}}, "max_token", "did you mean 'max_tokens'"),
         ({"n": 0}, "n", "from 1 to 128"),
         ({"max_tokens": "many"}, "max_tokens", "must be a whole number"),
         ({"top_logprobs": 2}, "top_logprobs", "needs 'logprobs'"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only text"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages", "needs a role"),
+        ({"messages": [{"role": "function", "content": "x"}]}, "messages", "needs a role"),
         ({"messages": []}, None, "messages must be"),
         ({"messages": [{"role": "user", "content": "forbidden"}]}, None, "chat template does not take.*not that"),
         (

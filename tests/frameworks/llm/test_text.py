@@ -4,7 +4,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from despina.runtime.backends.llm.text import Detokenizer, StopFinder, token_text
+from despina.runtime.backends.llm.text import Detokenizer, StopFinder, TokenSpeller
 
 SPECIAL = 256
 seeded = settings(derandomize=True, max_examples=300, deadline=None)
@@ -61,4 +61,4 @@ def test_a_tokens_own_text_keeps_its_leading_space():
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁is": 1, "is": 2}, "is"))
     inner.decoder = tokenizers.decoders.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
-    assert [token_text(tokenizer, token, after=[0]) for token in (1, 2)] == [" is", "is"]
+    assert [*map(TokenSpeller(tokenizer).spell, (1, 2))] == [(" is", b" is"), ("is", b"is")]

@@ -1,10 +1,14 @@
 """Errors as OpenAI's clients read them."""
 
+import re
+
 from despina.core.errors import Code, ServingError
 from despina.frontends.http.responses import Response, error_headers, json_response, status_of
 from despina.transport.http1.parsing import HttpError
 
 _CODES = {401: "invalid_api_key", 404: "model_not_found"}
+# A model's error has only a status and a message, so this is how the llm backend's for an overlong prompt begins.
+_TOO_LONG = re.compile(r"the prompt has \d+ \w+, (but|far more than) the model's context")
 
 
 class BadParameter(ServingError):
@@ -17,11 +21,12 @@ class BadParameter(ServingError):
 
 def error_body(error: ServingError | HttpError) -> dict[str, object]:
     status = status_of(error)
+    code = "context_length_exceeded" if _TOO_LONG.match(error.message) else _CODES.get(status)
     details = {
         "message": error.message,
         "type": "server_error" if status >= 500 else "invalid_request_error",
         "param": error.name if isinstance(error, BadParameter) else None,
-        "code": _CODES.get(status) if isinstance(error, ServingError) else None,
+        "code": code if isinstance(error, ServingError) else None,
     }
     return {"error": details}
 

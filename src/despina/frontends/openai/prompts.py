@@ -8,6 +8,7 @@ from typing import Any
 from despina.core.errors import quote
 from despina.engine.models.model import LoadedModel
 from despina.frontends.openai.body import OpenAiBody
+from despina.frontends.openai.chats import read_chat, read_format
 from despina.frontends.openai.errors import BadParameter
 from despina.repository.backends.known import LLM
 
@@ -22,11 +23,10 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "store": (False,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_WANTED_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
+_WANTED_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "reasoning")
+_STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class CompletionCall:
     sampling: dict[str, Any]
     streams: bool
     streams_usage: bool
+    streams_running_usage: bool
     echoes: bool
 
     @property
@@ -64,13 +65,21 @@ def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> Completion
     limit = body.take_int("max_tokens", 1, 2**31 - 1)
     if is_chat:
         limit = body.take_int("max_completion_tokens", 1, 2**31 - 1) or limit
-        prompts = [{"messages": json.dumps([*map(_read_message, body.require("messages", list))])}]
+        prompts = [read_chat(body, model.signature.inputs)]
         logprobs = _chat_logprobs(body)
     else:
         limit = limit or _COMPLETION_TOKENS
         prompts = _read_prompts(body.require("prompt", str, list))
         logprobs = body.take_int("logprobs", 0, _MAX_LOGPROBS)
     sampling |= {"logprobs": logprobs} if logprobs is not None else {}
+    if answer_format := read_format(body):
+        if "sampling_parameters" not in model.signature.inputs:
+            problem = f"the parameter {quote(answer_format[0])} is not supported by model {quote(model.name)}"
+            raise BadParameter(answer_format[0], f"{problem}, which has no input 'sampling_parameters'; leave it out")
+        sampling["structured_outputs"] = json.dumps(answer_format[1])  # as text, as Triton's vLLM backend takes it
+    if (salt := body.take("cache_salt", str)) is not None:
+        sampling["cache_salt"] = salt
+    streams_usage, streams_running_usage = _stream_options(body)
     if model.definition.config.backend == LLM:  # which would otherwise be greedy, and have a limit of its own
         sampling |= {"do_sample": True, "max_tokens": limit}
     elif limit:
@@ -80,7 +89,8 @@ def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> Completion
         body.take_int("n", 1, _MAX_CHOICES) or 1,
         sampling,
         body.take("stream", bool, default=False),
-        _streams_usage(body),
+        streams_usage,
+        streams_running_usage,
         not is_chat and body.take("echo", bool, default=False),
     )
     body.refuse_rest(_NEUTRAL)
@@ -91,7 +101,7 @@ def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> Completion
 def _check_call(call: CompletionCall, model: LoadedModel) -> None:
     """Raises BadParameter if the model lacks an input or output that the call needs, or the call asks too much."""
     inputs, outputs, subject = model.signature.inputs, model.signature.outputs, f"model {quote(model.name)}"
-    (name,) = call.prompts[0]
+    name = next(iter(call.prompts[0]))
     if "text_output" not in outputs or not inputs.keys() & {"text_input", "messages"}:
         problem = f"{subject} completes no text: it lacks the input text_input or the output text_output"
         raise BadParameter("model", problem)
@@ -137,21 +147,6 @@ def _read_prompts(given: str | list[Any]) -> list[dict[str, Any]]:
     raise BadParameter("prompt", problem)
 
 
-def _read_message(message: object) -> dict[str, str]:
-    """Checks a chat message, and returns it with a plain role and its text parts joined."""
-    if not (isinstance(message, dict) and isinstance(role := message.get("role"), str) and role in _ROLES):
-        raise BadParameter("messages", f"a message needs a role, one of {', '.join(_ROLES)}; got {quote(message)}")
-    if extra := [key for key, value in message.items() if value and key not in ("role", "content", "name")]:
-        raise BadParameter("messages", f"a message's {quote(extra[0])} is not supported; leave it out")
-    content = message.get("content")
-    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    for part in parts:
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise BadParameter("messages", f"only text is supported as a message's content, got {quote(part)}")
-    name = {"name": str(message["name"])} if message.get("name") else {}
-    return {"role": _ROLES[role], "content": "\n".join(part["text"] for part in parts), **name}
-
-
 def _chat_logprobs(body: OpenAiBody) -> int | None:
     """Returns how many alternatives a chat call wants for each token, or None if it wants no log-probabilities."""
     is_wanted, count = body.take("logprobs", bool), body.take_int("top_logprobs", 0, _MAX_LOGPROBS)
@@ -160,9 +155,9 @@ def _chat_logprobs(body: OpenAiBody) -> int | None:
     return count or 0 if is_wanted else None
 
 
-def _streams_usage(body: OpenAiBody) -> bool:
-    """Returns whether `stream_options` asks for a last chunk with the token counts."""
+def _stream_options(body: OpenAiBody) -> list[bool]:
+    """Returns whether `stream_options` asks for the token counts in a last chunk, and in every chunk."""
     options = body.take("stream_options", dict, default={})
-    if extra := [name for name, value in options.items() if value and name != "include_usage"]:
+    if extra := [name for name, value in options.items() if value and name not in _STREAM_OPTIONS]:
         raise BadParameter("stream_options", f"the stream option {quote(extra[0])} is not supported; leave it out")
-    return bool(options.get("include_usage"))
+    return [bool(options.get(name)) for name in _STREAM_OPTIONS]

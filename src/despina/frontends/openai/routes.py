@@ -20,6 +20,7 @@ from despina.frontends.openai.completions import Json, complete
 from despina.frontends.openai.embeddings import embed
 from despina.frontends.openai.errors import error_body, openai_error_response
 from despina.frontends.openai.exchange import OpenAiRequests
+from despina.frontends.openai.tokens import detokenize, tokenize
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import BodyWriter, ResponseWriter, Route, response_start
 
@@ -30,13 +31,15 @@ _POSTS: dict[str, OpenAiHandler] = {
     "/v1/completions": functools.partial(complete, False),
     "/v1/chat/completions": functools.partial(complete, True),
     "/v1/embeddings": embed,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
 }
 
 _encode = msgspec.json.Encoder().encode
 
 
 def find_route(service: GenerateService, head: RequestHead, context: RequestContext) -> Route:
-    """Returns the route, or the refusal, for a request whose path starts with /v1/."""
+    """Returns the route, or the refusal, for a request under /v1/, or to tokenize or detokenize."""
     path = head.path.rstrip("/")
     try:
         if path in _POSTS:

@@ -10,16 +10,21 @@ EXTRAS = {
     "logprobs": "STRING",
     "num_input_tokens": "UINT32",
     "num_output_tokens": "UINT32",
+    "num_cached_tokens": "UINT32",
+    "reasoning": "STRING",
+    "tool_calls": "STRING",
 }
 _OUTPUTS = {"text_output": "STRING", **EXTRAS}
 
 LISTS = {
     **dict.fromkeys(("input_ids", "stop_token_ids"), "INT32"),
-    **dict.fromkeys(("stop", "stop_words", "sampling_param_stop"), "STRING"),
+    **dict.fromkeys(("stop", "stop_words", "sampling_param_stop", "guided_choice"), "STRING"),
 }
 _SINGLES = {
-    "STRING": "text_input messages sampling_parameters",
+    "STRING": "text_input messages sampling_parameters tools tool_choice chat_template_kwargs structured_outputs "
+    "guided_json",
     "BOOL": "stream streaming exclude_input_in_output sampling_param_exclude_input_from_output "
+    "parallel_tool_calls tokenize "
     f"sampling_param_return_perf_metrics {' '.join(f'return_{name}' for name in EXTRAS)}",
     "INT32": "sampling_param_max_tokens sampling_param_top_k sampling_param_best_of",
     "UINT64": "sampling_param_seed",

@@ -66,7 +66,8 @@ class TextGeneration:
             except Exception as error:
                 self._refuse(request.get_response_sender(), report_exception(error, "cannot read the request"))
             else:
-                self._engine.add(generation)
+                if generation:
+                    self._engine.add(generation)
 
     def finalize(self) -> None:
         self._engine.close()

@@ -8,11 +8,12 @@ from typing import Any
 
 from despina.core.errors import closest, invalid, listing, quote
 from despina.core.spelling import spelling_hint
-from despina.runtime.backends.llm import settings
+from despina.runtime.backends.llm import settings, structured
 
 MAX_LOGPROBS = 20
 _MAX_STOPS = 64
 _LONGEST_STOP = 1024
+_LONGEST_SALT = 1024
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    cache_salt: str = ""
 
 
 NAMES = [each.name for each in fields(SamplingParams)]
+_KNOWN = [*NAMES, *structured.NAMES]
 _ALIASES = {"max_new_tokens": "max_tokens", "random_seed": "seed", "stop_words": "stop", "end_id": "stop_token_ids"}
 _ALIASES |= {"min_new_tokens": "min_tokens", "stop_strings": "stop", "eos_token_id": "stop_token_ids"}
 # Unsupported parameters, each with its neutral values. Any other value is refused, since it would change the answer.
@@ -47,7 +50,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of", "beam_width", "length_penalty"), (1,)),
     **dict.fromkeys(("use_beam_search", "return_perf_metrics", "early_stopping"), (False,)),
     **dict.fromkeys(("bad_words", "lora_name", "image", "prompt_logprobs", "truncate_prompt_tokens"), ("", [], [""])),
-    **dict.fromkeys(("guided_decoding", "structured_outputs", "allowed_token_ids", "embedding_request"), ()),
+    **dict.fromkeys(("response_format", "allowed_token_ids", "embedding_request"), ()),
     # Only the model's generation config can set these, unless they are among NAMES.
     **{name: (*neutral, "", []) for name, neutral in (settings.HONOURED | settings.REFUSED).items()},
 }
@@ -71,9 +74,9 @@ def read_parameters(given: Mapping[str, Any], vocabulary: int, strict: bool) -> 
         elif name in _UNSUPPORTED:
             if value is not None and _parse_if_json(value) not in _UNSUPPORTED[name]:
                 raise invalid(f"{quote(written)} is not supported, got {quote(value)}; leave it out")
-        elif name not in _WITHOUT_EFFECT and (strict or closest(name, NAMES, cutoff=0.8)):
-            hint = spelling_hint(name, NAMES)
-            raise invalid(f"there is no sampling parameter {quote(written)}{hint or f'; there are {listing(NAMES)}'}")
+        elif name not in _WITHOUT_EFFECT and (strict or closest(name, _KNOWN, cutoff=0.8)):
+            hint = spelling_hint(name, _KNOWN)
+            raise invalid(f"there is no sampling parameter {quote(written)}{hint or f'; there are {listing(_KNOWN)}'}")
     return values
 
 
@@ -86,6 +89,14 @@ def parse_json(what: str, text: str, kind: type[Any]) -> Any:
     if not isinstance(value, kind):
         raise invalid(f"{what} must be a JSON {'object' if kind is dict else 'array'}, got {quote(text)}")
     return value
+
+
+def pop_switch(given: dict[str, Any], name: str, default: bool = False) -> bool:
+    """Removes and returns a parameter that is true or false."""
+    value = given.pop(name, default)
+    if str(value).lower() not in ("true", "false"):
+        raise invalid(f"{quote(name)} must be true or false, got {quote(value)}")
+    return str(value).lower() == "true"
 
 
 def _parse_if_json(value: Any) -> Any:
@@ -123,6 +134,12 @@ def _check_stop_strings(value: Any, vocabulary: int) -> tuple[str, ...]:
     return tuple(filter(None, strings))
 
 
+def _check_salt(value: Any, vocabulary: int) -> str:
+    if not (isinstance(value, str) and 0 < len(value.encode()) <= _LONGEST_SALT):
+        raise ValueError
+    return value
+
+
 def _check_token_ids(value: Any, vocabulary: int) -> tuple[int, ...]:
     check, value = _number_check(0, vocabulary - 1, int), _parse_if_json(value)
     return tuple(check(each, vocabulary) for each in (value if isinstance(value, list) else [value]))
@@ -149,5 +166,6 @@ _CHECKS: dict[str, tuple[Check, str]] = {
     "stop": (_check_stop_strings, f"a string, or up to {_MAX_STOPS} of them, of up to {_LONGEST_STOP} bytes"),
     "stop_token_ids": (_check_token_ids, "a list of the model's token ids"),
     "logprobs": (_number_check(0, MAX_LOGPROBS, int), f"a whole number from 0 to {MAX_LOGPROBS}"),
+    "cache_salt": (_check_salt, f"a string of 1 to {_LONGEST_SALT} bytes"),
     **dict.fromkeys(_SWITCHES, (_check_switch, "true or false")),
 }

@@ -1,4 +1,7 @@
-"""Chooses one request's next token."""
+"""Chooses one request's next token.
+
+It computes in NumPy, which for one row is several times quicker than PyTorch on a CPU, and starts no threads.
+"""
 
 import collections
 import math
@@ -6,8 +9,10 @@ import random
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from despina.core.errors import Code, ServingError
 from despina.runtime.backends.llm.parameters import SamplingParams
@@ -15,8 +20,9 @@ from despina.runtime.backends.llm.parameters import SamplingParams
 T = TypeVar("T")
 
 _MIN_TEMPERATURE = 1e-5  # below this temperature it is greedy, since the division would overflow
-_TOP_P_CANDIDATES = 512  # the likeliest so many tokens usually cover top_p, which saves sorting the vocabulary
+_BLOCK = 256  # a draw picks one block of so many tokens first, which saves a running sum of the vocabulary
 
+Scores = NDArray[np.float32]
 Logprob = tuple[int, float, int]  # a token, its log-probability, and its rank from 1
 
 
@@ -35,26 +41,35 @@ class TokenSampler:
         self._top_k = max(_first_not_none(params.top_k, defaults.top_k, 0), 0)
         self._top_p = _first_not_none(params.top_p, defaults.top_p, 1.0)
         self._min_p = _first_not_none(params.min_p, defaults.min_p, 0.0)
-        self._warpers = self._rare_warpers(config, device) if config.do_sample else []
-        # A generator of its own, and one draw a token, so that a seed means the same in any batch and on any device.
+        self._warpers = self._rare_warpers(config) if config.do_sample else []
+        # A generator of its own, and two draws a token, so that a seed means the same in any batch and on any device.
         self._random = random.Random(None if params.seed is None else params.seed % 2**64)
         self._processors = list(_logits_processors(params, config, prompt, start, end, eos, device))
 
-    def choose(self, logits: torch.Tensor, tokens: list[int]) -> int:
-        """Returns the token that follows `tokens`, after penalties and filters. The FP32 `logits` are not changed."""
+    def choose(self, logits: torch.Tensor, tokens: list[int], allowed: NDArray[np.bool_] | None = None) -> int:
+        """Returns the `allowed` token that follows `tokens`, after penalties and filters. `logits` are not changed."""
+        processed = logits
         if self._processors:
-            ids, scores = torch.tensor([tokens], device=logits.device), logits[None]
+            history, batch = torch.from_numpy(np.array([tokens])).to(logits.device), logits[None]
             for process in self._processors:
-                scores = process(ids, scores)
-            logits = scores[0]
+                batch = process(history, batch)
+            processed = batch[0]
+        scores = processed.numpy(force=True)
         if biases := self._biases(tokens):
-            biased = logits.new_tensor([*biases], dtype=torch.long)
-            logits = logits.index_add(0, biased, logits.new_tensor([*biases.values()]))
-        best, token = logits.max(0)
-        if not math.isfinite(best):
+            scores = scores.copy()
+            scores[[*biases]] += np.array([*biases.values()], np.float32)
+        ids = None if allowed is None else np.flatnonzero(allowed)
+        if ids is not None:
+            scores = scores[ids]
+            if scores.max() == -np.inf:  # the grammar wins over min_tokens, bad words and the like
+                scores = logits.numpy(force=True)[ids]
+        chosen = int(scores.argmax())
+        if not math.isfinite(best := scores[chosen]):
             problem = "the model's scores for the next token are not finite"
             raise ServingError(Code.INTERNAL, f"{problem}; if its dtype is float16, try bfloat16 or float32")
-        return int(token) if self._temperature < _MIN_TEMPERATURE else self._draw((logits - best) / self._temperature)
+        if self._temperature >= _MIN_TEMPERATURE and self._top_k != 1:
+            chosen = self._draw(scores, best)
+        return chosen if ids is None else int(ids[chosen])
 
     def _biases(self, tokens: list[int]) -> dict[int, float]:
         """Returns what to add to tokens' logits: logit_bias, less the presence and frequency penalties."""
@@ -65,14 +80,14 @@ class TokenSampler:
                 biases[token] = biases.get(token, 0.0) - params.presence_penalty - params.frequency_penalty * count
         return biases
 
-    def _rare_warpers(self, config: Any, device: Any) -> list[Any]:
-        """Returns transformers' own filters in its order, if the config has one that `_filter_top_tokens` lacks."""
+    def _rare_warpers(self, config: Any) -> list[Any]:
+        """Returns transformers' own filters in its order, if the config has one that `_least_weight` lacks."""
         first = [transformers.TopHLogitsWarper(config.top_h)] if config.top_h is not None else []
         last = [transformers.TypicalLogitsWarper(config.typical_p)] if _first_not_none(config.typical_p, 1) < 1 else []
         if 0 < (config.epsilon_cutoff or 0) < 1:
             last.append(transformers.EpsilonLogitsWarper(config.epsilon_cutoff))
         if 0 < (config.eta_cutoff or 0) < 1:
-            last.append(transformers.EtaLogitsWarper(config.eta_cutoff, device=device))
+            last.append(transformers.EtaLogitsWarper(config.eta_cutoff))
         if not (first or last):
             return []
         first += [transformers.TopKLogitsWarper(self._top_k)] if self._top_k else []
@@ -80,38 +95,50 @@ class TokenSampler:
         first += [transformers.MinPLogitsWarper(self._min_p)] if self._min_p else []
         return first + last
 
-    def _draw(self, scores: torch.Tensor) -> int:
-        """Filters the `scores`, whose highest is 0, and draws a token at random by their softmax."""
+    def _draw(self, scores: Scores, best: float) -> int:
+        """Filters the `scores`, whose highest is `best`, and draws the index of one at random by their softmax."""
+        with np.errstate(over="ignore"):
+            weights = scores - best
+            weights *= 1 / self._temperature
         for warp in self._warpers:
-            scores = warp(None, scores[None])[0]
-        weights, ids = (scores.softmax(0), None) if self._warpers else self._filter_top_tokens(scores)
-        bounds = weights.double().cumsum(0)
-        chosen = int(torch.searchsorted(bounds, bounds[-1] * (1 - self._random.random())))
-        return chosen if ids is None else int(ids[chosen])
+            weights = warp(None, torch.from_numpy(weights)[None])[0].numpy()
+        np.exp(weights, out=weights)
+        if not self._warpers and (least := self._least_weight(weights)):
+            weights *= weights >= least
+        start = _BLOCK * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        return start + self._pick(weights[start : start + _BLOCK])
 
-    def _filter_top_tokens(self, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns the weights that top_k, top_p and min_p leave, and their tokens unless all are there in order."""
-        weights, ids = scores.exp(), None
-        if self._top_k:
-            weights, ids = weights.topk(min(self._top_k, len(weights)))
+    def _pick(self, weights: Scores) -> int:
+        bounds = weights.cumsum(dtype=np.float64)
+        return int(bounds.searchsorted(bounds[-1] * (1 - self._random.random())))
+
+    def _least_weight(self, weights: Scores) -> float:
+        """Returns the lowest of the `weights`, whose highest is 1, that top_k, top_p and min_p leave."""
+        least = self._min_p
+        if 0 < self._top_k < len(weights):
+            weights = np.partition(weights, -self._top_k)[-self._top_k :]
+            least = max(least, float(weights[0]))
         if self._top_p < 1:
-            wanted = self._top_p * weights.sum()
-            if ids is None:
-                likely = weights.topk(min(_TOP_P_CANDIDATES, len(weights)))
-                weights, ids = likely if likely.values.sum() > wanted else weights.sort(descending=True)
-            weights = weights[: int(torch.searchsorted(weights.cumsum(0), wanted)) + 1]
-        if self._min_p:
-            weights = weights * (weights >= self._min_p)
-        return weights, ids
+            total = float(weights.sum())
+            # The tokens below this bound cannot add up to what top_p cuts off, so they need no sorting.
+            likely = np.sort(weights[weights >= min((1 - self._top_p) * total / len(weights), 1)])[::-1]
+            last = int(likely.cumsum(dtype=np.float64).searchsorted(self._top_p * total))
+            least = max(least, float(likely[min(last, len(likely) - 1)]))
+        return least
 
 
 def logprobs_of(logits: torch.Tensor, token: int, others: int) -> list[Logprob]:
     """Returns the log-probabilities, before penalties and temperature, of `token` and then of the likeliest others."""
-    logprobs = logits.log_softmax(0).clamp(min=-9999)  # JSON has no infinity
-    best = logprobs.topk(min(others, len(logprobs)))
-    ranked = zip(best.indices.tolist(), best.values.tolist(), range(1, others + 1), strict=False)
-    chosen = token, float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1
-    return [chosen, *(each for each in ranked if each[0] != token)]
+    scores = logits.numpy(force=True)
+    offset = float(scores.max()) + math.log(np.exp(scores - scores.max()).sum())
+    others = min(others, len(scores))
+    best = np.flatnonzero(scores >= np.partition(scores, -others)[-others]) if others else np.empty(0, int)
+    likeliest = best[np.argsort(-scores[best], kind="stable")[:others]].tolist()
+    ranks = {token: int(np.count_nonzero(scores > scores[token])) + 1}
+    ranks |= {each: rank for rank, each in enumerate(likeliest, 1) if each != token}
+    return [
+        (each, max(float(scores[each]) - offset, -9999.0), rank) for each, rank in ranks.items()
+    ]  # JSON has no -inf
 
 
 def _logits_processors(

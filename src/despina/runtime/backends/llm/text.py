@@ -1,12 +1,17 @@
 """Turns tokens into text as they come, and releases only the text that can no longer change."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 5  # tokens of the prompt: a token's text may depend on those before it, as a leading space does
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _MOST_SILENT = 16  # tokens without text that are kept, each to be decoded again
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # SentencePiece's
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in a byte-level vocabulary
 
 
 class Detokenizer:
@@ -26,6 +31,10 @@ class Detokenizer:
         text = self._decode(self._window)
         return "" if text.endswith(_UNFINISHED) else self._take_new_text(text)
 
+    def peek(self, tokens: list[int]) -> str:
+        """Returns the text that `tokens` would add."""
+        return self._decode([*self._window, *tokens])[len(self._before) :]
+
     def flush(self) -> str:
         return self._take_new_text(self._decode(self._window))
 
@@ -40,10 +49,31 @@ class Detokenizer:
         return new
 
 
-def token_text(tokenizer: Any, token: int, after: list[int]) -> str:
-    """Returns a token's text as it reads after other tokens. Alone, a SentencePiece token loses its leading space."""
-    before, both = (tokenizer.decode(each, clean_up_tokenization_spaces=False) for each in (after, [*after, token]))
-    return str(both[len(before) :])
+class TokenSpeller:
+    """The text and the bytes of a tokenizer's single tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.word: list[int] = tokenizer("a", add_special_tokens=False)["input_ids"]
+        self.special = {id: each.content for id, each in tokenizer.added_tokens_decoder.items() if each.special}
+        self._word_length = len(self._decode(self.word))
+        self._spelt: dict[int, tuple[str, bytes]] = {}
+
+    def spell(self, token: int) -> tuple[str, bytes]:
+        """Returns a token's text as it reads after other tokens, and its bytes, which may be part of a character."""
+        if token not in self._spelt:
+            # Alone, a SentencePiece token would lose its leading space.
+            text = self._decode([*self.word, token])[self._word_length :]
+            piece = self._tokenizer.convert_ids_to_tokens(token) if _UNFINISHED in text else _UNFINISHED
+            if byte := _BYTE_TOKEN.fullmatch(piece):
+                data = bytes.fromhex(byte[1])
+            else:
+                data = bytes(_BYTE_OF[each] for each in piece) if _BYTE_OF.keys() >= {*piece} else text.encode()
+            self._spelt[token] = text, data
+        return self._spelt[token]
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
 
 class StopFinder:
@@ -57,6 +87,8 @@ class StopFinder:
 
     def add(self, text: str, may_stop: bool = True) -> str:
         """Adds text, and returns what is safe to send. At a stop string it sets `found`, and drops what follows."""
+        if not self._stops:
+            return text
         text = self._held + text
         hits = [(at + len(stop), at, stop) for stop in self._stops if may_stop and (at := text.find(stop)) >= 0]
         if hits:
