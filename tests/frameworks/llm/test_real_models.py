@@ -34,6 +34,22 @@ def test_one_line_of_yaml_serves_a_decoder(serve, tmp_path):
         (choice,) = client.chat.completions.create(model="smol", messages=messages, temperature=0).choices
     assert (choice.message.content, choice.finish_reason) == (generated_text(SMOLLM, prompt, 100), "stop")
     assert "take turns" not in server.log
+    assert_an_agent_loop_runs(server)
+
+
+def assert_an_agent_loop_runs(server):
+    """The model's template knows no tools."""
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the weather in a city", "parameters": city}
+    asked = {"model": "smol", "tools": [{"type": "function", "function": function}], "temperature": 0, "max_tokens": 60}
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    with openai.OpenAI(base_url=f"http://{server.http_address}/v1", api_key="none") as client:
+        message = client.chat.completions.create(messages=messages, **asked).choices[0].message
+        (call,) = message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("get_weather", '{"city": "Paris"}')
+        messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "sunny, 21 C"}]
+        (choice,) = client.chat.completions.create(messages=messages, **asked).choices
+    assert (choice.finish_reason, "sunny" in choice.message.content) == ("stop", True)
 
 
 def test_the_flag_downloads_and_serves_an_encoder_decoder_and_leaves_nothing_behind(tmp_path):

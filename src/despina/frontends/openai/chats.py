@@ -16,7 +16,7 @@ _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 def read_chat(body: OpenAiBody, inputs: Collection[str]) -> dict[str, Any]:
-    """Returns the values that a chat gives to a model's `inputs`. Raises BadParameter if it needs one that is missing."""
+    """Returns the values that a chat gives to a model's `inputs`. Raises BadParameter if it lacks one of them."""
     chat: dict[str, Any] = {"messages": json.dumps([*map(_read_message, body.require("messages", list))])}
     tools, choice = body.take("tools", list), body.take("tool_choice", str, dict)
     is_parallel = body.take("parallel_tool_calls", bool, default=True)

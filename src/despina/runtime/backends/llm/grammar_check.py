@@ -20,7 +20,7 @@ _STACK_BYTES = 1 << 20  # less than any thread has that compiles the grammar aga
 
 
 def checked_grammar(parts: str) -> str:
-    """Returns llguidance's grammar for a JSON array of named grammars. Raises ValueError with the cause if it is bad."""
+    """Returns llguidance's grammar for a JSON array of named grammars. Raises ValueError if it is bad."""
     import llguidance
 
     command = [sys.executable, "-I", "-S", __file__, str(Path(llguidance.__file__).parents[1])]

@@ -76,7 +76,7 @@ def _answer_grammar(answer: AnswerFormat) -> Json:
 
 
 def _arguments_grammar(number: int, function: Json) -> Json:
-    """Returns the grammar of a function's arguments. Unless it is strict, keywords that llguidance lacks are ignored."""
+    """Returns the grammar of a function's arguments. Unless it is strict, what llguidance lacks is ignored."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
     options = _JSON_OPTIONS | ({} if function.get("strict") else _LENIENT)
     subject = f"the parameters of {quote(function['name'])}"

@@ -13,6 +13,13 @@ _HOW_TO_CALL = """To call a function, reply in exactly this form:
 {"name": "function name", "arguments": {"parameter name": "value"}}
 </tool_call>
 When you have its result, or need no function, answer in plain words."""
+# Without this exchange, a small model seldom makes a call, and answers a result with another call.
+_EXAMPLE = [
+    {"role": "user", "content": "What is the population of Oslo?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "find_population", "arguments": {"place": "Oslo"}}}]},
+    {"role": "tool", "name": "find_population", "content": "700000"},
+    {"role": "assistant", "content": "The population of Oslo is 700000."},
+]
 
 
 def read_messages(text: str) -> list[Json]:
@@ -89,12 +96,15 @@ def with_calls_as_text(messages: list[Json]) -> list[Json]:
 
 
 def with_tool_instructions(messages: list[Json], tools: list[Json], has_system_role: bool) -> list[Json]:
-    """Returns the messages with a description of `tools`, if any, and of how to call one, at their start."""
-    listed = [json.dumps(each["function"], ensure_ascii=False) for each in tools]
-    text = "\n".join(["You can call these functions:", *listed, "", _HOW_TO_CALL]) if tools else _HOW_TO_CALL
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+    """Returns the messages with how to call a function at their start, and with any `tools` and an example."""
+    system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else (None, messages)
+    text = _HOW_TO_CALL
+    if tools:
+        listed = [json.dumps(each["function"], ensure_ascii=False) for each in tools]
+        text = "\n".join(["You can call these functions:", *listed, "", text])
+        rest = with_calls_as_text(_EXAMPLE) + rest
+    if system:
+        return [system | {"content": f"{system['content']}\n\n{text}"}, *rest]
     if has_system_role:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+        return [{"role": "system", "content": text}, *rest]
+    return [rest[0] | {"content": f"{text}\n\n{rest[0]['content']}"}, *rest[1:]]

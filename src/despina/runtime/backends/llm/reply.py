@@ -84,7 +84,7 @@ class ReplyParser:
             if self._parser:
                 self._read_events(self._parser.feed(text), parts)
             if self._parser and finish_reason == "length" and self._is_in_call:
-                self._parser = None  # its arguments may parse, and yet be incomplete
+                self._parser, self._unparsed = None, ""  # its arguments may parse, and yet be incomplete
             if self._parser and finish_reason:
                 self._read_events(self._parser.finalize()[1], parts)
         except (ValueError, KeyError, TypeError, RecursionError):

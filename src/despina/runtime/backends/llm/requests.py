@@ -26,7 +26,7 @@ _TENSORRT_LLM_MAX_TOKENS, _VLLM_MAX_TOKENS = 32, 16  # their defaults
 
 
 class RequestReader:
-    """The parser of one instance's requests: it checks the parameters, tokenizes the prompt and compiles any grammar."""
+    """The parser of one instance's requests: it checks parameters, tokenizes the prompt and compiles any grammar."""
 
     def __init__(self, loaded: LoadedLlm, seed: int | None, is_vllm_format: bool) -> None:
         """Takes vLLM's defaults for a model.json (`is_vllm_format`), and TensorRT-LLM's for a model.yaml."""
