@@ -13,6 +13,7 @@ class CallFormat:
     opener: str = ""  # what begins the calls; without one, they are the whole answer
     marker: str = ""  # another delimiter that may be a special token
     call: str = ""  # the grammar of a call, with NAME and ARGUMENTS; empty if the arguments are not JSON
+    head: str = ""  # without an opener: the text before the arguments, with NAME
     separator: str = ""  # between calls; empty if there can be only one
     calls: str = "CALLS"  # all that follows the opener
 
@@ -48,6 +49,7 @@ _LLAMA = CallFormat(
         "content": "json",
         "transform": _NAMED,
     },
+    head='{"name": "NAME", "parameters": ',
     # In the pieces that JSON has, or the lexer could not tell a call from an answer in JSON.
     call=r'"{" "\"name\"" ": " "\"NAME\"" ", " "\"parameters\"" ": " ARGUMENTS "}"',
 )

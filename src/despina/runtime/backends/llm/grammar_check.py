@@ -1,48 +1,30 @@
-"""Compiles a client's grammar in a process of its own, where one that overflows the stack or never ends harms nobody.
+"""A script that tries to compile a client's grammar, so that one that overflows the stack or never ends harms nobody.
 
-That process runs this file as a script, so the file imports nothing from Despina.
+It takes llguidance's folder as its argument, reads a JSON array of named grammars, and prints the JSON of `_compile`.
+A request waits for it, so it imports as little as it can.
 """
 
 import contextlib
 import json
 import resource
 import signal
-import subprocess
 import sys
 import threading
-from pathlib import Path
+import types
 from typing import Any
 
 _CPU_SECONDS = 1
-_WALL_SECONDS = 30  # for a busy host
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than any thread has that compiles the grammar again
 
 
-def checked_grammar(parts: str) -> str:
-    """Returns llguidance's grammar for a JSON array of named grammars. Raises ValueError if it is bad."""
-    import llguidance
-
-    command = [sys.executable, "-I", "-S", __file__, str(Path(llguidance.__file__).parents[1])]
-    done = subprocess.run(command, input=parts.encode(), capture_output=True, timeout=_WALL_SECONDS, check=False)
-    if done.returncode < 0:
-        raise ValueError("it is too large or too deeply nested to compile; simplify it")
-    if done.returncode or not done.stdout:
-        raise RuntimeError(f"cannot check a grammar: {done.stderr.decode(errors='replace')[-1000:]}")
-    grammar, problem = json.loads(done.stdout)
-    if problem:
-        raise ValueError(problem)
-    return str(grammar)
-
-
 def _compile(parts: list[dict[str, Any]]) -> tuple[str, str]:
     """Returns the grammar, with any GBNF turned into Lark, and what is wrong with it or an empty string."""
-    import llguidance
-    from llguidance.gbnf_to_lark import any_to_lark
+    from llguidance import _lib
 
     def problem_in(some: list[dict[str, Any]]) -> str:
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        is_bad, messages = llguidance.LLMatcher.validate_grammar_with_warnings(
+        limits = _lib.LLParserLimits(verbose_errors=False)
+        is_bad, messages = _lib.LLMatcher.validate_grammar_with_warnings(
             json.dumps({"grammars": some}), limits=limits
         )
         return str(messages[0]) if is_bad else ""
@@ -50,6 +32,8 @@ def _compile(parts: list[dict[str, Any]]) -> tuple[str, str]:
     try:
         for part in parts:
             if "text" in part:
+                from llguidance.gbnf_to_lark import any_to_lark
+
                 part["lark_grammar"] = any_to_lark(part.pop("text"))
     except Exception as error:
         return "", f"it is neither Lark nor GBNF: {error}"
@@ -65,7 +49,8 @@ def _compile(parts: list[dict[str, Any]]) -> tuple[str, str]:
 
 
 if __name__ == "__main__":
-    sys.path.append(sys.argv[1])
+    sys.modules["llguidance"] = package = types.ModuleType("llguidance")  # its __init__ would take most of the time
+    package.__path__ = [sys.argv[1]]
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

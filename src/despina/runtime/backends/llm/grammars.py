@@ -48,8 +48,8 @@ def build_grammar(plan: ReplyPlan, token_of: Callable[[str], int | None], drops_
                 rules.append(text_until("preamble", form.opener))
                 branches += ["TEXT", "preamble calls"]
             else:
-                rules.append(r'NO_CALL: TEXT & ~/\{"name"(?s:.*)/')
-                branches += ["NO_CALL", "calls"]
+                rules += _call_or_text_rules(tools, form)
+                branches += ["NO_CALL", "whole_call"]
         start = '" " ' * drops_space
         if plan.reasoning:
             opener, closer = plan.reasoning
@@ -90,6 +90,14 @@ def _call_rules(tools: ToolUse, form: CallFormat) -> list[str]:
     ]
     more = f" ({form.separator} call){{0,{tools.most_calls - 1}}}" if form.separator and tools.most_calls > 1 else ""
     return [f"call: {' | '.join(each_call)}", f"calls: {form.calls.replace('CALLS', f'call{more}')}"]
+
+
+def _call_or_text_rules(tools: ToolUse, form: CallFormat) -> list[str]:
+    """Returns the rules for a form without an opener, in which any text that does not begin as a call is an answer."""
+    heads = [json.dumps(form.head.replace("NAME", name)) for name in tools.callable]
+    tail = form.call.partition("ARGUMENTS")[2]
+    calls = [f"{head} @arguments{number} {tail}" for number, head in enumerate(heads)]
+    return [f"NO_CALL: TEXT & ~(({' | '.join(heads)}) TEXT)", f"whole_call: {' | '.join(calls)}"]
 
 
 def _json_schema(schema: Json, options: Json) -> Json:

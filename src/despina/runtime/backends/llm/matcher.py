@@ -1,9 +1,13 @@
 """Constrained decoding: compiles grammars with llguidance, and tells which tokens each allows next."""
 
 import functools
+import json
+import subprocess
+import sys
 import time
 import types
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import llguidance
@@ -13,7 +17,6 @@ from numpy.typing import NDArray
 
 from despina.core.errors import ServingError, invalid
 from despina.core.limits import MIB
-from despina.runtime.backends.llm.grammar_check import checked_grammar
 from despina.runtime.backends.llm.text import TokenSpeller
 
 _MAX_GRAMMAR_BYTES = MIB // 2
@@ -21,6 +24,8 @@ _CACHED_GRAMMARS = 32
 _LONGEST_REASON = 500
 # The CPU time that a request's masks may take from the loop that all requests share: at once, and for each token.
 _BURST_SECONDS, _TOKEN_SECONDS = 0.5, 0.025
+_CHECK = [sys.executable, "-I", "-S", str(Path(__file__).with_name("grammar_check.py")), *llguidance.__path__]
+_CHECK_SECONDS = 30  # on a busy host; the script limits its own CPU time
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -78,10 +83,14 @@ class GrammarCompiler:
 
     def _compile(self, parts: str) -> llguidance.LLMatcher | str:
         """Returns a matcher at its start, or what is wrong with the grammar."""
-        try:
-            grammar = checked_grammar(parts)
-        except ValueError as error:
-            return str(error)
+        check = subprocess.run(_CHECK, input=parts.encode(), capture_output=True, timeout=_CHECK_SECONDS, check=False)
+        if check.returncode < 0:
+            return "it is too large or too deeply nested to compile; simplify it"
+        if not check.stdout:
+            raise RuntimeError(f"cannot check a grammar: {check.stderr.decode(errors='replace')[-_LONGEST_REASON:]}")
+        grammar, problem = json.loads(check.stdout)
+        if problem:
+            return str(problem)
         matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
         return matcher.get_error() or matcher
 
