@@ -42,7 +42,9 @@ def each_call(text):
 
 
 def hermes(*calls):
-    return "\n".join(f'<tool_call>\n{{"name": "{c["name"]}", "arguments": {c["arguments"]}}}\n</tool_call>' for c in calls)
+    return "\n".join(
+        f'<tool_call>\n{{"name": "{c["name"]}", "arguments": {c["arguments"]}}}\n</tool_call>' for c in calls
+    )
 
 
 HERMES = template(each_call("<tool_call>\n{{ f | tojson }}\n</tool_call>"))
@@ -166,7 +168,9 @@ def test_calls_are_parsed_in_the_form_of_the_models_template(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_that_would_rather_talk_still_makes_a_required_call(family):
     opening = "<to" * (family == "own")  # which could otherwise begin to reason
-    got = reply(family, f"{opening}No.", tools=TOOLS, tool_choice=TOOLS[1], chat_template_kwargs={"enable_thinking": False})
+    got = reply(
+        family, f"{opening}No.", tools=TOOLS, tool_choice=TOOLS[1], chat_template_kwargs={"enable_thinking": False}
+    )
     assert (got.text, got.tool_calls, got.reason) == ("", CALLS[1:], "stop")
 
 

@@ -45,7 +45,7 @@ def server(serve_for_module, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
     template = "{{ greeting }}" + TEMPLATE + "{% if thinks %}<think>{% endif %}"
     llm_model(repository, "tiny", json.dumps({"model": str(weights), "chat_template": template}))
-    return serve_for_module(repository)
+    return serve_for_module(repository, "--cpus=1")
 
 
 @pytest.fixture
@@ -119,7 +119,9 @@ def test_calls_stream_as_they_come_whole_and_go_back_into_the_history(client):
 )
 def test_only_the_chosen_tool_is_called(client, choice):
     reply = client.chat.completions.parse(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, n=3, **ASKED)
-    assert [type(call.function.parsed_arguments) for each in reply.choices for call in each.message.tool_calls] == [Trip] * 3
+    assert [type(call.function.parsed_arguments) for each in reply.choices for call in each.message.tool_calls] == [
+        Trip
+    ] * 3
 
 
 def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(client):
@@ -129,7 +131,11 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(cli
 
 
 def test_reasoning_has_vllms_fields(client):
-    asked = ASKED | {"max_tokens": 3, "logit_bias": {"64": 100}, "extra_body": {"chat_template_kwargs": {"thinks": True}}}
+    asked = ASKED | {
+        "max_tokens": 3,
+        "logit_bias": {"64": 100},
+        "extra_body": {"chat_template_kwargs": {"thinks": True}},
+    }
     message = client.chat.completions.create(**asked).choices[0].message
     assert (message.reasoning, message.reasoning_content, message.content) == ("aaa", "aaa", "")
     chunks = client.chat.completions.create(stream=True, **asked)

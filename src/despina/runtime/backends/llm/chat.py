@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+from transformers.utils.chat_parsing import ResponseParser
 
 from despina.core.errors import ServingError, invalid, quote
+from despina.core.log import logger
 from despina.runtime.backends.llm import history
 from despina.runtime.backends.llm.call_formats import FORMATS, HERMES, CallFormat
 from despina.runtime.backends.llm.reply import REASONING_FIELDS, ReplyPlan
@@ -42,7 +44,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._response_template: Json | None = getattr(tokenizer, "response_template", None)
+        self._response_template: Json | None = _response_template_of(tokenizer)
         self._response_fields: Json = (self._response_template or {}).get("fields", {})
         # These names would be taken for arguments of the call, or replace what the server gives the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters} - {"documents"}
@@ -59,7 +61,8 @@ class ChatTemplate:
         instructs = tools is not None and not self._knows_how_to_call(tools)
         if any(each["role"] == "tool" or "tool_calls" in each for each in messages):
             support = self._support
-            if instructs or not support.shows_calls:
+            uses_other_template = not tools and isinstance(self._tokenizer.chat_template, dict)  # than for tools
+            if instructs or uses_other_template or not support.shows_calls:
                 messages = history.with_calls_as_text(messages)
             elif not support.shows_parallel_calls:
                 messages = history.with_single_calls(messages)
@@ -67,7 +70,7 @@ class ChatTemplate:
                 history.shorten_ids(messages)
         shown = tools.shown if tools and self._support.shows_tools else None
         if tools and instructs:
-            unshown = [] if shown else [{"function": each} for each in tools.callable.values()]
+            unshown = [] if shown else [*tools.callable.values()]
             messages = history.with_tool_instructions(messages, unshown, self._support.has_system_role)
         return self._apply(messages, shown, opens_reply, variables)
 
@@ -135,3 +138,13 @@ class ChatTemplate:
         form = next((each for each in FORMATS if re.search(each.sign, text or opening)), None)
         has_system_role = "Be brief" in rendered({"role": "system", "content": "Be brief"}, _USER)
         return _TemplateSupport("probe" in opening, shows_calls, with_calls(2)[1], has_system_role, form)
+
+
+def _response_template_of(tokenizer: Any) -> Json | None:
+    """Returns the tokenizer's response template, if it has one that this version of transformers can read."""
+    template: Json | None = getattr(tokenizer, "response_template", None)
+    try:
+        return template if template and ResponseParser(template, "") else None
+    except ValueError as error:
+        logger.warning("ignoring the tokenizer's response_template: %s", error)
+        return None

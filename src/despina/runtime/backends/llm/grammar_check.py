@@ -24,9 +24,7 @@ def _compile(parts: list[dict[str, Any]]) -> tuple[str, str]:
 
     def problem_in(some: list[dict[str, Any]]) -> str:
         limits = _lib.LLParserLimits(verbose_errors=False)
-        is_bad, messages = _lib.LLMatcher.validate_grammar_with_warnings(
-            json.dumps({"grammars": some}), limits=limits
-        )
+        is_bad, messages = _lib.LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": some}), limits=limits)
         return str(messages[0]) if is_bad else ""
 
     try:

@@ -8,6 +8,7 @@ from despina.core.errors import invalid, quote
 from despina.runtime.backends.llm.parameters import parse_json
 from despina.runtime.backends.llm.tools import Json
 
+_SHOWN = ("name", "description", "parameters")
 _HOW_TO_CALL = """To call a function, reply in exactly this form:
 <tool_call>
 {"name": "function name", "arguments": {"parameter name": "value"}}
@@ -16,7 +17,11 @@ When you have its result, or need no function, answer in plain words."""
 # Without this exchange, a small model seldom makes a call, and answers a result with another call.
 _EXAMPLE = [
     {"role": "user", "content": "What is the population of Oslo?"},
-    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "find_population", "arguments": {"place": "Oslo"}}}]},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "find_population", "arguments": {"place": "Oslo"}}}],
+    },
     {"role": "tool", "name": "find_population", "content": "700000"},
     {"role": "assistant", "content": "The population of Oslo is 700000."},
 ]
@@ -95,12 +100,14 @@ def with_calls_as_text(messages: list[Json]) -> list[Json]:
     return [message | {"content": "\n".join(filter(None, lines))} for message, lines in turns]
 
 
-def with_tool_instructions(messages: list[Json], tools: list[Json], has_system_role: bool) -> list[Json]:
-    """Returns the messages with how to call a function at their start, and with any `tools` and an example."""
+def with_tool_instructions(messages: list[Json], functions: list[Json], has_system_role: bool) -> list[Json]:
+    """Returns the messages with how to call a function at their start, and with any `functions` and an example."""
     system, rest = (messages[0], messages[1:]) if messages[0]["role"] == "system" else (None, messages)
     text = _HOW_TO_CALL
-    if tools:
-        listed = [json.dumps(each["function"], ensure_ascii=False) for each in tools]
+    if functions:
+        listed = [
+            json.dumps({key: each[key] for key in _SHOWN if each.get(key)}, ensure_ascii=False) for each in functions
+        ]
         text = "\n".join(["You can call these functions:", *listed, "", text])
         rest = with_calls_as_text(_EXAMPLE) + rest
     if system:

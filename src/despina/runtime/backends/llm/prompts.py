@@ -30,7 +30,7 @@ class PromptReader:
         self._longest_token = max(map(len, loaded.tokenizer.get_vocab()))
         self.template = ChatTemplate(loaded.tokenizer)
 
-    def read(self, given: dict[str, Any]) -> Prompt:
+    def read(self, given: dict[str, Any], only_tokenizes: bool) -> Prompt:
         """Takes from `given` the one of text_input, messages and input_ids that it has, and what belongs to that."""
         loaded = self._loaded
         if len(names := [name for name in _PROMPTS if name in given]) != 1:
@@ -46,7 +46,7 @@ class PromptReader:
         if name == "input_ids":
             if not (isinstance(value, list) and all(0 <= token < loaded.vocabulary for token in value)):
                 raise invalid(f"input_ids must be a tensor of token ids from 0 to {loaded.vocabulary - 1}")
-            if len(value) > self._most_characters:
+            if not only_tokenizes or len(value) > self._most_characters:
                 self._check_length(value)
             return Prompt(name, loaded.tokenizer.decode(value, clean_up_tokenization_spaces=False), value)
         text = self.template.render(str(value), tools, variables, opens_reply) if name == "messages" else str(value)

@@ -42,8 +42,9 @@ class RequestReader:
         """Returns a request's Generation, or None once it has answered one that only tokenizes. Raises ServingError."""
         loaded = self._loaded
         given = json.loads(request.parameters()) | {tensor.name(): _input_value(tensor) for tensor in request.inputs()}
-        prompt = self._prompts.read(given)
-        if pop_switch(given, "tokenize"):
+        only_tokenizes = pop_switch(given, "tokenize")
+        prompt = self._prompts.read(given, only_tokenizes)
+        if only_tokenizes:
             send_outputs(request.get_response_sender(), {"text_output": self._describe_tokens(prompt, given)}, True)
             return None
         tokens = self._prompts.tokens_to_run(prompt)
