@@ -43,9 +43,9 @@ async def detokenize(exchange: OpenAiRequests, body: OpenAiBody) -> Json:
 
 
 async def _find_model(exchange: OpenAiRequests, body: OpenAiBody) -> LoadedModel:
-    """Returns the language model that a call names or, if it names none, the only one that is served."""
+    """Returns the language model that a call names or, if it names none, the only one that is loaded."""
     name = body.take("model", str)
-    names = [name] if name else [*exchange.engine.served_models(exchange.context)]
+    names = [name] if name else [each for each, at in exchange.engine.served_models(exchange.context).items() if at]
     models = [model for each in names if "tokenize" in (model := await exchange.find(each)).signature.inputs]
     if name and not models:
         raise BadParameter("model", f"model {quote(name)} cannot tokenize; name a language model")
