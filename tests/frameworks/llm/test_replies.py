@@ -83,7 +83,8 @@ FAMILIES = {
     "mistral_list": (
         template(SHORT_IDS + "[TOOL_CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}"),
         ["[TOOL_CALLS]"],
-        '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}, {"name": "now", "arguments": {}}]',
+        '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Zürich", "days": 2}}, '
+        '{"name": "now", "arguments": {}}]',
     ),
     "mistral": (
         template(SHORT_IDS + each_call("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")),

@@ -43,7 +43,7 @@ def schema(value):
 def server(serve_for_module, tmp_path_factory):
     weights = save_tiny(tmp_path_factory.mktemp("weights"), "llama", max_position_embeddings=4000)
     repository = tmp_path_factory.mktemp("models")
-    template = "{{ greeting }}" + TEMPLATE + "{% if thinks %}<think>{% endif %}"
+    template = "{{ greeting }}" + TEMPLATE + "<think>{% if not thinks %}</think>{% endif %}"
     llm_model(repository, "tiny", json.dumps({"model": str(weights), "chat_template": template}))
     return serve_for_module(repository, "--cpus=1")
 
@@ -229,7 +229,7 @@ def test_tokenize_gives_what_the_model_would_read(client, server):
 
     chat = {"messages": MESSAGES, "chat_template_kwargs": {"greeting": "Hey"}, "add_generation_prompt": False}
     tokens = server.post("/tokenize", chat).json()["tokens"]
-    assert server.post("/detokenize", {"model": "tiny", "tokens": tokens}).json()["prompt"] == "Hey[user]Hi"
+    assert server.post("/detokenize", {"model": "tiny", "tokens": tokens}).json()["prompt"] == "Hey[user]Hi<think></think>"
     count = server.post("/tokenize", {"messages": MESSAGES, "tools": TOOLS}).json()["count"]
     assert count == client.chat.completions.create(tools=TOOLS, max_tokens=1, **ASKED).usage.prompt_tokens
     for tokens in ([257], [-1], ["a"], [2**40]):

@@ -115,7 +115,7 @@ def _json_schema(schema: Json, options: Json) -> Json:
             listed, required = each.get("properties"), each.get("required", [])
             if isinstance(listed, dict) and isinstance(required, list) and not _OPENING & {*each}:
                 each["additionalProperties"] = not all(str(name) in listed for name in required)
-    return schema | {"x-guidance": options}
+    return {**schema, "x-guidance": options}
 
 
 def _subschemas(schema: Any) -> list[Json]:

@@ -15,7 +15,7 @@ _HOW_TO_CALL = """To call a function, reply in exactly this form:
 </tool_call>
 When you have its result, or need no function, answer in plain words."""
 # Without this exchange, a small model seldom makes a call, and answers a result with another call.
-_EXAMPLE = [
+_EXAMPLE: list[Json] = [
     {"role": "user", "content": "What is the population of Oslo?"},
     {
         "role": "assistant",
