@@ -137,7 +137,8 @@ def test_a_chat_uses_the_models_template_whole_or_streamed(client, weights):
     with client.chat.completions.stream(messages=MESSAGES, stream_options={"include_usage": True}, **asked) as stream:
         chunks = [event.chunk for event in stream if event.type == "chunk"]
         whole = stream.current_completion_snapshot
-    assert (whole.choices[0].message.content, whole.usage) == (choice.message.content, reply.usage)
+    assert whole.choices[0].message.content == choice.message.content
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(CHAT), 40)
     assert [each.choices[0].finish_reason for each in chunks[:-1]] == [None] * (len(chunks) - 2) + ["length"]
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices) == ("assistant", [])
     assert len(chunks) > 10

@@ -1,9 +1,11 @@
 """Structured outputs, tools, token counts and /tokenize, through the clients that applications use."""
 
+import asyncio
 import json
 import re
 from typing import Literal
 
+import agents
 import langchain_openai
 import openai
 import pydantic
@@ -64,6 +66,7 @@ def test_the_client_parses_every_choice_of_a_random_model(client):
     assert reply.choices[0].message.content == "{}"
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")  # LangChain's, about the client's own types
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_langchain_gets_structured_output(client, method, monkeypatch):
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
@@ -122,6 +125,27 @@ def test_only_the_chosen_tool_is_called(client, choice):
     assert [type(call.function.parsed_arguments) for each in reply.choices for call in each.message.tool_calls] == [
         Trip
     ] * 3
+
+
+def test_an_agent_calls_a_tool_and_gives_a_typed_answer(client):
+    agents.set_tracing_disabled(True)
+    asked = []
+
+    @agents.function_tool
+    def distance(city: Literal["Oslo", "Zürich"]) -> str:
+        asked.append(city)
+        return "far"
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=client.base_url, api_key="none") as connection:
+            model = agents.OpenAIChatCompletionsModel("tiny", connection)
+            shuns_calls = {"logit_bias": {byte_tokenizer()("<")["input_ids"][0]: -100}}
+            settings = agents.ModelSettings(tool_choice="required", parallel_tool_calls=False, extra_body=shuns_calls)
+            agent = agents.Agent("guide", model=model, model_settings=settings, tools=[distance], output_type=Place)
+            return await agents.Runner.run(agent, "Hi")
+
+    assert isinstance(asyncio.run(run()).final_output, Place)
+    assert asked in (["Oslo"], ["Zürich"])
 
 
 def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(client):
@@ -229,7 +253,9 @@ def test_tokenize_gives_what_the_model_would_read(client, server):
 
     chat = {"messages": MESSAGES, "chat_template_kwargs": {"greeting": "Hey"}, "add_generation_prompt": False}
     tokens = server.post("/tokenize", chat).json()["tokens"]
-    assert server.post("/detokenize", {"model": "tiny", "tokens": tokens}).json()["prompt"] == "Hey[user]Hi<think></think>"
+    assert (
+        server.post("/detokenize", {"model": "tiny", "tokens": tokens}).json()["prompt"] == "Hey[user]Hi<think></think>"
+    )
     count = server.post("/tokenize", {"messages": MESSAGES, "tools": TOOLS}).json()["count"]
     assert count == client.chat.completions.create(tools=TOOLS, max_tokens=1, **ASKED).usage.prompt_tokens
     for tokens in ([257], [-1], ["a"], [2**40]):

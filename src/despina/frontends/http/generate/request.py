@@ -24,7 +24,10 @@ MAX_KEYS = 65_536
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 # A language model's inputs that are one string of JSON. People write that JSON in place, as for OpenAI's API.
-_JSON_INPUTS = ("messages", "sampling_parameters")
+_JSON_INPUTS = (
+    *("messages", "sampling_parameters", "structured_outputs", "guided_json"),
+    *("tools", "tool_choice", "chat_template_kwargs"),
+)
 _HOLDS_OBJECTS = re.compile(rb"(\[\s*)?\{")
 
 
