@@ -131,7 +131,8 @@ class Generation(TokenSequence):
 
     def _add_logprobs(self, logits: torch.Tensor, chosen: int, others: int) -> None:
         """Records the log-probabilities of a token that is about to be added, with the bytes that each would add."""
-        speller, step = self._speller, {}
+        speller = self._speller
+        step: dict[int, dict[str, Any]] = {}
         drops_space = not self.generated and self.drops_space
         for token, logprob, rank in logprobs_of(logits, chosen, others):
             text, data = speller.spell(token)
