@@ -213,7 +213,7 @@ def test_an_unknown_model_route_or_body_is_an_error_in_openais_form(client, serv
         client.completions.create(model="tinyy", prompt="a")
     assert caught.value.code == "model_not_found"
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        client.responses.create(model="tiny", input="a")
+        client.moderations.create(model="tiny", input="a")
     for body in (b"", b"{", b"[]"):
         reply = server.post("/v1/completions", body, {"x-api-key": KEY})
         assert (reply.status, reply.error["type"]) == (400, "invalid_request_error")

@@ -66,6 +66,11 @@ class OpenAiRequests:
                 del unanswered[request.number]
             yield request.number, outcome, is_last
 
+    async def drain(self) -> None:
+        """Waits for the requests of a run that failed, and drops their responses, so that another run can follow."""
+        while self.open or not self.events.empty():
+            await self.events.get()
+
     def cancel(self) -> None:
         for request in list(self.open):
             request.cancel()

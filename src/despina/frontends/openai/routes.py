@@ -20,6 +20,8 @@ from despina.frontends.openai.completions import Json, complete
 from despina.frontends.openai.embeddings import embed
 from despina.frontends.openai.errors import error_body, openai_error_response
 from despina.frontends.openai.exchange import OpenAiRequests
+from despina.frontends.openai.responses.events import NamedEvent
+from despina.frontends.openai.responses.route import not_stored_error, respond
 from despina.frontends.openai.tokens import detokenize, tokenize
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import BodyWriter, ResponseWriter, Route, response_start
@@ -30,6 +32,7 @@ _MODELS = "/v1/models"
 _POSTS: dict[str, OpenAiHandler] = {
     "/v1/completions": functools.partial(complete, False),
     "/v1/chat/completions": functools.partial(complete, True),
+    "/v1/responses": respond,
     "/v1/embeddings": embed,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
@@ -50,6 +53,8 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
         elif path == _MODELS or path.startswith(f"{_MODELS}/"):
             name = unquote(path[len(_MODELS) + 1 :].encode("latin-1"))
             method, handler = "GET", functools.partial(_list_models, name)
+        elif path.startswith(("/v1/responses/", "/v1/conversations")):
+            raise not_stored_error(head.path)
         else:
             raise HttpError(404, f"Not Found: {quote(head.path)}; there are {', '.join([_MODELS, *_POSTS])}")
     except (ServingError, HttpError) as error:
@@ -93,7 +98,7 @@ class _OpenAiRoute(Route):
             reply.connection.respond(response_start(200), _encode(result))
             return
         async for chunk in result:
-            reply.send(_encode(chunk))
+            reply.send(_encode(chunk), chunk["type"] if isinstance(chunk, NamedEvent) else None)
         reply.end()
 
 
@@ -107,15 +112,18 @@ class _OpenAiReply:
     def __init__(self, connection: ResponseWriter, exchange: OpenAiRequests) -> None:
         self.connection, self._backpressure = connection, exchange.backpressure
         self._stream: BodyWriter | None = None
+        self._names_events = False
 
-    def send(self, event: bytes) -> None:
+    def send(self, event: bytes, name: object = None) -> None:
         if self._stream is None:
             self._stream = stream = self.connection.respond_streaming(event_stream_start(200))
             stream.on_pressure = lambda: self._backpressure.hold() if stream.congested else self._backpressure.release()
-        self._stream.write(EVENT % event)
+        self._names_events = name is not None
+        self._stream.write(f"event: {name}\n".encode() + EVENT % event if name else EVENT % event)
 
     def end(self) -> None:
-        self.send(b"[DONE]")
+        if not self._names_events:
+            self.send(b"[DONE]")
         assert self._stream
         self._stream.end()
 
