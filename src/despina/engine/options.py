@@ -52,6 +52,16 @@ class MetricsOptions:
 
 
 @dataclass(frozen=True)
+class ChatOptions:
+    """The settings of chats and completions. An empty one leaves the choice to each model."""
+
+    tokenizer: str = ""  # a folder, or a name on the Hugging Face Hub
+    template: str = ""  # its text
+    default_max_tokens: int = 0
+    lora_separator: str = ""
+
+
+@dataclass(frozen=True)
 class EngineOptions:
     """Everything that flags or an embedding program can set for an engine."""
 
@@ -82,6 +92,7 @@ class EngineOptions:
     rate_limit: bool = False
     rate_limit_resources: Mapping[ResourceKey, int] = field(default_factory=dict)
     config: ConfigOptions = field(default_factory=ConfigOptions)
+    chat: ChatOptions = field(default_factory=ChatOptions)
     metrics: MetricsOptions = field(default_factory=MetricsOptions)
     trace: TraceOptions = field(default_factory=TraceOptions)
     log: LogSettings = field(default_factory=LogSettings)

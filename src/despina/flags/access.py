@@ -21,6 +21,14 @@ _VARIABLES = {
     "--api-key": KEY_VARIABLE,
     "--http-restricted-api": HTTP_RESTRICTIONS_VARIABLE,
     "--grpc-restricted-protocol": GRPC_RESTRICTIONS_VARIABLE,
+    "--openai-restricted-api": HTTP_RESTRICTIONS_VARIABLE,
+}
+# Ours for each API of Triton's OpenAI front end, whose `model-repository` includes GET /v1/models.
+_OPENAI_APIS = {
+    "inference": "inference",
+    "model-repository": "model-repository,metadata",
+    "metrics": "statistics",
+    "health": "health",
 }
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
 _PORTS = {"http": 80, "https": 443}
@@ -33,6 +41,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("http-restricted-api", str, [], text, "APIS:HEADER=VALUE")
     text = f"the same on gRPC, with ${GRPC_RESTRICTIONS_VARIABLE}; the header starts {_GRPC_PREFIX}"
     add("grpc-restricted-protocol", str, [], text, "APIS:HEADER=VALUE")
+    parser.add_argument("--openai-restricted-api", nargs=3, action="append", default=[], help=argparse.SUPPRESS)
     for name in ("http", "grpc"):
         add(f"{name}-header-forward-pattern", str, "", "headers that reach the model as parameters", "REGEX")
     add("cors-origins", _parse_origins, [], "the web pages that may call, with commas, or * for all", "ORIGINS")
@@ -46,8 +55,12 @@ def apply(flags: argparse.Namespace, endpoints: EndpointOptions, warnings: list[
     if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
         source = KEY_VARIABLE if flags.api_key is None else "--api-key"
         raise ValueError(f"{source} must be printable ASCII without spaces, and not empty; leave it out for no key")
-    on_http = _read_restrictions("--http-restricted-api", flags.http_restricted_api, "")
-    on_grpc = _read_restrictions("--grpc-restricted-protocol", flags.grpc_restricted_protocol, _GRPC_PREFIX)
+    # On every port, or /v2 and gRPC would be ways around them that Triton's OpenAI front end does not have.
+    on_both = [_translate_openai_restriction(*each) for each in flags.openai_restricted_api]
+    on_http = _read_restrictions("--http-restricted-api", flags.http_restricted_api + on_both, "")
+    on_grpc = _read_restrictions("--grpc-restricted-protocol", flags.grpc_restricted_protocol + on_both, _GRPC_PREFIX)
+    if endpoints.metrics and any("metrics" in apis.split(",") for apis, _, _ in flags.openai_restricted_api):
+        warnings.append("--openai-restricted-api does not cover the metrics port; set --metrics-address=127.0.0.1")
     origins = frozenset(origin for listed in flags.cors_origins for origin in listed)
     if "*" in origins and not key:
         warnings.append("--cors-origins='*' lets any web page use this server; name the pages, or set --api-key too")
@@ -69,6 +82,14 @@ def apply(flags: argparse.Namespace, endpoints: EndpointOptions, warnings: list[
 def secret_flags(flags: argparse.Namespace) -> dict[str, str]:
     """Returns the given flags that hold a secret, each with the environment variable that can take its place."""
     return {flag: variable for flag, variable in _VARIABLES.items() if getattr(flags, flag[2:].replace("-", "_"))}
+
+
+def _translate_openai_restriction(apis: str, header: str, value: str) -> str:
+    """Returns a restriction of --openai-restricted-api as --http-restricted-api spells it."""
+    match = _RESTRICTION.fullmatch(f"{apis}:{header}={value}")
+    if not (match and match[2] == header and _OPENAI_APIS.keys() >= set(apis.split(","))):
+        raise ValueError(f"--openai-restricted-api takes APIS HEADER VALUE; its APIs are {listing(_OPENAI_APIS)}")
+    return f"{','.join(_OPENAI_APIS[name] for name in apis.split(','))}:{header}={value}"
 
 
 def _read_restrictions(flag: str, texts: list[str], prefix: str) -> tuple[Restriction, ...]:

@@ -14,6 +14,10 @@ _NO_EFFECT = {
         min-supported-compute-capability model-load-gpu-limit host-policy""",
     "the local and Redis caches are built in": "cache-directory",
     "agents are Python packages, found by entry point": "repoagent-directory",
+    "each model's inputs tell how it takes a prompt": "backend",
+    "Despina has no Uvicorn; see --log-verbose": "uvicorn-log-level",
+    "tool calls are parsed as they come, in the form that the chat template shows": """tool-call-parser
+        max-tool-call-parse-bytes""",
 }
 
 NO_EFFECT = {flag: reason for reason, flags in _NO_EFFECT.items() for flag in flags.split()}

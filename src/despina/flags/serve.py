@@ -13,7 +13,7 @@ from despina.core.errors import quote, suggestion
 from despina.core.limits import MIB
 from despina.core.model_names import is_gguf_name, served_name
 from despina.engine.options import EngineOptions
-from despina.flags import access, ignored, log, metrics, network, platforms, tracing
+from despina.flags import access, ignored, log, metrics, network, openai, platforms, tracing
 from despina.flags.cache import cache_options
 from despina.flags.parsing import SCOPED_SETTING, boolean, choice, flag_group, integer, repository, seconds
 from despina.frontends.endpoint_options import EndpointOptions
@@ -84,7 +84,7 @@ def parse_options(arguments: Sequence[str]) -> ServeOptions:
         raise ValueError("--load-model='*' loads all models, so it must be the only --load-model")
     warnings = [*ignored.warnings(flags), *_no_effect_warnings(flags)]
     engine = _engine_options(flags, warnings)
-    endpoints = access.apply(flags, network.read_options(flags, warnings), warnings)
+    endpoints = access.apply(flags, openai.apply(flags, network.read_options(flags, warnings)), warnings)
     return ServeOptions(engine, platforms.apply(flags, endpoints), flags.exit_on_error, tuple(warnings))
 
 
@@ -92,6 +92,8 @@ def _engine_options(flags: argparse.Namespace, warnings: list[str]) -> EngineOpt
     backend_settings: dict[str, dict[str, str]] = {}
     for backend, key, value in flags.backend_config:
         backend_settings.setdefault(backend, {})[key] = value
+    if flags.chat_template:  # that backend applies its template in its own worker
+        backend_settings.setdefault(LLM, {})["chat_template"] = flags.chat_template
     loads_all = flags.model_control_mode not in _MODES_WITH_API or "*" in flags.load_model
     hub_models = {name: {"model": model} for name, model in flags.hub}
     hub_models |= {name: {"model": model, "task": "generate"} for name, model in flags.llm}
@@ -128,6 +130,7 @@ def _engine_options(flags: argparse.Namespace, warnings: list[str]) -> EngineOpt
         max_queue_seconds=flags.max_queue_seconds,
         max_pending_bytes=flags.max_pending_bytes or 0,
         exit_timeout_seconds=flags.exit_timeout_secs,
+        chat=openai.read_options(flags),
         metrics=metrics.read_options(flags, warnings),
         trace=tracing.read_options(flags, warnings),
         log=log.read_options(flags),
@@ -222,7 +225,7 @@ def _make_parser() -> _RaisingParser:
     add("rate-limit", choice("off", "execution_count"), "off", "execution_count turns the rate limiter on", "MODE")
     add("rate-limit-resource", _parse_resource, [], "how many there are of a resource", "NAME:COUNT[:DEVICE]")
 
-    for topic in (network, access, metrics, tracing, log, platforms, ignored):
+    for topic in (network, access, metrics, tracing, log, openai, platforms, ignored):
         topic.add_to(parser)
     return parser
 

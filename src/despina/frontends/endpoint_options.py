@@ -51,6 +51,7 @@ class EndpointOptions:
     api_key: str = field(default="", repr=False)
     http_access: PortAccess = field(default_factory=PortAccess)
     grpc_access: PortAccess = field(default_factory=PortAccess)
+    openai: Address | None = None
     sagemaker: tuple[Address, SageMakerOptions] | None = None
     vertex: tuple[Address, VertexOptions] | None = None
     io_workers: int = 0  # processes for the connections of HTTP and gRPC

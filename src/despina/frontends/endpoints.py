@@ -86,6 +86,11 @@ class Endpoints:
             self._bind("HTTP", http, lambda drains: partial(HttpConnection, http_service(engine, options, drains)))
             self._bind("gRPC", grpc, lambda drains: partial(GrpcConnection, grpc_service(engine, options, drains)))
         self._bind("metrics", options.metrics, lambda _: partial(HttpConnection, metrics_service(engine)))
+        if options.openai:
+            from despina.frontends.openai.port import openai_service
+
+            service = partial(openai_service, engine, options)
+            self._bind("OpenAI", options.openai, lambda drains: partial(HttpConnection, service(drains)))
         if options.sagemaker:
             from despina.frontends.platforms.sagemaker import SageMakerRoutes
 

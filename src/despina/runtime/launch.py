@@ -1,7 +1,8 @@
-"""The entry point of a worker, or of a template that forks workers. It is run by its path:
+"""The entry point of a worker, of a template that forks workers, or of a tokenizer's process. It is run by its path:
 
     launch.py CHANNEL_FD ARENA_FD LEASE_BASE BUSY_POLL_NS SERVER_PID [TITLE]
     launch.py template CONTROL_FD SERVER_PID [IMPLEMENTATION...]
+    launch.py tokenizer CHANNEL_FD SERVER_PID
 
 It finds Despina by its own location and adds nothing to `sys.path`, so the interpreter that runs
 it need not have Despina installed and sees none of the server's other packages.
@@ -82,10 +83,15 @@ def _join_server(server_pid: int) -> None:
 def _main() -> None:
     arguments, is_template = sys.argv[1:], sys.argv[1] == "template"
     del sys.argv[1:]  # some models parse the command line
-    server_pid = int(arguments[2 if is_template else 4])
+    server_pid = int(arguments[2 if is_template or arguments[0] == "tokenizer" else 4])
     _join_server(server_pid)
     _use_batch_scheduling()
     _import_despina()
+    if arguments[0] == "tokenizer":
+        from despina.runtime.tokenizer_process import serve
+
+        serve(int(arguments[1]))
+        return
 
     from despina.runtime.forking.loop import ForkRequest
     from despina.runtime.process_runtime import run_template, run_worker

@@ -91,7 +91,6 @@ def test_the_routes_that_need_the_config_to_decode(server):
     raw = server.post(unloaded() + "/infer", np.int32(6).tobytes(), {"Inference-Header-Content-Length": "0"})
     assert raw.body[-4:] == np.int32(7).tobytes()
     unloaded()
-    assert "shared" in [each["id"] for each in server.get("/v1/models").json()["data"]]
     assert server.post("/v1/completions", {"model": "shared", "prompt": "a"}).status == 400  # it takes no text
     assert "shared" in loaded(server)
 

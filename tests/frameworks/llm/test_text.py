@@ -4,7 +4,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from despina.runtime.backends.llm.text import Detokenizer, StopFinder, TokenSpeller
+from despina.runtime.backends.llm.stops import StopFinder
+from despina.runtime.backends.llm.text import Detokenizer, TokenSpeller
 
 SPECIAL = 256
 seeded = settings(derandomize=True, max_examples=300, deadline=None)

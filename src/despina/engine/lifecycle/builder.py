@@ -1,6 +1,7 @@
 """Builds a model version that is ready to serve: its workers, its dispatcher, and the stages in front of that."""
 
 import asyncio
+import importlib.util
 import time
 from collections.abc import Mapping, Sequence
 
@@ -10,6 +11,9 @@ from despina.core.log import logger
 from despina.core.parameters import EXECUTION_ENV_PATH, MAX_QUEUE_SECONDS, SHARE_WEIGHTS
 from despina.core.system.machine import usable_cpus
 from despina.engine.cache.stage import ResponseCache
+from despina.engine.chat.formats import TextFormat, text_format
+from despina.engine.chat.setup import ChatSetup, find_tokenizer, read_loras
+from despina.engine.chat.tokenizer import TokenizerProcess
 from despina.engine.dispatch.rate_limits import RateLimits
 from despina.engine.dispatch.single_response import SingleResponseStage
 from despina.engine.dispatch.splitting import SplitStage
@@ -165,6 +169,12 @@ class ModelBuilder:
             model = await EnsembleModel.load(init, self._registry, self._infer, is_rewiring)
         else:
             model = await self._load_hosted(init, assignments)
+        if format := text_format(model.signature):
+            try:
+                model.chat = await self._set_up_chat(model, format)
+            except BaseException:
+                await model.unload(invalid("it has failed to load"), FINALIZE_UNUSED_SECONDS)
+                raise
         stage = self.rate_limits.register_model(model)
         stage = SplitStage(model, stage) if model.signature.splits else stage
         stage = self.cache.make_stage(model, ClassificationStage(model, stage))
@@ -193,6 +203,21 @@ class ModelBuilder:
             await model.unload(invalid("its files have changed"), FINALIZE_UNUSED_SECONDS)
             return await load()
         return model
+
+    async def _set_up_chat(self, model: LoadedModel, format: TextFormat) -> ChatSetup:
+        """Reads a text model's chat settings, and starts its tokenizer without waiting for it. Raises ServingError."""
+        options, folder = self._options.chat, model.snapshot.draft.path / str(model.version)
+        configs = [step.definition.config for step in model.steps.values()]
+        source = await asyncio.to_thread(find_tokenizer, format, model.definition.config, folder, configs, options)
+        loras = await asyncio.to_thread(read_loras, format, folder) if options.lora_separator else {}
+        if not source:
+            return ChatSetup(format, None, loras)
+        # The server's own transformers comes first, since an engine may pin one that cannot parse tool calls.
+        environments = (each.snapshot.draft.environment for each in (model, *model.steps.values()))
+        environment = None if importlib.util.find_spec("transformers") else next(filter(None, environments), None)
+        interpreter = await self.environments.interpreter_of(environment) if environment else None
+        launch = WorkerLaunch(1, interpreter=interpreter, log_pipes=self._context.log_pipes)
+        return ChatSetup(format, TokenizerProcess(model.name, source, launch), loras)
 
     def _statistics_for(self, record: ModelRecord, snapshot: ModelSnapshot, version: int) -> Statistics:
         """Returns the statistics of the copy that is replaced or was evicted, so that they go on, or else new ones."""

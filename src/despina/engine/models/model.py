@@ -10,6 +10,7 @@ from despina.core.errors import ServingError
 from despina.core.padding import Padding
 from despina.core.signature import Signature, TensorSignature
 from despina.core.states import transition
+from despina.engine.chat.setup import ChatSetup
 from despina.engine.inference.admission import AdmissionDecision
 from despina.engine.inference.request import Request, Stage
 from despina.engine.inference.responder import Responder
@@ -77,6 +78,7 @@ class LoadedModel:
         self.labels = definition.labels
         self.steps: Mapping[int, LoadedModel] = {}  # of an ensemble, by number
         self.assignments: list[WorkerAssignment] = []  # one for each worker that runs its instances
+        self.chat: ChatSetup | None = None  # of a text model without the input `messages`
         self.load_seconds = 0.0
         self.requests_in_stages = 0  # that wait for the cache or a thread, outside the dispatcher
         self.is_traced = False
@@ -118,6 +120,8 @@ class LoadedModel:
         """Stops the model. Queued requests fail with `reason`; running batches and `finalize` get `timeout` seconds."""
         if not self.is_stopping:
             self.move_to(ModelState.STOPPING)
+        if self.chat and self.chat.tokenizer:
+            self.chat.tokenizer.close()
         await self._stop(reason, timeout)
         if self.state is ModelState.STOPPING:  # the server's own stop may have joined this one
             self.move_to(ModelState.STOPPED)

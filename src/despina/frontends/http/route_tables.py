@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from despina.core.buffers import Buffer
-from despina.core.errors import as_load_failure, invalid, quote
+from despina.core.errors import Code, ServingError, as_load_failure, invalid, quote
 from despina.core.limits import MAX_DESCRIPTION_BYTES
 from despina.engine.background import convert_in_thread
 from despina.engine.engine import Engine
@@ -131,6 +131,13 @@ def _cuda_status(engine: Engine, context: RequestContext, name: str) -> object:
     return engine.shared_memory.cuda_status(context, name)
 
 
+async def _health(engine: Engine, context: RequestContext) -> bool:
+    """Answers as vLLM's server does: with 503, not 400, while the server is not ready."""
+    if not await engine.is_ready(context):
+        raise ServingError(Code.UNAVAILABLE, "the server is not ready")
+    return True
+
+
 async def _config(engine: Engine, context: RequestContext, name: str, version: str) -> object:
     return (await engine.model_definition(context, name, version)).config.json
 
@@ -140,6 +147,8 @@ ROUTES = [
     RouteSpec("GET", r"/v2", Api.METADATA, Engine.metadata),
     RouteSpec("GET", r"/v2/health/live", Api.HEALTH, Engine.is_live),
     RouteSpec("GET", r"/v2/health/ready", Api.HEALTH, Engine.is_ready),
+    RouteSpec("GET", r"/health/ready", Api.HEALTH, Engine.is_ready),  # that of Triton's OpenAI front end
+    RouteSpec("GET", r"/health", Api.HEALTH, _health),
     RouteSpec("GET", r"/v2/models/stats", Api.STATISTICS, Engine.statistics),
     RouteSpec("GET", MODEL_PATH, Api.METADATA, Engine.model_metadata),
     RouteSpec("GET", MODEL_PATH + "/ready", Api.HEALTH, Engine.is_model_ready),

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from despina.engine.background import INLINE_BYTES, convert_in_thread
+from despina.frontends.openai.adapters.completions import find_with_lora, run_call
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.choices import Choice
 from despina.frontends.openai.exchange import OpenAiRequests
@@ -17,8 +18,8 @@ Json = dict[str, Any]
 async def complete(is_chat: bool, exchange: OpenAiRequests, body: OpenAiBody) -> Json | AsyncIterator[Json]:
     """Answers a call for completions, with the whole reply or, if it streams, an iterator of its chunks."""
     name = body.require("model", str)
-    model = await exchange.find(name)
-    arguments = body, model, is_chat
+    model, lora = await find_with_lora(exchange, name)
+    arguments = body, model, is_chat, exchange.engine.options.chat.default_max_tokens
     call = (
         await convert_in_thread(body.size, read_call, *arguments) if body.size > INLINE_BYTES else read_call(*arguments)
     )
@@ -30,7 +31,7 @@ async def complete(is_chat: bool, exchange: OpenAiRequests, body: OpenAiBody) ->
         "created": int(time.time()),
         "model": name,
     }
-    responses = exchange.run(model, call.bodies(model))
+    responses = run_call(exchange, model, call, lora)
 
     async def chunks() -> AsyncIterator[Json]:
         begun: set[int] = set()

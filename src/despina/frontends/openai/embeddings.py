@@ -1,6 +1,7 @@
 """POST /v1/embeddings, for any model from a string to a vector."""
 
 import base64
+import contextlib
 from typing import Any
 
 import msgspec
@@ -8,8 +9,10 @@ import numpy as np
 
 from despina.core import datatypes
 from despina.core.errors import Code, ServingError, listing, quote
+from despina.core.signature import Signature
 from despina.core.tensors import Array
 from despina.engine.models.model import LoadedModel
+from despina.frontends.openai.adapters import embeddings as vllm
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.errors import BadParameter
 from despina.frontends.openai.exchange import OpenAiRequests
@@ -33,12 +36,15 @@ async def embed(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
         raise BadParameter("encoding_format", f"'encoding_format' must be 'float' or 'base64', got {quote(encoding)}")
     dimensions = body.take("dimensions", int)
     body.refuse_rest()
-    source, target = _input_and_output(model)
+    source, target = _input_and_output(model.signature)
 
     vectors: dict[int, msgspec.Raw] = {}
     tokens = 0
     # A request for each text, so that the model's own batcher decides what runs together.
-    async for number, outputs, _ in exchange.run(model, ({source: text} for text in texts)):
+    responses = exchange.run(model, ({source: text} for text in texts))
+    if source == vllm.REQUEST:
+        responses = vllm.embed_with_vllm(exchange, model, texts, dimensions)
+    async for number, outputs, _ in responses:
         tokens += int(np.sum(outputs.get(_COUNT, 0)))
         if target in outputs:
             vector = _vector(model, target, outputs[target], dimensions)
@@ -50,9 +56,17 @@ async def embed(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
-def _input_and_output(model: LoadedModel) -> tuple[str, str]:
+def makes_embeddings(signature: Signature) -> bool:
+    with contextlib.suppress(BadParameter):
+        return bool(_input_and_output(signature))
+    return False
+
+
+def _input_and_output(signature: Signature) -> tuple[str, str]:
     """Returns the names of the model's text input and vector output. Raises BadParameter if it has no such pair."""
-    inputs, outputs = model.signature.inputs.values(), model.signature.outputs.values()
+    if vllm.REQUEST in signature.inputs:
+        return vllm.REQUEST, vllm.VECTOR
+    inputs, outputs = signature.inputs.values(), signature.outputs.values()
     sources = [tensor for tensor in inputs if not tensor.optional]
     targets = [tensor.name for tensor in outputs if tensor.datatype in _FLOATS]
     if len(targets) > 1:
@@ -60,7 +74,9 @@ def _input_and_output(model: LoadedModel) -> tuple[str, str]:
     if len(sources) != 1 or sources[0].datatype is not datatypes.BYTES or len(targets) != 1:
         needs = "one required input, of strings, and one output of floats, or among several one named 'embedding'"
         has = f"its outputs are {listing(tensor.name for tensor in outputs)}"
-        raise BadParameter("model", f"model {quote(model.name)} makes no embeddings: that takes {needs}; {has}")
+        raise BadParameter(
+            "model", f"model {quote(signature.model_name)} makes no embeddings: that takes {needs}; {has}"
+        )
     return sources[0].name, targets[0]
 
 

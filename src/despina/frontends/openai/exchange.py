@@ -9,8 +9,8 @@ import msgspec
 from despina.core import datatypes
 from despina.core.errors import Code, ServingError
 from despina.core.limits import MIB
-from despina.core.requests import Buffers, ResponseHeader
-from despina.core.tensors import Array, bfloat16_to_float32
+from despina.core.requests import Buffers, RequestHeader, ResponseHeader
+from despina.core.tensors import Array, TensorSpec, bfloat16_to_float32
 from despina.engine.background import INLINE_BYTES, convert_in_thread
 from despina.engine.inference.context import RequestContext
 from despina.engine.inference.request import Backpressure, DecodedRequest, Request
@@ -46,16 +46,19 @@ class OpenAiRequests:
         return await self.engine.find_or_load(self.context, name.rpartition("/")[2], "")
 
     async def run(
-        self, model: LoadedModel, bodies: Iterable[Mapping[str, object]]
+        self, model: LoadedModel, bodies: Iterable[Mapping[str, object]], tensors: Mapping[str, Array] = {}
     ) -> AsyncIterator[tuple[int, Outputs, bool]]:
-        """Sends each body as `generate` would, and yields (its number, a response, whether that is its last)."""
+        """Sends each body as `generate` would, and yields (its number, a response, whether that is its last).
+
+        Each request also has `tensors`, which are numeric inputs in their own shapes.
+        """
         waiting = enumerate(map(msgspec.json.encode, bodies))
         unanswered: dict[int, int] = {}  # the size of each body that has not had its last response
         while True:
             while len(unanswered) < _MAX_OPEN and sum(unanswered.values()) < _MAX_OPEN_BYTES:
                 if not (following := next(waiting, None)):
                     break
-                await self._submit(model, *following)
+                await self._submit(model, *following, tensors)
                 unanswered[following[0]] = len(following[1])
             if not unanswered:
                 return
@@ -75,10 +78,10 @@ class OpenAiRequests:
         for request in list(self.open):
             request.cancel()
 
-    async def _submit(self, model: LoadedModel, number: int, body: bytes) -> None:
+    async def _submit(self, model: LoadedModel, number: int, body: bytes, tensors: Mapping[str, Array]) -> None:
         read = functools.partial(self._reader.read, model.signature, "", body)
         decoded = await convert_in_thread(len(body), read) if len(body) > INLINE_BYTES else read()
-        request = _OpenAiRequest(self, number, decoded)
+        request = _OpenAiRequest(self, number, _with_tensors(decoded, tensors) if tensors else decoded)
         self.open.add(request)
         self.engine.infer(request)
 
@@ -111,6 +114,14 @@ class _OpenAiRequest(Request):
         if is_last:
             self._exchange.open.discard(self)
         self._exchange.events.put_nowait((self, outcome, is_last))
+
+
+def _with_tensors(decoded: DecodedRequest, tensors: Mapping[str, Array]) -> DecodedRequest:
+    header, id, parameters, buffers = decoded
+    by_numpy_name = {each.numpy_name: each for each in reversed(datatypes.ALL)}
+    specs = [TensorSpec(name, by_numpy_name[array.dtype.name], array.shape) for name, array in tensors.items()]
+    header = RequestHeader(header.model_name, header.model_version, (*header.inputs, *specs), shares_inputs=True)
+    return header, id, parameters, [*buffers, *(array.ravel().view("u1").data for array in tensors.values())]
 
 
 def _to_arrays(header: ResponseHeader, buffers: Buffers) -> Outputs:

@@ -7,6 +7,7 @@ from typing import Any
 
 from despina.core.errors import quote
 from despina.engine.models.model import LoadedModel
+from despina.frontends.openai.adapters.inputs import can_constrain, served_inputs
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.chats import read_chat, read_format
 from despina.frontends.openai.errors import BadParameter
@@ -57,15 +58,15 @@ class CompletionCall:
                 yield {**sampling, **{name: on for name, on in switches.items() if name in inputs}, **prompt}
 
 
-def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> CompletionCall:
+def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool, default_limit: int) -> CompletionCall:
     """Reads a call's parameters, and checks them against the model. Raises BadParameter."""
     sampling = {name: value for name in (*_OPENAI_SAMPLING, *_VLLM_SAMPLING) if (value := body.take(name)) is not None}
     if (seed := body.take("seed", int)) is not None:
         sampling["seed"] = seed
-    limit = body.take_int("max_tokens", 1, 2**31 - 1)
+    limit = body.take_int("max_tokens", 1, 2**31 - 1) or default_limit or None
     if is_chat:
         limit = body.take_int("max_completion_tokens", 1, 2**31 - 1) or limit
-        prompts = [read_chat(body, model.signature.inputs)]
+        prompts = [read_chat(body, served_inputs(model))]
         logprobs = _chat_logprobs(body)
     else:
         limit = limit or _COMPLETION_TOKENS
@@ -73,7 +74,7 @@ def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> Completion
         logprobs = body.take_int("logprobs", 0, _MAX_LOGPROBS)
     sampling |= {"logprobs": logprobs} if logprobs is not None else {}
     if answer_format := read_format(body):
-        if "sampling_parameters" not in model.signature.inputs:
+        if not can_constrain(model):
             problem = f"the parameter {quote(answer_format[0])} is not supported by model {quote(model.name)}"
             raise BadParameter(answer_format[0], f"{problem}, which has no input 'sampling_parameters'; leave it out")
         sampling["structured_outputs"] = json.dumps(answer_format[1])  # as text, as Triton's vLLM backend takes it
@@ -100,13 +101,14 @@ def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool) -> Completion
 
 def _check_call(call: CompletionCall, model: LoadedModel) -> None:
     """Raises BadParameter if the model lacks an input or output that the call needs, or the call asks too much."""
-    inputs, outputs, subject = model.signature.inputs, model.signature.outputs, f"model {quote(model.name)}"
+    inputs, outputs, subject = served_inputs(model), model.signature.outputs, f"model {quote(model.name)}"
     name = next(iter(call.prompts[0]))
-    if "text_output" not in outputs or not inputs.keys() & {"text_input", "messages"}:
+    if "text_output" not in outputs or not inputs & {"text_input", "messages"}:
         problem = f"{subject} completes no text: it lacks the input text_input or the output text_output"
         raise BadParameter("model", problem)
     if name not in inputs:
-        lack = {"messages": "a chat template; use /v1/completions", "input_ids": "a way to take tokens; send text"}
+        template = "a chat template; name a tokenizer with --tokenizer, or use /v1/completions"
+        lack = {"messages": template, "input_ids": "a way to take tokens; send text"}
         raise BadParameter("model", f"{subject} has no input {quote(name)}, and so lacks {lack.get(name, 'a prompt')}")
     if call.logprobs is not None and "logprobs" not in outputs:
         raise BadParameter("logprobs", f"{subject} has no output 'logprobs'; leave the parameter out")

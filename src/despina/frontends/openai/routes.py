@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from despina.core.buffers import Buffer
-from despina.core.errors import Code, ServingError, invalid, quote
+from despina.core.errors import ServingError, invalid, quote
 from despina.engine.background import INLINE_BYTES, convert_in_thread, start_task
 from despina.engine.inference.context import Api, RequestContext
 from despina.frontends.http.generate.response import EVENT
@@ -20,6 +20,7 @@ from despina.frontends.openai.completions import Json, complete
 from despina.frontends.openai.embeddings import embed
 from despina.frontends.openai.errors import error_body, openai_error_response
 from despina.frontends.openai.exchange import OpenAiRequests
+from despina.frontends.openai.models import list_models, load_model, unload_model
 from despina.frontends.openai.responses.events import NamedEvent
 from despina.frontends.openai.responses.route import not_stored_error, respond
 from despina.frontends.openai.tokens import detokenize, tokenize
@@ -37,6 +38,7 @@ _POSTS: dict[str, OpenAiHandler] = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }
+_CONTROLS = {"load": load_model, "unload": unload_model}
 
 _encode = msgspec.json.Encoder().encode
 
@@ -52,7 +54,11 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
             method, handler = "POST", _POSTS[path]
         elif path == _MODELS or path.startswith(f"{_MODELS}/"):
             name = unquote(path[len(_MODELS) + 1 :].encode("latin-1"))
-            method, handler = "GET", functools.partial(_list_models, name)
+            model, _, action = name.rpartition("/")
+            if head.method == "POST" and action in _CONTROLS:
+                method, handler = "POST", functools.partial(_CONTROLS[action], model)
+            else:
+                method, handler = "GET", functools.partial(list_models, name)
         elif path.startswith(("/v1/responses/", "/v1/conversations")):
             raise not_stored_error(head.path)
         else:
@@ -60,18 +66,6 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
     except (ServingError, HttpError) as error:
         return ErrorRoute(error, describe=openai_error_response)
     return wrong_method(head, method, describe=openai_error_response) or _OpenAiRoute(service, context, handler)
-
-
-async def _list_models(name: str, exchange: OpenAiRequests, body: OpenAiBody) -> Json:
-    """Answers GET /v1/models with the list of served models or, given a `name`, with that one."""
-
-    served = exchange.engine.served_models(exchange.context)
-    entries = [{"id": id, "object": "model", "created": int(at), "owned_by": "despina"} for id, at in served.items()]
-    if not name:
-        return {"object": "list", "data": entries}
-    if found := next((each for each in entries if each["id"] == name.rpartition("/")[2]), None):
-        return found
-    raise ServingError(Code.NOT_FOUND, f"unknown model {quote(name)}; {_MODELS} lists those that are served")
 
 
 class _OpenAiRoute(Route):

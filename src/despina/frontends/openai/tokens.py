@@ -7,6 +7,7 @@ import msgspec
 from despina.core.errors import listing, quote
 from despina.engine.background import convert_in_thread
 from despina.engine.models.model import LoadedModel
+from despina.frontends.openai.adapters.inputs import served_inputs
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.chats import read_chat
 from despina.frontends.openai.errors import BadParameter
@@ -26,7 +27,7 @@ async def tokenize(exchange: OpenAiRequests, body: OpenAiBody) -> Json:
     elif (text := body.take("content", str)) is not None:
         asked |= {"text_input": text, "add_special_tokens": body.take("add_special", bool, default=False)}
     else:
-        asked |= await convert_in_thread(body.size, read_chat, body, model.signature.inputs)
+        asked |= await convert_in_thread(body.size, read_chat, body, served_inputs(model))
     body.refuse_rest({"continue_final_message": (False,), "with_pieces": (False,), "parse_special": (True,)})
     return await _ask(exchange, model, asked)
 
@@ -46,7 +47,7 @@ async def _find_model(exchange: OpenAiRequests, body: OpenAiBody) -> LoadedModel
     """Returns the language model that a call names or, if it names none, the only one that is loaded."""
     name = body.take("model", str)
     names = [name] if name else [each for each, at in exchange.engine.served_models(exchange.context).items() if at]
-    models = [model for each in names if "tokenize" in (model := await exchange.find(each)).signature.inputs]
+    models = [model for each in names if "tokenize" in served_inputs(model := await exchange.find(each))]
     if name and not models:
         raise BadParameter("model", f"model {quote(name)} cannot tokenize; name a language model")
     if len(models) != 1:
@@ -57,5 +58,7 @@ async def _find_model(exchange: OpenAiRequests, body: OpenAiBody) -> LoadedModel
 
 
 async def _ask(exchange: OpenAiRequests, model: LoadedModel, asked: Json) -> Json:
+    if model.chat and model.chat.tokenizer:
+        return dict(await model.chat.tokenizer.call("describe", asked=asked))
     responses = [outputs async for _, outputs, _ in exchange.run(model, [asked | {"tokenize": True}])]
     return msgspec.json.decode(responses[0]["text_output"].item(), type=Json)

@@ -15,7 +15,8 @@ from despina.runtime.backends.llm.parameters import SamplingParams
 from despina.runtime.backends.llm.reply import ReplyParser, ReplyParts
 from despina.runtime.backends.llm.sampling import TokenSampler, logprobs_of
 from despina.runtime.backends.llm.scheduler import TokenSequence
-from despina.runtime.backends.llm.text import Detokenizer, StopFinder, TokenSpeller
+from despina.runtime.backends.llm.stops import StopFinder
+from despina.runtime.backends.llm.text import Detokenizer, TokenSpeller
 
 
 @dataclass

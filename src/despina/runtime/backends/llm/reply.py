@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from despina.runtime.backends.llm.call_formats import CallFormat
 from despina.runtime.backends.llm.structured import AnswerFormat
 from despina.runtime.backends.llm.tools import Json, ToolUse
@@ -60,6 +58,8 @@ class ReplyParser:
     """The parser of one reply. It gives each call once it is whole, and text that is no valid call as content."""
 
     def __init__(self, plan: ReplyPlan, template: Json, prompt: str, special_tokens: dict[int, str]) -> None:
+        from transformers.utils.chat_parsing import ResponseParser  # a model's own environment may lack it
+
         opened = plan.reasoning[0] if plan.reasoning and plan.is_reasoning else ""
         self._tools = plan.tools
         self._parser: Any = ResponseParser(
