@@ -46,7 +46,8 @@ def largest_error(loaded, folder, prompts=PROMPTS, tokens=40):
         with torch.no_grad():
             logits = reference(folder)[0](torch.tensor([each.tokens])).logits[0, -tokens - 1 : -1]
         expected = logits.log_softmax(1)[range(tokens), answer(each)]
-        errors.append((expected - torch.tensor([step[0][1] for step in each.delta.logprobs])).abs().max())
+        actual = [step[token]["logprob"] for step, token in zip(each.delta.logprobs, answer(each), strict=True)]
+        errors.append((expected - torch.tensor(actual)).abs().max())
     return max(errors), generations
 
 

@@ -148,6 +148,8 @@ class LlmEngine:
             self._metrics.count_token(generation.generated == 1, now - generation.last_event)
             if generation.generated == 1:
                 self._metrics.count_prompt(generation.prompt_length, generation.cached_tokens)
+            if generation.finish_reason:  # so that a client that has its answer finds it counted
+                self._metrics.flush()
             generation.last_event = now
             generation.client.on_token(generation)
         except Exception as error:
@@ -157,6 +159,7 @@ class LlmEngine:
                 self._remove(generation)
 
     def _fail(self, generation: Generation, error: ServingError) -> None:
+        self._metrics.flush()
         generation.client.fail(error)
         self._remove(generation)
 

@@ -1,10 +1,12 @@
 """A language model's Prometheus metrics."""
 
+import time
 from collections.abc import Mapping
 
 from despina.runtime.pb_utils.metrics import Metric, MetricFamily
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_FLUSH_SECONDS = 0.5
 
 
 class LlmMetrics:
@@ -34,11 +36,22 @@ class LlmMetrics:
         )
         self._shown = (0.0, 0.0, 0.0)
         self._counted_preemptions = 0
+        self._unsent: list[tuple[Metric, float]] = []  # a histogram and a time, for each token
+        self._flush_due = 0.0
 
     def count_token(self, is_first: bool, seconds: float) -> None:
         """Counts a generated token, and the `seconds` since the previous one or, for the first, since the arrival."""
-        (self._first if is_first else self._between).observe(seconds)
-        self._generated.increment(1)
+        self._unsent.append((self._first if is_first else self._between, seconds))
+        if time.monotonic() > self._flush_due:
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends the counted tokens to the server. Waking it for each would take 3% of a small model's step."""
+        if self._unsent:
+            self._generated.increment(len(self._unsent))
+        for histogram, seconds in self._unsent:
+            histogram.observe(seconds)
+        self._unsent, self._flush_due = [], time.monotonic() + _FLUSH_SECONDS
 
     def count_prompt(self, tokens: int, cached: int) -> None:
         self._prompt.increment(tokens)

@@ -2,6 +2,7 @@
 
 import mmap
 import tempfile
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import openvino as ov
 
 from despina.backend import BackendError
 from despina.core.limits import KIB, MIB
+from despina.core.tensors import Array
 from despina.runtime.backends.openvino.graph import summarize_error
 
 _SMALL_MODEL_BYTES = 512 * MIB
@@ -18,6 +20,31 @@ _PROPERTIES = {
     "INFERENCE_PRECISION_HINT": "f32",
     "KV_CACHE_PRECISION": "f16",  # its default has 8 bits
 }
+
+
+class InferRequest:
+    """An infer request whose inputs are whole numbers. Where it can, it writes them into the last pass's tensors."""
+
+    def __init__(self, model: Any) -> None:
+        self._request = model.create_infer_request()
+        self._types = {each.any_name: each.element_type.to_dtype() for each in model.inputs}
+        self._arrays: dict[str, Array] = {}
+
+    def share(self, name: str, array: Array) -> None:
+        """Makes `array` itself an input, until it is replaced."""
+        self._request.set_tensor(name, ov.Tensor(array, shared_memory=True))
+        self._arrays[name] = array
+
+    def run(self, inputs: Mapping[str, int | list[int]]) -> Array:
+        """Runs a pass, and returns a copy of its output."""
+        for name, value in inputs.items():
+            array = self._arrays.get(name)
+            if array is None or (isinstance(value, list) and len(value) != len(array)):
+                self.share(name, np.array(value, self._types[name]))
+            else:
+                array[...] = value
+        output: Array = self._request.infer()[0]
+        return output
 
 
 class CompiledGraph:
@@ -31,10 +58,10 @@ class CompiledGraph:
         self._originals = _move_weights_to_file(graph)
         try:
             self.model = core.compile_model(graph, "CPU", properties)
-            self.general = self.single = self.model.create_infer_request()
+            self.general = self.single = InferRequest(self.model)
             if len(self._originals) <= _SMALL_MODEL_BYTES:
                 graph.reshape({name: [1] for name in ("input_ids", "position_ids", "lasts")})
-                self.single = core.compile_model(graph, "CPU", properties).create_infer_request()
+                self.single = InferRequest(core.compile_model(graph, "CPU", properties))
         except RuntimeError as error:
             raise BackendError(f"OpenVINO cannot run the model: {summarize_error(error)}") from None
 

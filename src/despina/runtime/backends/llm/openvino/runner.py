@@ -7,7 +7,6 @@ import sys
 from typing import Any
 
 import numpy as np
-import openvino as ov
 import torch
 
 from despina.runtime.backends.llm.openvino.compiling import CompiledGraph
@@ -53,7 +52,7 @@ class OpenVinoRunner:
         self._free = list(range(blocks))
         for request in (self._graph.general, self._graph.single):
             for name, store in zip(self._stores, self._pool, strict=True):
-                request.set_tensor(name, ov.Tensor(store, shared_memory=True))
+                request.share(name, store)
         for count in _WARM_UP_SEQUENCES:
             self.run([(TokenSequence([0], []), 1) for _ in range(count)])
         self._graph.release_originals()
@@ -71,7 +70,10 @@ class OpenVinoRunner:
             while len(sequence.cache) * CACHE_BLOCK_TOKENS < sequence.done + count:
                 sequence.cache.append(self._new_block())
         ids, positions, lasts = flatten_step(group)
-        sizes: dict[str, Any] = {
+        inputs: dict[str, Any] = {
+            "input_ids": ids,
+            "position_ids": positions,
+            "lasts": lasts,
             "max_context_len": max(each.done + count for each, count in group),
             "past_lens": [each.done for each, _ in group],
             "subsequence_begins": [0, *(last + 1 for last in lasts)],
@@ -79,10 +81,7 @@ class OpenVinoRunner:
             "block_indices_begins": [0, *itertools.accumulate(len(each.cache) for each, _ in group)],
         }
         request = self._graph.single if len(ids) == 1 else self._graph.general
-        for values, kind in (({"input_ids": ids, "position_ids": positions, "lasts": lasts}, "i8"), (sizes, "i4")):
-            for name, value in values.items():
-                request.set_tensor(name, ov.Tensor(np.array(value, kind)))
-        return torch.from_numpy(request.infer()[0][:, 0])
+        return torch.from_numpy(request.run(inputs)[:, 0])
 
     def _share(self, blocks: list[_Block], tokens: int) -> list[_Block]:
         """Returns a cache with the first `tokens` of another. A last block that is not full is copied."""
