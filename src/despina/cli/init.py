@@ -60,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         source = sources.identify(flags.model_file)
         if source.backend == LLM and (flags.input or flags.output or flags.max_batch_size is not None):
-            parser.error("a language model has its own tensors and batches; leave out all flags but --name")
+            parser.error("a Hugging Face model has its own tensors and batches; leave out all flags but --name")
         target = flags.repository / (flags.name or source.name)
         request = InitRequest(source, target, flags.input, flags.output, flags.max_batch_size)
         made = running.run(functools.partial(create_model, request), timeout=0)

@@ -15,6 +15,7 @@ from typing import Any
 
 from despina.core.config import ModelConfig
 from despina.core.errors import quote
+from despina.core.parameters import SPLIT_BATCHES
 from despina.core.system.gpus import Gpu
 from despina.core.system.paths import join_inside
 from despina.core.system.text import NotText, decode
@@ -146,6 +147,9 @@ class ModelDraft:
             apply_hook_config(config, findings["config"], report, report.completed_by)
             _check_enums(config, report)
             report.raise_faults()
+            if config.backend == LLM and config.max_batch_size and not config.model_transaction_policy.decoupled:
+                splits = config.parameters[SPLIT_BATCHES]  # so that an embedder takes any number of rows
+                splits.string_value = splits.string_value or "true"
         if findings.get("stacked") is False or (findings.get("stacked") and config.model_transaction_policy.decoupled):
             support.warn_of_fields_for_whole_batches(config, report)
         if not (config.input or config.output):

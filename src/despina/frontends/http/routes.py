@@ -63,7 +63,7 @@ class KServeRoutes:
 
     def _find_other(self, head: RequestHead, context: RequestContext) -> Route:
         """Returns the route for any path but infer's: OpenAI, generate, the status page, or one from the table."""
-        if head.path.startswith(("/v1/", "/tokenize", "/detokenize")):
+        if head.path.startswith(("/v1/", "/tokenize", "/detokenize", "/rerank", "/v2/rerank")):
             from despina.frontends.openai.routes import find_route  # most servers never need it
 
             return find_route(self._generate, head, context)

@@ -15,7 +15,7 @@ from despina.frontends.openai.errors import BadParameter
 
 _OBJECT = numbers.decoder(dict[str, Any])
 _RAW_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_CONTENT = ("prompt", "messages", "input", "content")
+_CONTENT = ("prompt", "messages", "input", "content", "query", "documents")
 _NOUNS = {bool: "true or false", int: "a whole number", str: "a string", list: "an array", dict: "an object"}
 # Accepted and ignored: they serve OpenAI's own accounting, and change no answer.
 _WITHOUT_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")

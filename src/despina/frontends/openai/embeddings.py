@@ -18,7 +18,9 @@ from despina.frontends.openai.errors import BadParameter
 from despina.frontends.openai.exchange import OpenAiRequests
 
 _MAX_TEXTS = 2048
-_FLOATS = (datatypes.FP16, datatypes.BF16, datatypes.FP32, datatypes.FP64)
+_MAX_COUNT = 2**31 - 1
+_MAX_NAME_CHARACTERS = 256
+FLOATS = (datatypes.FP16, datatypes.BF16, datatypes.FP32, datatypes.FP64)
 _COUNT = "num_input_tokens"
 
 
@@ -28,20 +30,27 @@ async def embed(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     model = await exchange.find(name)
     given = body.require("input", str, list)
     texts = [given] if isinstance(given, str) else given
+    if texts and isinstance(texts[0], int | list):
+        fix = "send text, which LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+        raise BadParameter(
+            "input", f"'input' has token ids; tokens are not supported, as each model has its own: {fix}"
+        )
     if not (0 < len(texts) <= _MAX_TEXTS and all(isinstance(text, str) for text in texts)):
-        problem = f"'input' must be a string, or from 1 to {_MAX_TEXTS} of them; tokens are not supported"
-        raise BadParameter("input", problem)
+        raise BadParameter("input", f"'input' must be a string, or from 1 to {_MAX_TEXTS} of them")
     encoding = body.take("encoding_format", str, default="float")
     if encoding not in ("float", "base64"):
         raise BadParameter("encoding_format", f"'encoding_format' must be 'float' or 'base64', got {quote(encoding)}")
-    dimensions = body.take("dimensions", int)
-    body.refuse_rest()
+    dimensions = body.take_int("dimensions", 1, _MAX_COUNT)
     source, target = _input_and_output(model.signature)
+    settings = take_settings(model, body)
+    if dimensions and "dimensions" in model.signature.inputs:
+        settings["dimensions"] = dimensions
+    body.refuse_rest()
 
     vectors: dict[int, msgspec.Raw] = {}
     tokens = 0
     # A request for each text, so that the model's own batcher decides what runs together.
-    responses = exchange.run(model, ({source: text} for text in texts))
+    responses = exchange.run(model, ({source: text, **settings} for text in texts))
     if source == vllm.REQUEST:
         responses = vllm.embed_with_vllm(exchange, model, texts, dimensions)
     async for number, outputs, _ in responses:
@@ -56,6 +65,19 @@ async def embed(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
 
 
+def take_settings(model: LoadedModel, body: OpenAiBody, *limits: str) -> dict[str, object]:
+    """Takes the parameters that go to the model's inputs of the same names: its prompt, and limits on its tokens."""
+    given = {name: body.take_int(name, -1, _MAX_COUNT) for name in ("truncate_prompt_tokens", *limits)}
+    settings: dict[str, object] = {name: count for name, count in given.items() if count and count > 0}  # else no limit
+    if (prompt_name := body.take("prompt_name", str)) is not None:
+        if len(prompt_name) > _MAX_NAME_CHARACTERS:
+            raise BadParameter("prompt_name", f"'prompt_name' is over {_MAX_NAME_CHARACTERS} characters long")
+        settings["prompt_name"] = prompt_name
+    for name in settings.keys() - model.signature.inputs.keys():
+        raise BadParameter(name, f"the parameter {quote(name)} is not supported: the model has no input of that name")
+    return settings
+
+
 def makes_embeddings(signature: Signature) -> bool:
     with contextlib.suppress(BadParameter):
         return bool(_input_and_output(signature))
@@ -68,7 +90,7 @@ def _input_and_output(signature: Signature) -> tuple[str, str]:
         return vllm.REQUEST, vllm.VECTOR
     inputs, outputs = signature.inputs.values(), signature.outputs.values()
     sources = [tensor for tensor in inputs if not tensor.optional]
-    targets = [tensor.name for tensor in outputs if tensor.datatype in _FLOATS]
+    targets = [tensor.name for tensor in outputs if tensor.datatype in FLOATS]
     if len(targets) > 1:
         targets = [name for name in targets if name.lower() in ("embedding", "embeddings", "sentence_embedding")]
     if len(sources) != 1 or sources[0].datatype is not datatypes.BYTES or len(targets) != 1:

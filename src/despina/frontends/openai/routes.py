@@ -21,6 +21,7 @@ from despina.frontends.openai.embeddings import embed
 from despina.frontends.openai.errors import error_body, openai_error_response
 from despina.frontends.openai.exchange import OpenAiRequests
 from despina.frontends.openai.models import list_models, load_model, unload_model
+from despina.frontends.openai.rerank import rerank
 from despina.frontends.openai.responses.events import NamedEvent
 from despina.frontends.openai.responses.route import not_stored_error, respond
 from despina.frontends.openai.tokens import detokenize, tokenize
@@ -37,6 +38,7 @@ _POSTS: dict[str, OpenAiHandler] = {
     "/v1/embeddings": embed,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank),
 }
 _CONTROLS = {"load": load_model, "unload": unload_model}
 

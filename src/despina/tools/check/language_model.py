@@ -1,4 +1,4 @@
-"""Checks a language model's options without its weights, which may be a download of many gigabytes."""
+"""Checks a Hugging Face model's options and task without its weights, which may be a download of many gigabytes."""
 
 import importlib.util
 import re
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from despina.backend import BackendError
 from despina.core.errors import quote
+from despina.core.model_names import is_gguf_name
 from despina.core.system.text import decode
 from despina.repository.config.faults import Fault
 from despina.runtime.backends.llm.options import local_folder, read_options, refuse_max_batch_size
@@ -16,29 +17,47 @@ _PACKAGES = ("torch", "transformers", "yaml")
 
 
 def check_language_model(checked: CheckedModel, file: Path) -> None:
-    """Reports the faults of a language model's batching, packages and model.yaml."""
+    """Reports the faults of a Hugging Face model's packages, model.yaml, task and batching."""
     assert checked.draft
     findings = checked.findings
-    try:
-        refuse_max_batch_size(checked.draft.config)
-    except BackendError as error:
-        findings.error(checked.fault_at(("max_batch_size",), str(error)))
     missing = [name for name in _PACKAGES if not importlib.util.find_spec(name)]
+    task = _check_options(checked, file, detects=not missing) if "yaml" not in missing else "generate"
+    if task in ("embed", "score") and not importlib.util.find_spec("sentence_transformers"):
+        missing.append("sentence_transformers")
     if missing and not checked.draft.environment:
         problem = f"this model needs {' and '.join(missing)}, which {'are' if missing[1:] else 'is'} not installed"
         findings.error(Fault(file, None, f"{problem}; pip install 'despina[llm]'"))
-    if "yaml" in missing:
-        return
+    try:
+        if task == "generate":
+            refuse_max_batch_size(checked.draft.config)
+    except BackendError as error:
+        findings.error(checked.fault_at(("max_batch_size",), str(error)))
+
+
+def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | None:
+    """Checks a model.yaml. Returns the model's task: None if only the Hub can tell, and "generate" after a fault."""
+    findings = checked.findings
+    task: str | None = "generate"
     try:
         with logged_warnings() as warnings:
-            name = read_options(file).model
-        if local_folder(name, file.parent) is None:
+            options = read_options(file)
+        name = options.model
+        is_file = is_gguf_name(name) and any(
+            (each / Path(name).expanduser()).is_file() for each in (file.parent, Path())
+        )
+        if not (is_file or local_folder(name, file.parent)):
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
+            task = None
+        if detects:
+            from despina.runtime.backends.hub.detection import task_without_download
+
+            task = task_without_download(options, file.parent)
     except BackendError as error:
         findings.error(_locate_message(file, str(error)), fix="correct it")
     except OSError as error:
         findings.error(Fault(file, None, f"the file cannot be read ({error.strerror}); make it a readable file"))
     findings.warning(*(_locate_message(file, warning) for warning in warnings))
+    return task
 
 
 def _locate_message(file: Path, message: str) -> Fault:

@@ -38,10 +38,17 @@ class ExampleRequest:
 
     def curl_command(self, model: Path) -> str:
         url = f"{_ADDRESS}/v2/models/{in_url(model.name)}/{self.route}"
-        return shlex.join(["curl", url, "-d", f"@{model / REQUEST_FILE}" if self.needs_file else self.body])
+        data = ["-d", f"@{model / REQUEST_FILE}" if self.needs_file else self.body] if self.body else []
+        return shlex.join(["curl", url, *data])
 
 
-FOR_LANGUAGE_MODEL = ExampleRequest("generate", '{"text_input": "The capital of France is", "max_tokens": 10}')
+# For the llm backend, by the model's task.
+FOR_TASK = {
+    "generate": ExampleRequest("generate", '{"text_input": "The capital of France is", "max_tokens": 10}'),
+    "embed": ExampleRequest("generate", '{"text": "Paris is in France."}'),
+    "score": ExampleRequest("generate", '{"query": "Where is Paris?", "document": "Paris is in France."}'),
+}
+FOR_ANY_MODEL = ExampleRequest("config", "")  # which lists its inputs
 
 
 def serve_command(repository: Path) -> str:

@@ -91,7 +91,7 @@ class _ModelScaffolder:
         was_tried = False
         if self._source.backend == LLM:
             await self._check()
-            sample = example.FOR_LANGUAGE_MODEL
+            sample = example.FOR_TASK.get(self._source.task, example.FOR_ANY_MODEL)
         elif self._source.backend == PYTHON:
             sample = await self._make_python()
         elif self._source.backend == TENSORRT and not self._options.gpus:

@@ -1,5 +1,6 @@
 """What kind of model the user has given, and which files it consists of."""
 
+import importlib.util
 import json
 import os
 import re
@@ -54,7 +55,7 @@ _FIXES_BY_SUFFIX = {
     ),
     **dict.fromkeys(KERAS_SUFFIXES, f"{EXPORT_KERAS}, and give that folder"),
     ".tflite": f"export the model to ONNX, {_WRAP}",
-    ".safetensors": f"for a language model, give the folder that has its config.json; else export it to ONNX, {_WRAP}",
+    ".safetensors": f"for a Hugging Face model, give the folder with its config.json; else export it to ONNX, {_WRAP}",
     ".bin": "for OpenVINO, give the .xml file beside it",
 }
 # Files with these names say nothing about their model, so it is named after its folder.
@@ -70,6 +71,7 @@ class ModelFileSet:
     copies: Mapping[str, Path] = field(default_factory=dict)  # by their place in the version's folder; the model first
     texts: Mapping[str, str] = field(default_factory=dict)  # files to write there
     parameters: Mapping[str, str] = field(default_factory=dict)
+    task: str = ""  # of a Hugging Face model
 
     @property
     def is_template(self) -> bool:
@@ -83,13 +85,13 @@ def identify(given: str) -> ModelFileSet:
     if given.startswith(HUB_PREFIX):
         if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name := given.removeprefix(HUB_PREFIX)):
             raise invalid(f"{quote(name)} is no name on the Hugging Face Hub; write {HUB_PREFIX}ORGANISATION/NAME")
-        return _language_model_source(name)
+        return _hub_model_source(name)
     path = Path(os.path.abspath(given))
     if path.is_dir():
         return _identify_folder(path)
     if not path.is_file():
         close = suggestion(path.name, [each.name for each in list_folder(path.parent)])
-        others = f"write {TEMPLATE} for a template, or {HUB_PREFIX}NAME for a language model on the Hub"
+        others = f"write {TEMPLATE} for a template, or {HUB_PREFIX}NAME for a model on the Hugging Face Hub"
         raise invalid(f"there is no file {quote(given)}{close}; check the path, or {others}")
     if not path.stat().st_size:
         raise invalid(f"{given} is empty; copy or export it again")
@@ -116,8 +118,8 @@ def _identify_file(path: Path) -> ModelFileSet:
 
 
 def _identify_folder(path: Path) -> ModelFileSet:
-    if (path / "config.json").is_file():
-        return _language_model_source(str(path))
+    if (path / "config.json").is_file() or (path / "modules.json").is_file():
+        return _hub_model_source(str(path))
     if graph := next(filter(Path.is_file, (path / name for name in SAVED_MODEL_FILES)), None):
         return _saved_model_source(graph)
     found = [each.name for each in list_folder(path) if each.suffix.lower() in _BY_SUFFIX]
@@ -132,8 +134,19 @@ def _saved_model_source(graph: Path) -> ModelFileSet:
     return ModelFileSet(TENSORFLOW, _default_model_name(graph if folder.name.isdigit() else folder), copies)
 
 
-def _language_model_source(name: str) -> ModelFileSet:
-    return ModelFileSet(LLM, Path(name).name, texts={"model.yaml": f"model: {json.dumps(name, ensure_ascii=False)}\n"})
+def _hub_model_source(name: str) -> ModelFileSet:
+    """Returns a model.yaml for a Hub name or a folder. Only a folder's task is known; others are taken to generate."""
+    task = "generate"
+    if os.path.isabs(name) and all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        from despina.runtime.backends.hub.detection import detect_task
+        from despina.runtime.backends.llm.options import LlmOptions
+
+        try:
+            task = detect_task(LlmOptions(name), Path())
+        except BackendError as error:
+            raise invalid(str(error)) from None
+    text = f"model: {json.dumps(name, ensure_ascii=False)}\n"
+    return ModelFileSet(LLM, Path(name).name, texts={"model.yaml": text}, task=task)
 
 
 def _default_model_name(path: Path) -> str:

@@ -33,6 +33,7 @@ _CONFIGS = ["config.json", "modules.json", "config_sentence_transformers.json"]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken"]
 # The first kind that is there. Many models have their weights in several formats.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_ROUTE_FOLDERS = "*_[0-9]_*"  # of a Router module, such as query_0_Transformer
 _REPORT_EVERY_SECONDS = 2.0
 _UNREACHABLE = (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled)
 
@@ -47,6 +48,31 @@ def locate_model(name: str, options: LlmOptions, folder: Path, with_weights: boo
         return _download_or_use_cache(name, revision, options, with_weights)
 
 
+def locate_with_modules(options: LlmOptions, folder: Path) -> Path:
+    """Returns a model's folder as `locate_model` does, with the subfolders of its sentence-transformers modules."""
+    name, source = options.model, locate_configs(options, folder)
+    if local_folder(name, folder):
+        return source
+    modules = read_json(source / "modules.json", list)
+    paths = {str(module.get("path")) for module in modules if isinstance(module, dict)}
+    if (source / "config.json").is_file() and (not modules or paths & {"", "."}):
+        source = locate_model(name, options, folder, with_weights=True)
+    if not modules:
+        return source
+    parts = [*(paths - {"", "."}), _ROUTE_FOLDERS]
+    small = [*_SMALL_FILES, *["*.py"] * options.trust_remote_code]
+    fetch = functools.partial(_download_any_way, name, revision=options.revision, cache=options.download_dir)
+    with _explaining_errors(name), contextlib.suppress(*_UNREACHABLE):  # then the cache may have them
+        if not (source / "config.json").is_file():
+            fetch(small)
+        fetch([f"{part}/{pattern}" for part in parts for pattern in (*small, _WEIGHTS[0])], nested=True)
+        found = [each for part in parts for each in source.glob(part) if not any(each.glob(_WEIGHTS[0]))]
+        latest = fetch([f"{each.name}/{_WEIGHTS[1]}" for each in found], nested=True) if found else None
+        if latest not in (None, source):
+            raise BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
+    return source
+
+
 def locate_configs(options: LlmOptions, folder: Path) -> Path:
     """Returns a folder with those of a model's files that tell its task. It may not exist if the model has none."""
     name, revision, cache = options.model, options.revision, options.download_dir
@@ -54,8 +80,7 @@ def locate_configs(options: LlmOptions, folder: Path) -> Path:
         return found
     with _explaining_errors(name):
         try:
-            found = _download_snapshot(name, _CONFIGS, revision, cache)
-            return found or _download_file_by_file(name, _CONFIGS, revision, cache) or Path(os.devnull)
+            return _download_any_way(name, _CONFIGS, revision, cache) or Path(os.devnull)
         except _UNREACHABLE:
             if not (found := _cached_folder(name, revision, cache)):
                 raise
@@ -157,22 +182,37 @@ def _download(name: str, revision: str | None, options: LlmOptions, with_weights
     raise BackendError(f"{quote(name)} has no {missing}")
 
 
-def _download_snapshot(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
+def _download_any_way(
+    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
+) -> Path | None:
+    """Downloads the `wanted` files, which lie in subfolders only if `nested`. May return None if there are none."""
+    arguments = name, wanted, revision, cache, nested
+    return _download_snapshot(*arguments) or _download_file_by_file(*arguments)
+
+
+def _download_snapshot(
+    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
+) -> Path | None:
     """Downloads the `wanted` files of one commit. Returns None if the Hub answers, but with an error."""
     arguments: dict[str, Any] = {"revision": revision, "cache_dir": cache, "tqdm_class": _logging_progress_bar(name)}
     try:
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", **arguments))
+        return Path(
+            snapshot_download(name, allow_patterns=wanted, ignore_patterns=[] if nested else "*/*", **arguments)
+        )
     except errors.LocalEntryNotFoundError as error:
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             return None
         raise
 
 
-def _download_file_by_file(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
+def _download_file_by_file(
+    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
+) -> Path | None:
     """Downloads the `wanted` files one at a time, for a mirror that serves a branch's files but lists no commit."""
-    files = filter_repo_objects(list_repo_files(name, revision=revision), allow_patterns=wanted, ignore_patterns="*/*")
+    listed = list_repo_files(name, revision=revision)
+    files = filter_repo_objects(listed, allow_patterns=wanted, ignore_patterns=[] if nested else "*/*")
     download = functools.partial(hf_hub_download, name, revision=revision, cache_dir=cache)
-    folders = {Path(download(file, tqdm_class=_logging_progress_bar(name))).parent for file in files}
+    folders = {Path(download(file, tqdm_class=_logging_progress_bar(name))).parents[file.count("/")] for file in files}
     if len(folders) > 1:
         raise BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
     return folders.pop() if folders else None

@@ -142,7 +142,7 @@ def build_space(
         elif name in idle:
             notes.append(f"{name} was loaded, but no request reached it, so it is left as it is.")
         elif config.backend == LLM:
-            notes.append(f"{name} is a language model, which batches by itself; its settings are in its model.yaml.")
+            notes.append(f"{name} is on the llm backend, which batches by itself; see its model.yaml for settings.")
         else:
             knobs += [*_batching_knobs(name, config, rows, notes), *_thread_knobs(name, config, cpus, notes)]
             knobs += [_make_knob([name], PADDING, range(AS_WRITTEN), padding_of(config))] * (name in pad_values)

@@ -1,0 +1,33 @@
+"""Shortens a text before the model's tokenizer sees it, which would read all of it only to drop the most."""
+
+from typing import Any
+
+MAX_CHARACTERS = 1 << 20  # of a text that are read, however few tokens they make
+_GROWTH = 8  # also the characters that a token is first taken to have
+
+
+def clip_unseen(tokenizer: Any, text: str, max_length: int | None) -> str:
+    """Returns a text of bounded size that gives the same tokens as `text` once it is truncated to `max_length`."""
+    if getattr(tokenizer, "truncation_side", "right") == "left":
+        return text[-MAX_CHARACTERS:]
+    if not max_length or len(text) <= max_length * _GROWTH:
+        return text[:MAX_CHARACTERS]
+    return clip(tokenizer, text, 2 * max_length)  # the tokens next to a cut may differ
+
+
+def clip(tokenizer: Any, text: str, tokens: int) -> str:
+    """Returns the start of `text` that holds its first `tokens` tokens, at a cost in proportion to that number."""
+    if len(text) * 4 < tokens:  # a token has at least a byte
+        return text[:MAX_CHARACTERS]
+    size, has_offsets = tokens * _GROWTH, getattr(tokenizer, "is_fast", False)
+    while True:
+        head = text[: min(size, MAX_CHARACTERS)]
+        is_all = size >= min(len(text), MAX_CHARACTERS)
+        read = tokenizer(head, add_special_tokens=False, return_offsets_mapping=has_offsets, verbose=False)
+        if len(read["input_ids"]) > tokens:
+            if has_offsets:
+                return head[: read["offset_mapping"][tokens - 1][1]]
+            return str(tokenizer.decode(read["input_ids"][:tokens]))
+        if is_all:
+            return head
+        size *= _GROWTH
