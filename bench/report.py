@@ -22,6 +22,7 @@ from bench.rows import (
     CeilingRow,
     CompiledRow,
     EmbeddedRow,
+    EmbedderRow,
     FrameworkRow,
     HostRow,
     InstancesRow,
@@ -63,6 +64,8 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 _FRAMEWORK_NOTES: dict[type[BenchRow], str] = {
     FrameworkRow: "Bare is the framework alone, on the same batches and one thread. The two sides take turns of two "
     "batches; the ratio is the median over those pairs.",
+    EmbedderRow: "Bare is sentence-transformers' `encode` on the whole list, of 640 sentences of 4 to 40 words. Every "
+    "vector must agree within 0.0001.",
     InstancesRow: "The whole process tree, after a burst of requests, measured once.",
     LlmRow: "Bare is transformers' `generate`, for one request after another, with the same dtype and threads. "
     "The texts must be equal.",

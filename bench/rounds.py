@@ -9,7 +9,7 @@ from importlib.metadata import packages_distributions, version
 
 from bench.features import busy_host, compiled_backend, embedded, perf_agreement, ray_proxy
 from bench.figures import Figure, Sample
-from bench.frameworks import comparison, llm, t5
+from bench.frameworks import comparison, embeddings, llm, t5
 from bench.frameworks.t5_timing import served_generator, time_pairs
 from bench.growth.report import GrowthResults
 from bench.llm_servers import comparison as llm_servers
@@ -27,6 +27,7 @@ from bench.rows import (
     CeilingRow,
     CompiledRow,
     EmbeddedRow,
+    EmbedderRow,
     FrameworkRow,
     HostRow,
     InstancesRow,
@@ -90,6 +91,11 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
         results.versions |= {package: version(package) for package in ("torch", "transformers")}
     if llm_server_rows := [row for row in rows if isinstance(row, LlamaCppRow | LlmReleaseRow)]:
         _run_llm_servers(by_name[SUBJECT], llm_server_rows, rounds, results)
+    for embedder_row in (row for row in rows if isinstance(row, EmbedderRow)):
+        print(f"{embedder_row.name}: {SUBJECT} and {BARE} in turn", file=sys.stderr)
+        served, bare = zip(*embeddings.compare(by_name[SUBJECT], rounds), strict=True)
+        results.samples[embedder_row] = {SUBJECT: [*served], BARE: [*bare]}
+        results.versions |= {package: version(package) for package in (SUBJECT, "torch", "sentence-transformers")}
     if embedded_rows := [row for row in rows if isinstance(row, EmbeddedRow)]:
         interfaces = {interface for row in embedded_rows for interface in (row.interface, row.reference)}
         added = embedded.measure(by_name[SUBJECT], interfaces, rounds, seconds)

@@ -105,6 +105,13 @@ class FrameworkRow(BenchRow):
 
 
 @dataclass(frozen=True)
+class EmbedderRow(BenchRow):
+    """A row that compares an embedder that `--hub` serves with sentence-transformers' `encode`."""
+
+    baseline: ClassVar[str] = BARE
+
+
+@dataclass(frozen=True)
 class InstancesRow(BenchRow):
     """A row that compares the memory of several instances with that of one."""
 
@@ -408,6 +415,7 @@ ROWS: tuple[AnyRow, ...] = (
     ),
     *(_perf_row(case, figure) for case in CASES for figure in (Figure.THROUGHPUT, Figure.LATENCY)),
     *map(_framework_row, FRAMEWORK_MODELS),
+    EmbedderRow("hub-embeddings", "MiniLM by `--hub`, 32 clients of one sentence each", Figure.THROUGHPUT, 0.95),
     *map(_instances_row, FRAMEWORK_MODELS),
     CompiledRow("compiled-http", "`scale`, HTTP JSON, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(HTTP_JSON, 32)),
     CompiledRow("compiled-grpc", "`scale`, gRPC, 32 clients", Figure.THROUGHPUT, 1, VariedLoad(GRPC, 32)),
