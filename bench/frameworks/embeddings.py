@@ -35,8 +35,10 @@ def compare(server: ServerSpec, pairs: int) -> list[tuple[Sample, Sample]]:
     """Returns pairs of served and bare rates, in sentences a second. Fails if any vector differs."""
     import sentence_transformers
     import torch
+    import transformers
 
     torch.set_num_threads(usable_cpus())  # as the server's one instance has
+    transformers.logging.disable_progress_bar()
     bare = sentence_transformers.SentenceTransformer(MODEL, device="cpu")
     draw = random.Random(0)
     sentences = [" ".join(draw.choices(_VOCABULARY.split(), k=draw.choice(WORDS))) + "." for _ in range(SENTENCES)]

@@ -153,6 +153,7 @@ def serving(
     with tempfile.TemporaryDirectory(prefix="despina-bench-") as folder:
         repository, log = Path(folder, "models"), Path(folder, "server.log")
         lay_out_repository(models, repository, worker_group)
+        repository.mkdir(exist_ok=True)  # also for a server whose flags name all its models
         running = RunningServer(server, repository, log)
         try:
             running.wait_until_ready(models if are_loaded else ())

@@ -13,8 +13,9 @@ import huggingface_hub
 import pytest
 
 from despina.backend import BackendError
-from despina.runtime.backends.llm.hub import locate_model
+from despina.runtime.backends.llm.hub import locate_model, locate_with_modules
 from despina.runtime.backends.llm.options import LlmOptions
+from tests.frameworks.hub.tiny_encoders import write_files
 from tests.frameworks.llm.tiny_models import generated_text, llm_model, save_tiny
 
 COMMIT, OTHER = "a" * 40, "b" * 40
@@ -32,7 +33,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
                 self.answer(200, listed) if name == "whole" or revision == "main" else self.answer(404, {})
             case ["api", "models", _, name, *_]:
                 self.answer(200, {"id": f"org/{name}", "sha": OTHER if name == "stale" else COMMIT})
-            case [_, name, "resolve", _, file]:
+            case [_, name, "resolve", _, *parts]:
+                file = "/".join(parts)
                 data = (self.server.folder / file).read_bytes()
                 commit = OTHER if (name, file) == ("moving", "config.json") else COMMIT
                 self.answer(200, data, ETag=hashlib.sha256(data).hexdigest(), X_Repo_Commit=commit)
@@ -43,7 +45,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.do_GET()
 
     def files(self, name):
-        return [file.name for file in self.server.folder.iterdir() if (name, file.stem) != ("hollow", "model")]
+        found = [file.relative_to(self.server.folder) for file in self.server.folder.rglob("*") if file.is_file()]
+        return [str(file) for file in found if (name, file.stem) != ("hollow", "model")]
 
     def answer(self, status, body, **headers):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
@@ -120,3 +123,25 @@ def test_offline_the_cache_needs_only_what_from_pretrained_reads(weights, tmp_pa
         locate()
     (cached / "model-2.safetensors").touch()
     assert locate() == cached
+
+
+@pytest.mark.parametrize("name", ["org/whole", "org/unlisted"])
+@pytest.mark.parametrize("first", [["config.json", "model.safetensors"], ["query_0_Transformer/model.safetensors"]])
+def test_the_folders_of_an_embedders_modules_are_downloaded_and_no_others(tmp_path, monkeypatch, name, first):
+    listed = {"modules.json": [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Dense", "4_Normalize")]}
+    wanted = [*first, "tokenizer.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"]
+    others = ["2_Dense/pytorch_model.bin", "onnx/config.json", "onnx/model.onnx", "own.py"]
+    files = write_files(tmp_path / "files", listed | {file: {} for file in wanted + others})
+    options = LlmOptions(model=name, download_dir=str(tmp_path / "cache"))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder, endpoint = files, f"http://127.0.0.1:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        folder = locate_with_modules(options, tmp_path)
+        hub.shutdown()
+    assert {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()} == {*wanted, *listed}
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert locate_with_modules(options, tmp_path) == folder

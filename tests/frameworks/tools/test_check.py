@@ -1,5 +1,7 @@
 """`despina check` on models whose frameworks have to be installed."""
 
+import json
+
 from tests.e2e.tools.check_command import Checked
 from tests.support.installing import CHECKOUT
 from tests.support.repositories import write_model
@@ -10,6 +12,14 @@ def test_a_language_models_options_are_checked(tmp_path):
     checked = Checked(tmp_path)
     checked.expect("chat", "config.pbtxt:1 makes its own batches", "model.yaml:2 no folder './weights'")
     checked.expect("chat", "model.yaml:1 write 'max_num_seqs'", severity="warning")
+
+
+def test_a_local_models_task_is_checked(tmp_path):
+    for name in ("BertModel", "BertForTokenClassification"):
+        config = {"architectures": [name], "model_type": "bert", "vocab_size": 9}
+        write_model(tmp_path, name, "max_batch_size: 4", {"model.yaml": "model: ./", "config.json": json.dumps(config)})
+    errors = [each for each in Checked(tmp_path).document["findings"] if each["severity"] == "error"]
+    assert len(errors) == 1 and "a model for token classification" in errors[0]["message"]
 
 
 def test_the_examples_have_no_faults_but_the_files_that_their_scripts_make():

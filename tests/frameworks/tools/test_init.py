@@ -8,6 +8,7 @@ import torch
 
 from tests.e2e.tools.init_command import SERVE_FLAGS, check_printed_request, init, refusal, send
 from tests.frameworks.forests import trained
+from tests.frameworks.hub.tiny_encoders import save_classic
 from tests.frameworks.llm.tiny_models import CONFIGS, save_tiny
 from tests.frameworks.openvino import graphs
 from tests.support.tools import despina
@@ -68,6 +69,11 @@ def test_a_language_model(tmp_path, repository, server):
     assert (tmp_path / "models/Chat-1B/1/model.yaml").read_text() == 'model: "some-org/Chat-1B"\n'
     assert "  despina serve --model-repository=models\n" in done.stdout
     assert "  curl 127.0.0.1:8000/v2/models/Chat-1B/generate -d " in done.stdout
+
+
+def test_an_embedder(tmp_path, repository, server):
+    result = init(save_classic(tmp_path / "embedder"), repository)
+    assert len(json.loads(send(server, result))["embedding"]) == 16
 
 
 def test_flags_that_do_not_fit_a_torchscript_file_are_found_by_running_it(tmp_path, files):

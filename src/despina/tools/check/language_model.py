@@ -35,7 +35,7 @@ def check_language_model(checked: CheckedModel, file: Path) -> None:
 
 
 def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | None:
-    """Checks a model.yaml. Returns the model's task: None if only the Hub can tell, and "generate" after a fault."""
+    """Checks a model.yaml. Returns the model's task: None if it cannot be told, or "generate" if the file is bad."""
     findings = checked.findings
     task: str | None = "generate"
     try:
@@ -47,7 +47,7 @@ def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | No
         )
         if not (is_file or local_folder(name, file.parent)):
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
-            task = None
+        task = "generate" if options.task == "generate" else None
         if detects:
             from despina.runtime.backends.hub.detection import task_without_download
 

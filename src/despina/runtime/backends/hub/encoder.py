@@ -68,7 +68,8 @@ class EncoderTask(abc.ABC):
         self._model = model = load_encoder(self.library_class, instance, source)
         self._prepare(instance, source)
         self._max_length = settle_max_length(model, options.max_model_len)
-        self._batcher = LengthBatcher(model, self.library_output, len(self.texts) == 2, options.max_num_batched_tokens)
+        takes_pairs, group_tokens = len(self.texts) == 2, options.max_num_batched_tokens
+        self._batcher = LengthBatcher(model, self.library_output, takes_pairs, group_tokens, instance.cpus)
         if instance.device.type == "cpu":
             heap.keep_freed_memory()
         logger.info(
@@ -92,6 +93,7 @@ class EncoderTask(abc.ABC):
         return [responses[index] for index in range(len(requests))]
 
     def finalize(self) -> None:
+        self._batcher.close()
         del self._model, self._batcher  # a worker group's process lives on
 
     @abc.abstractmethod

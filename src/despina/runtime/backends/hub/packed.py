@@ -16,6 +16,9 @@ def pack(model: Any) -> bool:
         return False
     is_classifier = type(model).__name__.endswith("ForSequenceClassification")
     model.base_model.forward = functools.partial(_forward, model.base_model, is_classifier)
+    for layer in model.base_model.encoder.modules():
+        if type(layer) is torch.nn.Linear:  # MKL multiplies sooner by a weight that is stored by columns
+            layer.weight.data = layer.weight.data.t().contiguous().t()
     return True
 
 
