@@ -45,6 +45,7 @@ def write_hub_repository(root: Path, models: Mapping[str, Mapping[str, str]]) ->
     """Makes `root` a repository of Hugging Face models, given as the options of each one's model.yaml, by name."""
     for name, options in models.items():
         (root / name / "1").mkdir(parents=True)
+        (root / name / CONFIG_FILE).write_text('backend: "llm"\n')  # needed where auto-complete is off
         lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}\n" for key, value in options.items()]
         (root / name / "1" / "model.yaml").write_text("".join(lines), "utf-8")
     return root

@@ -52,13 +52,13 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(serve_for_module, folders, tmp_path_factory):
     repository = tmp_path_factory.mktemp("models")
-    llm_model(repository, "judge", f"model: {folders}/judge\ntask: score")
-    llm_model(repository, "headless", f"model: {folders}/classic\ntask: score")
-    llm_model(repository, "labels", f"model: {folders}/labels\nconvert: classify")
+    llm_model(repository, "judge", f"model: {folders}/judge\ntask: score", config='backend: "llm"')
+    llm_model(repository, "headless", f"model: {folders}/classic\ntask: score", config='backend: "llm"')
+    llm_model(repository, "labels", f"model: {folders}/labels\nconvert: classify", config='backend: "llm"')
     write_model(repository, "caller", CALLER_CONFIG, {"model.py": CALLER})
     require_download(MARCO)
     named = [f"marco={MARCO}", *(folders / name for name in ("scorer", "tanh", "classic"))]
-    flags = ["--isolation=thread", "--exit-on-error=false", "--cpus=1"]
+    flags = ["--isolation=thread", "--exit-on-error=false", "--cpus=1", "--disable-auto-complete-config"]
     return serve_for_module(repository, *flags, *(f"--hub={each}" for each in named))
 
 

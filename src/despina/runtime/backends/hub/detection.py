@@ -27,7 +27,7 @@ _LACKING = {
     "ForAudioClassification": ("audio classification", _PIPELINE.format("audio-classification")),
     **dict.fromkeys(
         ("ForCTC", "ForSpeechToText", "Speech2TextForConditionalGeneration", "MoonshineForConditionalGeneration"),
-        ("speech recognition, but is no Whisper", _PIPELINE.format("automatic-speech-recognition")),
+        ("speech recognition other than Whisper's", _PIPELINE.format("automatic-speech-recognition")),
     ),
     **dict.fromkeys(
         ("ForTextToSpeech", "VitsModel", "BarkModel", "MusicgenForConditionalGeneration"),
@@ -108,7 +108,7 @@ def _task_of_config(options: LlmOptions, config: Mapping[str, Any]) -> str:
     if name.endswith(_GENERATING) or "AutoModelForCausalLM" in own_classes or not name:
         return "generate"
     if not has_text:
-        raise lacking_task(model, f"more than text ({name})", _AUTO_CLASS.format("AutoModel"))
+        raise lacking_task(model, f"input other than text ({name})", _AUTO_CLASS.format("AutoModel"))
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as ENCODERS
 
     is_encoder = config.get("model_type") in ENCODERS and not config.get("is_encoder_decoder")

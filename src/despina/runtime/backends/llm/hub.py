@@ -1,12 +1,14 @@
 """Finds a model's files: in a folder, or on the Hugging Face Hub."""
 
 import contextlib
+import fnmatch
 import functools
 import json
 import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from huggingface_hub import (
@@ -57,20 +59,28 @@ def locate_with_modules(options: LlmOptions, folder: Path) -> Path:
     paths = {str(module.get("path")) for module in modules if isinstance(module, dict)}
     if (source / "config.json").is_file() and (not modules or paths & {"", "."}):
         source = locate_model(name, options, folder, with_weights=True)
-    if not modules:
-        return source
-    parts = [*(paths - {"", "."}), _ROUTE_FOLDERS]
-    small = [*_SMALL_FILES, *["*.py"] * options.trust_remote_code]
-    fetch = functools.partial(_download_any_way, name, revision=options.revision, cache=options.download_dir)
-    with _explaining_errors(name), contextlib.suppress(*_UNREACHABLE):  # then the cache may have them
-        if not (source / "config.json").is_file():
-            fetch(small)
-        fetch([f"{part}/{pattern}" for part in parts for pattern in (*small, _WEIGHTS[0])], nested=True)
-        found = [each for part in parts for each in source.glob(part) if not any(each.glob(_WEIGHTS[0]))]
-        latest = fetch([f"{each.name}/{_WEIGHTS[1]}" for each in found], nested=True) if found else None
-        if latest not in (None, source):
-            raise BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
+    files = list_files(options, folder) if modules else []
+    download = functools.partial(hf_hub_download, name, revision=options.revision, cache_dir=options.download_dir)
+    with _explaining_errors(name):
+        for file in _files_of_modules(files, paths, options.trust_remote_code):
+            if not (source / file).is_file():
+                if Path(download(file, tqdm_class=_logging_progress_bar(name))) != source / file:
+                    raise _changed_during_download(name)
     return source
+
+
+def _files_of_modules(files: Sequence[str], paths: Set[str], with_code: bool) -> Iterator[str]:
+    """Yields the small files at the top and in the modules' `paths`, and each module's weights in one format."""
+    by_folder = defaultdict(list)
+    for file in map(PurePosixPath, files):
+        by_folder[file.parent].append(file.name)
+    for folder, names in by_folder.items():
+        is_top = not folder.parts
+        if is_top or str(folder) in paths or folder.match(_ROUTE_FOLDERS):
+            has_module = not is_top or paths & {"", "."}
+            weights = [kind for kind in _WEIGHTS if has_module and fnmatch.filter(names, kind)][:1]
+            wanted = filter_repo_objects(names, allow_patterns=[*_SMALL_FILES, *["*.py"] * with_code, *weights])
+            yield from (str(folder / name) for name in wanted)
 
 
 def locate_configs(options: LlmOptions, folder: Path) -> Path:
@@ -80,7 +90,8 @@ def locate_configs(options: LlmOptions, folder: Path) -> Path:
         return found
     with _explaining_errors(name):
         try:
-            return _download_any_way(name, _CONFIGS, revision, cache) or Path(os.devnull)
+            found = _download_snapshot(name, _CONFIGS, revision, cache)
+            return found or _download_file_by_file(name, _CONFIGS, revision, cache) or Path(os.devnull)
         except _UNREACHABLE:
             if not (found := _cached_folder(name, revision, cache)):
                 raise
@@ -182,40 +193,29 @@ def _download(name: str, revision: str | None, options: LlmOptions, with_weights
     raise BackendError(f"{quote(name)} has no {missing}")
 
 
-def _download_any_way(
-    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
-) -> Path | None:
-    """Downloads the `wanted` files, which lie in subfolders only if `nested`. May return None if there are none."""
-    arguments = name, wanted, revision, cache, nested
-    return _download_snapshot(*arguments) or _download_file_by_file(*arguments)
-
-
-def _download_snapshot(
-    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
-) -> Path | None:
+def _download_snapshot(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
     """Downloads the `wanted` files of one commit. Returns None if the Hub answers, but with an error."""
     arguments: dict[str, Any] = {"revision": revision, "cache_dir": cache, "tqdm_class": _logging_progress_bar(name)}
     try:
-        return Path(
-            snapshot_download(name, allow_patterns=wanted, ignore_patterns=[] if nested else "*/*", **arguments)
-        )
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns="*/*", **arguments))
     except errors.LocalEntryNotFoundError as error:
         if isinstance(error.__cause__, errors.HfHubHTTPError):
             return None
         raise
 
 
-def _download_file_by_file(
-    name: str, wanted: list[str], revision: str | None, cache: str | None, nested: bool = False
-) -> Path | None:
+def _download_file_by_file(name: str, wanted: list[str], revision: str | None, cache: str | None) -> Path | None:
     """Downloads the `wanted` files one at a time, for a mirror that serves a branch's files but lists no commit."""
-    listed = list_repo_files(name, revision=revision)
-    files = filter_repo_objects(listed, allow_patterns=wanted, ignore_patterns=[] if nested else "*/*")
+    files = filter_repo_objects(list_repo_files(name, revision=revision), allow_patterns=wanted, ignore_patterns="*/*")
     download = functools.partial(hf_hub_download, name, revision=revision, cache_dir=cache)
-    folders = {Path(download(file, tqdm_class=_logging_progress_bar(name))).parents[file.count("/")] for file in files}
+    folders = {Path(download(file, tqdm_class=_logging_progress_bar(name))).parent for file in files}
     if len(folders) > 1:
-        raise BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
+        raise _changed_during_download(name)
     return folders.pop() if folders else None
+
+
+def _changed_during_download(name: str) -> BackendError:
+    return BackendError(f"{quote(name)} changed during its download; load it again, or set `revision`")
 
 
 def _logging_progress_bar(name: str) -> type[Any]:
