@@ -129,7 +129,13 @@ def test_offline_the_cache_needs_only_what_from_pretrained_reads(weights, tmp_pa
 @pytest.mark.parametrize("first", [["config.json", "model.safetensors"], ["query_0_Transformer/model.safetensors"]])
 def test_the_folders_of_an_embedders_modules_are_downloaded_and_no_others(tmp_path, monkeypatch, name, first):
     listed = {"modules.json": [{"path": path} for path in ("", "1_Pooling", "2_Dense", "3_Dense", "4_Normalize")]}
-    wanted = [*first, "tokenizer.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "3_Dense/pytorch_model.bin"]
+    wanted = [
+        *first,
+        "tokenizer.json",
+        "1_Pooling/config.json",
+        "2_Dense/model.safetensors",
+        "3_Dense/pytorch_model.bin",
+    ]
     others = ["2_Dense/pytorch_model.bin", "onnx/config.json", "onnx/model.onnx", "own.py"]
     files = write_files(tmp_path / "files", listed | {file: {} for file in wanted + others})
     options = LlmOptions(model=name, download_dir=str(tmp_path / "cache"))

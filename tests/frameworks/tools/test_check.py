@@ -9,8 +9,12 @@ from tests.support.repositories import write_model
 
 def test_a_language_models_options_are_checked(tmp_path):
     write_model(tmp_path, "chat", "max_batch_size: 4", {"model.yaml": "max_num_seq: 1\nmodel: ./weights\n"})
+    write_model(tmp_path, "batched", "max_batch_size: 4", {"model.yaml": "model: org/name\ntask: generate\n"})
+    write_model(tmp_path, "unknown", "max_batch_size: 4", {"model.yaml": "model: org/name\n"})
     checked = Checked(tmp_path)
-    checked.expect("chat", "config.pbtxt:1 makes its own batches", "model.yaml:2 no folder './weights'")
+    checked.expect("batched", "config.pbtxt:1 makes its own batches")
+    checked.expect("unknown")
+    checked.expect("chat", "model.yaml:2 no folder './weights'")
     checked.expect("chat", "model.yaml:1 write 'max_num_seqs'", severity="warning")
 
 

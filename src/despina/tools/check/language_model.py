@@ -16,12 +16,12 @@ from despina.tools.check.logged import logged_warnings
 _PACKAGES = ("torch", "transformers", "yaml")
 
 
-def check_language_model(checked: CheckedModel, file: Path) -> None:
-    """Reports the faults of a Hugging Face model's packages, model.yaml, task and batching."""
+def check_language_model(checked: CheckedModel, file: Path) -> bool:
+    """Reports the faults of a model's packages, model.yaml, task and batching. Returns whether its task is known."""
     assert checked.draft
     findings = checked.findings
     missing = [name for name in _PACKAGES if not importlib.util.find_spec(name)]
-    task = _check_options(checked, file, detects=not missing) if "yaml" not in missing else "generate"
+    task = _check_options(checked, file, detects=not missing) if "yaml" not in missing else None
     if task in ("embed", "score") and not importlib.util.find_spec("sentence_transformers"):
         missing.append("sentence_transformers")
     if missing and not checked.draft.environment:
@@ -32,12 +32,13 @@ def check_language_model(checked: CheckedModel, file: Path) -> None:
             refuse_max_batch_size(checked.draft.config)
     except BackendError as error:
         findings.error(checked.fault_at(("max_batch_size",), str(error)))
+    return task is not None
 
 
 def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | None:
-    """Checks a model.yaml. Returns the model's task: None if it cannot be told, or "generate" if the file is bad."""
+    """Checks a model.yaml. Returns the model's task: None after a fault, or if only the Hub can tell."""
     findings = checked.findings
-    task: str | None = "generate"
+    task = None
     try:
         with logged_warnings() as warnings:
             options = read_options(file)
@@ -47,7 +48,6 @@ def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | No
         )
         if not (is_file or local_folder(name, file.parent)):
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
-        task = "generate" if options.task == "generate" else None
         if detects:
             from despina.runtime.backends.hub.detection import task_without_download
 

@@ -32,6 +32,7 @@ _ONLY_ON_GPU = re.compile(
 )
 _IMPORT = "check with --import-python"
 _ON_GPU = "check on a machine that has one"
+_STATE_TASK = "write the model's `task` in its model.yaml"
 _LFS_POINTER = "only a pointer of Git LFS; run git lfs pull"
 _ENVIRONMENT = ("parameters", MapKey(EXECUTION_ENV_PATH))
 _PLACE_IN_CODE = re.compile(r" \(([^()/]+\.py), line ([0-9]+)\)")
@@ -68,10 +69,10 @@ class FileChecker:
             elif checked.draft.backend == TENSORRT and not self._settings.server.config.gpus:
                 checked.findings.note(Fault(file, None, f"the plan is not opened, since that takes a GPU; {_ON_GPU}"))
                 self._finish_unopened(checked, version, _ON_GPU)
+            elif checked.draft.backend == LLM and not check_language_model(checked, file):
+                self._finish_unopened(checked, version, FIX_ERRORS if checked.findings.has_errors else _STATE_TASK)
             else:
-                if checked.draft.backend == LLM:
-                    check_language_model(checked, file)
-                elif checked.draft.backend == ONNX:
+                if checked.draft.backend == ONNX:
                     check_gpu_accelerators(checked, file)
                 await self._open_in_worker(checked, version, file)
 

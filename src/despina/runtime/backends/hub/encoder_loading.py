@@ -22,7 +22,7 @@ _HONOURED = (
     *("model", "task", "runner", "convert", "revision", "trust_remote_code", "download_dir"),
     *("dtype", "hf_overrides", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
 )
-_REFUSED = ("tokenizer", "tokenizer_revision", "chat_template")
+_REFUSED = ("tokenizer", "tokenizer_revision", "chat_template", "quantization")
 _NO_LIMIT = 10**9  # what tokenizers say instead of nothing
 
 
@@ -33,7 +33,7 @@ def locate_encoder(instance: Instance) -> Path:
     for field in dataclasses.fields(options):
         if field.name not in _HONOURED and getattr(options, field.name) != field.default:
             if field.name in _REFUSED:
-                raise BackendError(f"the option {field.name} is only for generating text; save it with the model")
+                raise BackendError(f"the option {field.name} is only for generating text; leave it out")
             logger.warning("the option %s has no effect on %s, which generates no text", field.name, options.model)
     source = locate_with_modules(options, instance.folder)
     for module in read_json(source / "modules.json", list):
