@@ -39,6 +39,7 @@ VALUE_SETS = {
     "store": STORE,
     "volume": VOLUME,
     "documented": DOCUMENTED_VALUES,
+    "hub": {"extraArgs": ["--hub=org/model"]},
     "llm": {"extraArgs": ["--llm", "org/model"], "gpus": 1, "resources": None, "strategy": {"type": "Recreate"}},
     "everything": {
         **VOLUME,

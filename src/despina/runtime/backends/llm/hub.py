@@ -63,9 +63,9 @@ def locate_with_modules(options: LlmOptions, folder: Path) -> Path:
     download = functools.partial(hf_hub_download, name, revision=options.revision, cache_dir=options.download_dir)
     with _explaining_errors(name):
         for file in _files_of_modules(files, paths, options.trust_remote_code):
-            if not (source / file).is_file():
-                if Path(download(file, tqdm_class=_logging_progress_bar(name))) != source / file:
-                    raise _changed_during_download(name)
+            path = source / file
+            if not path.is_file() and Path(download(file, tqdm_class=_logging_progress_bar(name))) != path:
+                raise _changed_during_download(name)
     return source
 
 
@@ -104,7 +104,7 @@ def list_files(options: LlmOptions, folder: Path) -> list[str]:
     if not (found := local_folder(name, folder)):
         with _explaining_errors(name):
             try:
-                return list_repo_files(name, revision=revision)
+                return list(list_repo_files(name, revision=revision))
             except Exception:  # it lets the HTTP library's own errors through
                 if not (found := _cached_folder(name, revision, options.download_dir)):
                     raise
