@@ -5,13 +5,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from despina.core import datatypes
 from despina.core.errors import Code, ServingError, quote
 from despina.core.signature import Signature
 from despina.engine.inference.context import TRUSTED_CONTEXT
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.embeddings import makes_embeddings
 from despina.frontends.openai.exchange import OpenAiRequests
+from despina.frontends.openai.rerank import is_reranker
 from despina.repository.config.to_json import to_config
 from despina.repository.definition import ConfigOptions, read_written_config
 from despina.repository.layout import ModelDirectory
@@ -64,9 +64,7 @@ def _has_route(signature: Signature) -> bool:
     inputs, outputs = signature.inputs, signature.outputs
     if "text_output" in outputs and inputs.keys() & {"text_input", "messages", "audio"}:
         return True
-    required = {name: tensor.datatype for name, tensor in inputs.items() if not tensor.optional}
-    reranks = required == dict.fromkeys(("query", "document"), datatypes.BYTES) and "score" in outputs
-    return reranks or makes_embeddings(signature)
+    return is_reranker(signature) or makes_embeddings(signature)
 
 
 def _may_have_routes(models: Sequence[tuple[str, ModelDirectory]], options: ConfigOptions) -> Iterator[str]:
