@@ -1,5 +1,6 @@
-"""Opens a GGUF model's files, and makes its tokenizer and generation config from their metadata."""
+"""Opens a GGUF model's files, and reads their metadata."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ from despina.backend import BackendError
 from despina.core.errors import quote
 from despina.runtime.backends import import_framework
 
+CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # types of token
 _END_TOKENS = ("eos", "eot", "eom")
+# The converter keeps only one of a generation config's end tokens, so the others are known by their text.
+_END_TEXTS = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|endoftext|>", "<|im_end|>", "<end_of_turn>")
 
 
 class GgufModel:
@@ -27,7 +31,7 @@ class GgufModel:
         self._fields = readers[0].fields
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.is_split = len(files) > 1
-        self.architecture = str(self._field("general.architecture"))
+        self.architecture = str(self.field("general.architecture"))
         self.context: int = self.setting("context_length")
         if not self.context or self.setting("pooling_type") or self.setting("attention.causal") is False:
             problem = f"{self.file}, of the architecture {quote(self.architecture)}, is no model that generates text"
@@ -35,19 +39,19 @@ class GgufModel:
 
     def setting(self, name: str, default: Any = None) -> Any:
         """Returns one of the architecture's settings, such as `block_count`."""
-        return self._field(f"{self.architecture}.{name}", default)
+        return self.field(f"{self.architecture}.{name}", default)
+
+    @functools.cached_property
+    def tokens(self) -> list[tuple[str, int]]:
+        """The vocabulary: each token's text and type."""
+        texts = self.field("tokenizer.ggml.tokens", [])
+        return [*zip(texts, self.field("tokenizer.ggml.token_type") or [1] * len(texts), strict=False)]
 
     def generation_config(self) -> Any:
-        ends = [token for name in _END_TOKENS if (token := self._field(f"tokenizer.ggml.{name}_token_id")) is not None]
-        first = self._field("tokenizer.ggml.bos_token_id")
-        return transformers.GenerationConfig(bos_token_id=first, eos_token_id=ends or None)
+        ends = [token for name in _END_TOKENS if (token := self.field(f"tokenizer.ggml.{name}_token_id")) is not None]
+        ends += [number for number, (text, kind) in enumerate(self.tokens) if kind == CONTROL and text in _END_TEXTS]
+        first = self.field("tokenizer.ggml.bos_token_id")
+        return transformers.GenerationConfig(bos_token_id=first, eos_token_id=sorted({*ends}) or None)
 
-    def tokenizer(self) -> Any:
-        try:
-            return transformers.PreTrainedTokenizerFast.from_pretrained(self.file.parent, gguf_file=self.file.name)
-        except (OSError, ValueError, KeyError) as error:
-            fix = "name the original model in the option `tokenizer`"
-            raise BackendError(f"transformers cannot read the tokenizer in {self.file}: {error}; {fix}") from None
-
-    def _field(self, name: str, default: Any = None) -> Any:
+    def field(self, name: str, default: Any = None) -> Any:
         return self._fields[name].contents() if name in self._fields else default

@@ -16,6 +16,7 @@ from despina.core.system.machine import usable_memory
 from despina.runtime.backends.llm.generation_config import resolve_generation_config
 from despina.runtime.backends.llm.gguf_files import locate_gguf
 from despina.runtime.backends.llm.gguf_model import GgufModel
+from despina.runtime.backends.llm.gguf_tokenizer import load_gguf_tokenizer
 from despina.runtime.backends.llm.gpu_budget import GpuBudget
 from despina.runtime.backends.llm.hub import locate_model
 from despina.runtime.backends.llm.options import LlmOptions
@@ -69,7 +70,7 @@ def load(
     if files := locate_gguf(options, folder):
         gguf = GgufModel(files)
         source, weights = None, load_gguf(options, gguf, device)
-        tokenizer = _load_tokenizer(options, folder, None) if options.tokenizer else gguf.tokenizer()
+        tokenizer = _load_tokenizer(options, folder, None) if options.tokenizer else load_gguf_tokenizer(gguf)
     else:
         source = locate_model(options.model, options, folder, with_weights=True)
         weights, tokenizer = load_checkpoint(options, source, device), _load_tokenizer(options, folder, source)
