@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from despina.backend import BackendError
+from despina.core.limits import MIB
 from despina.runtime.backends.llm.openvino.compiling import CompiledGraph
 from despina.runtime.backends.llm.openvino.decoder import Decoder
 from despina.runtime.backends.llm.openvino.graph import build_graph
@@ -45,9 +47,14 @@ class OpenVinoRunner:
     def start(self, limits: StepLimits) -> None:
         """Sets aside the address space of the pool, and warms up."""
         # The scheduler counts shared blocks for each user. A new sequence copies one before its source may be gone.
-        blocks = limits.cached_tokens // CACHE_BLOCK_TOKENS + max(limits.sequences + 2, *_WARM_UP_SEQUENCES)
+        blocks = limits.cached_tokens // CACHE_BLOCK_TOKENS
+        blocks += max(min(limits.sequences, blocks) + 2, *_WARM_UP_SEQUENCES)
         size = blocks * CACHE_BLOCK_TOKENS * self.token_bytes
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # NumPy would ask for huge pages, of which each layer takes two
+        try:  # NumPy would ask for huge pages, of which each layer takes two
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except (OSError, OverflowError):
+            problem = f"this machine has no room for a key/value cache of {size // MIB} MiB"
+            raise BackendError(f"{problem}; lower kv_cache_memory_bytes") from None
         self._pool = np.frombuffer(memory, np.float16).reshape(len(self._stores), blocks, *self._block_shape)
         self._free = list(range(blocks))
         for request in (self._graph.general, self._graph.single):
@@ -96,7 +103,6 @@ class OpenVinoRunner:
         if not self._free:
             raise MemoryError("the key/value cache has no free block")
         block = _Block(self._free)
-        self._pool[:, block.index] = (
-            0  # kernels read whole blocks, and another request's NaN would survive a weight of 0
-        )
+        # Kernels read whole blocks, and another request's NaN would survive a weight of 0.
+        self._pool[:, block.index] = 0
         return block
