@@ -8,11 +8,12 @@ import transformers
 from tests.frameworks.llm.tiny_models import EOS, TEMPLATE, byte_tokenizer
 
 
-def write_gguf(folder, file, kind="Q8_0", tensors_per_file=0):
+def write_gguf(folder, file, kind="Q8_0", tensors_per_file=0, endianess="LITTLE", without=None):
     """Converts the model in `folder`, and then saves there the weights as the file has them."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     config, architecture = model.config, model.config.model_type
-    writer = gguf.GGUFWriter(file, architecture, split_max_tensors=tensors_per_file)
+    order = gguf.GGUFEndian[endianess]
+    writer = gguf.GGUFWriter(file, architecture, split_max_tensors=tensors_per_file, endianess=order)
     _write_settings(writer, model)
     _write_tokenizer(writer)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
@@ -24,7 +25,8 @@ def write_gguf(folder, file, kind="Q8_0", tensors_per_file=0):
             data = data.reshape(-1, 2, config.head_dim // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
         if architecture == "gpt2" and ".h." in name and data.ndim == 2:
             data = np.ascontiguousarray(data.T)
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
+        if name != without:
+            writer.add_tensor(names.get_name(name, (".weight", ".bias")), data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -44,6 +46,8 @@ def _write_settings(writer, model):
         return
     rope = config.rope_parameters
     writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_rope_dimension_count(config.head_dim)
     writer.add_key_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(rope["rope_theta"])
@@ -54,6 +58,9 @@ def _write_settings(writer, model):
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 128))
+        if "attention_factor" in rope:
+            writer.add_rope_scaling_yarn_attn_factor(rope["attention_factor"])
+            writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
 
 
 def _write_tokenizer(writer):

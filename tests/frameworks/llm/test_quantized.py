@@ -25,6 +25,8 @@ SIZES = {"hidden_size": 64, "head_dim": 32, "initializer_range": 0.15}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+OWN_YARN = {"attention_factor": 0.8, "beta_fast": 4.0}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +58,9 @@ def largest_error(loaded, folder, prompts=PROMPTS, tokens=40):
     [
         ("llama", "Q8_0", {"attention_bias": True, "tie_word_embeddings": True}),
         ("llama", "Q4_0", {"rope_parameters": LLAMA_3}),
-        ("llama", "F16", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+        ("llama", "F16", {"rope_parameters": LINEAR}),
         ("qwen2", "Q4_1", {"rope_parameters": YARN}),
-        ("qwen3", "BF16", {"num_key_value_heads": 4}),
+        ("qwen3", "BF16", {"num_key_value_heads": 4, "rope_parameters": YARN | OWN_YARN}),
     ],
 )
 def test_a_gguf_file_gives_the_scores_of_its_weights(kind, stored, changes, tmp_path):
@@ -124,6 +126,28 @@ def test_another_architecture_runs_from_gguf_on_pytorch_and_is_refused_int8(tmp_
         load_model(tmp_path / "model", quantization="int8")
 
 
+def test_on_pytorch_a_files_scaling_is_applied_and_what_transformers_misses_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("despina.runtime.backends.llm.openvino.gguf_reader._ARCHITECTURES", ())  # as on a GPU
+
+    def write(name, without=None, **changes):
+        folder = save_tiny(tmp_path / name, "llama", **SIZES | changes)
+        return write_gguf(folder, tmp_path / f"{name}.gguf", without=without)
+
+    for name, rope in (("llama3", LLAMA_3), ("linear", LINEAR)):
+        assert largest_error(load_model(write(name, rope_parameters=rope)), tmp_path / name, tokens=4)[0] < 0.001
+    with pytest.raises(BackendError, match=r"cannot read the yarn scaling of positions from .*; name the original"):
+        load_model(write("yarn", rope_parameters=YARN))
+    with pytest.raises(BackendError, match=r"cannot read the weights 'model\.layers\.1\.mlp\.up_proj"):
+        load_model(write("short", without="model.layers.1.mlp.up_proj.weight"))
+
+
+def test_the_pool_follows_the_budget_and_one_that_cannot_be_had_is_named(tmp_path):
+    file = write_gguf(save_tiny(tmp_path / "model", "llama", **SIZES), tmp_path / "tiny.gguf")
+    assert load_model(file, max_num_seqs=10**9, kv_cache_memory_bytes=2**20).runner._pool.nbytes < 3 * 2**20
+    with pytest.raises(BackendError, match=r"no room for a key/value cache of \d+ MiB; lower kv_cache_memory_bytes"):
+        load_model(file, kv_cache_memory_bytes=2**60)
+
+
 def test_a_broken_file_or_a_contradicting_option_is_named(tmp_path):
     file = write_gguf(save_tiny(tmp_path / "model", "llama", **SIZES), tmp_path / "tiny.gguf")
     with pytest.raises(BackendError, match="as its file says; leave out `quantization`"):
@@ -133,6 +157,8 @@ def test_a_broken_file_or_a_contradicting_option_is_named(tmp_path):
         file.write_bytes(content)
         with pytest.raises(BackendError, match=r"tiny\.gguf is not a whole GGUF file"):
             load_model(file)
+    with pytest.raises(BackendError, match="another byte order; download the usual one"):
+        load_model(write_gguf(tmp_path / "model", file, endianess="BIG"))
     with pytest.raises(BackendError, match="there is no file"):
         load_model(tmp_path / "other.gguf")
 

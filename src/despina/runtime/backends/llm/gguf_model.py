@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 from despina.backend import BackendError
@@ -22,12 +23,21 @@ class GgufModel:
 
     def __init__(self, files: Sequence[Path]) -> None:
         gguf = import_framework("gguf", extra="quantized")
+
+        class Reader(gguf.GGUFReader):  # type: ignore[misc, name-defined]
+            def __setattr__(self, name: str, value: Any) -> None:
+                # It slices the file twice for each token and merge, and slices of a memmap are slow and large.
+                super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
+
         self.file, readers = files[0], []
         for file in files:
             try:
-                readers.append(gguf.GGUFReader(file))
+                readers.append(Reader(file))
             except (OSError, ValueError, IndexError, KeyError) as error:
                 raise BackendError(f"{file} is not a whole GGUF file ({error}); download it again") from None
+            if readers[-1].byte_order == "S":  # its quantized blocks would be read as other numbers
+                fix = "download the usual one, or convert it with gguf-convert-endian"
+                raise BackendError(f"{file} was written for a processor with another byte order; {fix}")
         self._fields = readers[0].fields
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         self.is_split = len(files) > 1
@@ -40,6 +50,14 @@ class GgufModel:
     def setting(self, name: str, default: Any = None) -> Any:
         """Returns one of the architecture's settings, such as `block_count`."""
         return self.field(f"{self.architecture}.{name}", default)
+
+    @property
+    def position_scaling(self) -> tuple[str, Any]:
+        """The kind of scaling that the settings give the rotary embedding, or "none", and its factor."""
+        factor = self.setting("rope.scaling.factor") or self.setting("rope.scale_linear") or 1.0
+        kind = "none" if factor == 1 else self.setting("rope.scaling.type", "linear")
+        kind = "longrope" if "rope_factors_long.weight" in self.tensors else kind
+        return kind, 1.0 if kind == "none" else factor
 
     @functools.cached_property
     def tokens(self) -> list[tuple[str, int]]:

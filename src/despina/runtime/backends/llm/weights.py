@@ -16,6 +16,7 @@ from despina.runtime.backends import import_framework
 from despina.runtime.backends.llm.batched import batched_runner
 from despina.runtime.backends.llm.cpu_weights import prepack_weights
 from despina.runtime.backends.llm.fused import fused_runner
+from despina.runtime.backends.llm.gguf_fallback import restore_position_scaling, unreadable
 from despina.runtime.backends.llm.gguf_model import GgufModel
 from despina.runtime.backends.llm.hf_overrides import apply_hf_overrides
 from despina.runtime.backends.llm.options import LlmOptions
@@ -79,12 +80,15 @@ def load_gguf(options: LlmOptions, model: GgufModel, device: torch.device) -> Lo
 
         return _on_openvino(read_gguf_decoder(model), options, "GGUF", model.generation_config(), model.context)
     except UnsupportedOptimization as why:
+        if model.architecture == "llama" and model.setting("expert_count"):  # Mixtral, which it would take for Llama
+            raise unreadable(model, "the experts") from None
         if model.is_split:
             fix = "join its files with `llama-gguf-split --merge`"
             raise BackendError(f"{why}, so transformers has to load this model, which takes one file; {fix}") from None
         logger.warning("%s runs on PyTorch, at the size and speed of unquantized weights: %s", model.file.name, why)
     import_framework("accelerate", extra="quantized")
-    loaded = _load_model(options, model.file.parent, _dtype(options, device), gguf_file=model.file.name)
+    loaded = _load_model(options, model.file.parent, _dtype(options, device), model)
+    restore_position_scaling(loaded, model)
     loaded.generation_config.eos_token_id = model.generation_config().eos_token_id
     return _on_pytorch(loaded.to(device))
 
@@ -94,14 +98,17 @@ def _dtype(options: LlmOptions, device: torch.device) -> str:
     return "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
 
 
-def _load_model(options: LlmOptions, source: Path, dtype: str, **arguments: Any) -> Any:
-    arguments["trust_remote_code"] = options.trust_remote_code
+def _load_model(options: LlmOptions, source: Path, dtype: str, gguf: GgufModel | None = None) -> Any:
+    arguments = {"trust_remote_code": options.trust_remote_code, **({"gguf_file": gguf.file.name} if gguf else {})}
     with explaining_load_errors(options):
         config = transformers.AutoConfig.from_pretrained(source, **arguments)
         if options.hf_overrides:
             config = apply_hf_overrides(config, source, options.hf_overrides)
         kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        return kind.from_pretrained(source, config=config, dtype=dtype, **arguments).eval()
+        model, report = kind.from_pretrained(source, config=config, dtype=dtype, output_loading_info=True, **arguments)
+    if gguf and report["missing_keys"]:  # they would be random
+        raise unreadable(gguf, f"the weights {quote(min(report['missing_keys']))}")
+    return model.eval()
 
 
 def _on_pytorch(model: Any) -> LoadedWeights:

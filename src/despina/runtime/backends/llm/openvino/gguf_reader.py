@@ -91,9 +91,7 @@ def _rotary_embedding(model: GgufModel, size: int) -> tuple[Array, float]:
     from transformers import LlamaConfig
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    setting = model.setting
-    factor = setting("rope.scaling.factor") or setting("rope.scale_linear") or 1.0
-    kind = "none" if factor == 1 else setting("rope.scaling.type", "linear")
+    setting, (kind, factor) = model.setting, model.position_scaling
     scalings: Mapping[str, dict[str, Any]] = {
         "none": {"rope_type": "default"},
         "linear": {"rope_type": "linear", "factor": factor},
@@ -101,6 +99,10 @@ def _rotary_embedding(model: GgufModel, size: int) -> tuple[Array, float]:
             "rope_type": "yarn",
             "factor": factor,
             "original_max_position_embeddings": setting("rope.scaling.original_context_length", model.context),
+            "attention_factor": setting("rope.scaling.yarn_attn_factor"),
+            "beta_fast": setting("rope.scaling.yarn_beta_fast", 32.0),
+            "beta_slow": setting("rope.scaling.yarn_beta_slow", 1.0),
+            "truncate": setting("rope.scaling.yarn_truncate", True),
         },
     }
     if kind not in scalings or setting("rope.scaling.attn_factor", 1) != 1:
