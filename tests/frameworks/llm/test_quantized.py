@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -146,6 +147,14 @@ def test_the_pool_follows_the_budget_and_one_that_cannot_be_had_is_named(tmp_pat
     assert load_model(file, max_num_seqs=10**9, kv_cache_memory_bytes=2**20).runner._pool.nbytes < 3 * 2**20
     with pytest.raises(BackendError, match=r"no room for a key/value cache of \d+ MiB; lower kv_cache_memory_bytes"):
         load_model(file, kv_cache_memory_bytes=2**60)
+
+
+def test_other_models_in_the_process_keep_pytorchs_threads(tmp_path):
+    file = write_gguf(save_tiny(tmp_path / "model", "llama", **SIZES), tmp_path / "tiny.gguf")
+    torch.set_num_threads(2)
+    load_model(file)
+    with ThreadPoolExecutor(1) as later:
+        assert (torch.get_num_threads(), later.submit(torch.get_num_threads).result()) == (1, 2)
 
 
 def test_a_broken_file_or_a_contradicting_option_is_named(tmp_path):

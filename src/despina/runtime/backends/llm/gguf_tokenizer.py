@@ -1,4 +1,4 @@
-"""Makes a GGUF model's tokenizer: that of transformers, corrected where it would give other tokens than llama.cpp."""
+"""Makes a GGUF model's tokenizer: that of transformers, corrected where it would differ from the original's."""
 
 import json
 from typing import Any

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import mmap
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,15 @@ class _Block:
 
     def __del__(self) -> None:
         heapq.heappush(self._free, self.index)
+
+
+def _give_up_pytorch_threads() -> None:
+    """Leaves the calling thread without PyTorch's pool. Other models in this process keep theirs."""
+    # Setting the number also sets it for every later thread, so another thread sets it back.
+    restorer = threading.Thread(target=torch.set_num_threads, args=[torch.get_num_threads()])
+    torch.set_num_threads(1)
+    restorer.start()
+    restorer.join()
 
 
 class OpenVinoRunner:
@@ -69,7 +79,7 @@ class OpenVinoRunner:
 
     def run(self, group: Step) -> torch.Tensor:
         if torch.get_num_threads() > 1:  # while PyTorch's threads waited for more to sample, ours would lack the cores
-            torch.set_num_threads(1)
+            _give_up_pytorch_threads()
         for sequence, _ in group:
             if sequence.cache is None:
                 sequence.cache, sequence.prefix = self._share(sequence.prefix or [], sequence.done), None
