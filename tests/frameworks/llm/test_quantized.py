@@ -172,6 +172,32 @@ def test_a_broken_file_or_a_contradicting_option_is_named(tmp_path):
         load_model(tmp_path / "other.gguf")
 
 
+def test_without_the_hub_the_cache_serves_and_a_model_with_other_weights_does_not_wait(tmp_path, monkeypatch):
+    asked = []
+
+    def fail(name, revision):
+        asked.append(name)
+        raise RuntimeError("Server disconnected")  # the HTTP library's errors are no OSErrors
+
+    monkeypatch.setattr("despina.runtime.backends.llm.hub.list_repo_files", fail)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for name, file in (("plain", "model.safetensors"), ("small", "small-Q8_0.gguf")):
+        (snapshot := tmp_path / f"models--org--{name}/snapshots" / ("a" * 40)).mkdir(parents=True)
+        (snapshot / file).touch()
+        (snapshot.parents[1] / "refs").mkdir()
+        (snapshot.parents[1] / "refs/main").write_text(snapshot.name)
+
+    def locate(name):
+        return locate_gguf(LlmOptions(name, download_dir=str(tmp_path)), tmp_path)
+
+    assert (locate("org/plain"), asked) == ([], [])
+    assert locate("org/small") == locate("org/small:Q8_0") == locate(f"org/small/{file}") == [snapshot / file]
+    with pytest.raises(BackendError, match="files of 'org/other': Server disconnected; check the network"):
+        locate("org/other:Q8_0")
+    with pytest.raises(BackendError, match="there is no file"):
+        locate("org/small/../../x.gguf")
+
+
 def test_a_repositorys_file_is_chosen_by_its_quantization_and_never_guessed(tmp_path):
     parts = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
     for name in (

@@ -1,17 +1,19 @@
 """Finds the files of a GGUF model, on this machine or on the Hugging Face Hub."""
 
 import dataclasses
-import os
 import re
 from pathlib import Path
+
+from huggingface_hub import errors, try_to_load_from_cache
 
 from despina.backend import BackendError
 from despina.core.errors import listing, quote
 from despina.core.model_names import is_gguf_name
 from despina.runtime.backends.llm.hub import list_files, locate_file
-from despina.runtime.backends.llm.options import LlmOptions
+from despina.runtime.backends.llm.options import LlmOptions, local_folder, local_model
 
 _PART = re.compile(r"-[0-9]{5}-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+_OTHER_WEIGHTS = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 
 
 def locate_gguf(options: LlmOptions, folder: Path) -> list[Path]:
@@ -21,11 +23,8 @@ def locate_gguf(options: LlmOptions, folder: Path) -> list[Path]:
     """
     name, tag = options.model, ""
     if name.lower().endswith(".gguf"):
-        path = Path(os.path.expanduser(name))
-        if found := next((each for each in (folder / path, path) if os.path.isfile(each)), None):
+        if found := local_model(name, folder):
             return [found.with_name(each) for each in _all_parts(found.name)]
-        if name.startswith((".", "/", "~")) or name.count("/") < 2:
-            raise BackendError(f"there is no file {quote(name)}; a relative path starts at {folder}")
         organisation, repository, file = name.split("/", 2)
         options = dataclasses.replace(options, model=f"{organisation}/{repository}")
         return [locate_file(options, folder, each) for each in _all_parts(file)]
@@ -41,15 +40,32 @@ def _is_gguf_repository(options: LlmOptions, folder: Path) -> bool:
     if options.quantization == "gguf":
         return True
     try:
-        suffixes = {Path(file).suffix.lower() for file in list_files(options, folder)}
-    except BackendError:  # loading it as any other model tells why
+        if not local_folder(options.model, folder) and _has_cached_other_weights(options):
+            return False  # asking a Hub that does not answer would hold up the load
+        suffixes = {Path(file).suffix.lower() for file in _list_files(options, folder)}
+    except (BackendError, errors.HFValidationError):  # loading it as any other model tells why
         return False
     return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}
 
 
+def _has_cached_other_weights(options: LlmOptions) -> bool:
+    name, cache, revision = options.model, options.download_dir, options.revision
+    return any(isinstance(try_to_load_from_cache(name, file, cache, revision), str) for file in _OTHER_WEIGHTS)
+
+
+def _list_files(options: LlmOptions, folder: Path) -> list[str]:
+    try:
+        return list_files(options, folder)
+    except BackendError:
+        raise
+    except Exception as error:  # of the Hub's HTTP library, which differs between its releases
+        fix = "check the network, or give the path of a file"
+        raise BackendError(f"cannot list the files of {quote(options.model)}: {error}; {fix}") from None
+
+
 def _choose(options: LlmOptions, folder: Path, tag: str) -> str:
     """Returns the one model of a repository whose name ends in `tag`. It never guesses among several."""
-    files = (file for file in list_files(options, folder) if file.lower().endswith(".gguf"))
+    files = (file for file in _list_files(options, folder) if file.lower().endswith(".gguf"))
     # mmproj is the image encoder that goes with a model, and macOS leaves ._NAME beside a file.
     models = sorted({_all_parts(file)[0] for file in files if not re.search(r"(^|/)\.|mmproj", file)})
     ending = re.compile(rf"(^|[-._/]){re.escape(tag)}\.gguf$", re.IGNORECASE)

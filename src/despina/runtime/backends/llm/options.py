@@ -119,6 +119,18 @@ def local_folder(name: str, folder: Path) -> Path | None:
     return None
 
 
+def local_model(name: str, folder: Path) -> Path | None:
+    """Returns the folder or the GGUF file that `name` means, as `local_folder` does; None for a Hub name."""
+    if not name.lower().endswith(".gguf"):
+        return local_folder(name, folder)
+    path = Path(os.path.expanduser(name))
+    if found := next((each for each in (folder / path, path) if os.path.isfile(each)), None):
+        return found
+    if name.startswith((".", "/", "~")) or name.count("/") < 2 or ".." in path.parts:
+        raise BackendError(f"there is no file {quote(name)}; a relative path starts at {folder}")
+    return None
+
+
 def _parse_file(file: Path) -> Mapping[Any, Any]:
     yaml = import_framework("yaml", extra="llm")
     try:
