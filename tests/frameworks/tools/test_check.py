@@ -35,3 +35,12 @@ def test_the_examples_have_no_faults_but_the_files_that_their_scripts_make():
     findings = [each for each in findings if each["model"] not in without_config]
     assert [each for each in findings if not any(words in each["message"] for words in expected)] == []
     assert sum(checked.ok.values()) > 12
+
+
+def test_a_gguf_model_may_be_named_in_each_of_its_ways(tmp_path):
+    names = {"local": "m.gguf", "tagged": "org/name:Q8_0", "remote": "org/name/m.gguf", "missing": "./other.gguf"}
+    for name, model in names.items():
+        write_model(tmp_path, name, None, {"model.yaml": f"model: {model}\n", "m.gguf": ""})
+    checked = Checked(tmp_path)
+    assert [name for name in names if not checked.ok[name]] == ["missing"]
+    checked.expect("missing", "model.yaml:1 no file './other.gguf'")

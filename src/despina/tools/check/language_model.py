@@ -6,10 +6,9 @@ from pathlib import Path
 
 from despina.backend import BackendError
 from despina.core.errors import quote
-from despina.core.model_names import is_gguf_name
 from despina.core.system.text import decode
 from despina.repository.config.faults import Fault
-from despina.runtime.backends.llm.options import local_folder, read_options, refuse_max_batch_size
+from despina.runtime.backends.llm.options import local_model, read_options, refuse_max_batch_size
 from despina.tools.check.checked_model import CheckedModel
 from despina.tools.check.logged import logged_warnings
 
@@ -42,11 +41,7 @@ def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | No
     try:
         with logged_warnings() as warnings:
             options = read_options(file)
-        name = options.model
-        is_file = is_gguf_name(name) and any(
-            (each / Path(name).expanduser()).is_file() for each in (file.parent, Path())
-        )
-        if not (is_file or local_folder(name, file.parent)):
+        if not local_model(name := options.model, file.parent):
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
         if detects:
             from despina.runtime.backends.hub.detection import task_without_download
