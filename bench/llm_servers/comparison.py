@@ -34,8 +34,7 @@ class Weights(Enum):
             return _model_folder(model=str(llama_cpp.model_file("Q8_0")))
         if self is Weights.INT8:
             return _model_folder(model=MODEL, quantization="int8")
-        # The engine of a default install, although the benchmark's environment has the fast one too.
-        return _model_folder(model=MODEL, engine="pytorch")
+        return _model_folder(model=MODEL)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from despina.backend import BackendError
 from despina.core.errors import quote
+from despina.core.model_names import is_gguf_name
 from despina.core.system.text import decode
 from despina.repository.config.faults import Fault
 from despina.runtime.backends.llm.options import local_model, read_options, refuse_max_batch_size
@@ -13,6 +14,7 @@ from despina.tools.check.checked_model import CheckedModel
 from despina.tools.check.logged import logged_warnings
 
 _PACKAGES = ("torch", "transformers", "yaml")
+_QUANTIZED_PACKAGES = ("gguf", "openvino")
 
 
 def check_language_model(checked: CheckedModel, file: Path) -> bool:
@@ -43,6 +45,10 @@ def _check_options(checked: CheckedModel, file: Path, detects: bool) -> str | No
             options = read_options(file)
         if not local_model(name := options.model, file.parent):
             findings.note(_locate_message(file, f"{quote(name)} is not looked up on the Hub; the server downloads it"))
+        missing = [each for each in _QUANTIZED_PACKAGES if not importlib.util.find_spec(each)]
+        if missing and (options.quantization or is_gguf_name(name)) and checked.draft and not checked.draft.environment:
+            fix = "pip install 'despina[quantized]'"
+            findings.error(Fault(file, None, f"a quantized model needs {' and '.join(missing)}; {fix}"))
         if detects:
             from despina.runtime.backends.hub.detection import task_without_download
 
