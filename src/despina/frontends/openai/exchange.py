@@ -10,7 +10,7 @@ from despina.core import datatypes
 from despina.core.errors import Code, ServingError
 from despina.core.limits import MIB
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader
-from despina.core.tensors import Array, TensorSpec, bfloat16_to_float32
+from despina.core.tensors import Array, TensorSpec, bfloat16_to_float32, pack_strings
 from despina.engine.background import INLINE_BYTES, convert_in_thread
 from despina.engine.inference.context import RequestContext
 from despina.engine.inference.request import Backpressure, DecodedRequest, Request
@@ -69,6 +69,24 @@ class OpenAiRequests:
                 del unanswered[request.number]
             yield request.number, outcome, is_last
 
+    async def run_with_file(
+        self, model: LoadedModel, body: Mapping[str, object], name: str, file: bytes
+    ) -> AsyncIterator[Outputs]:
+        """Sends one body with `file` as its string input `name`, which JSON cannot carry, and yields the responses."""
+
+        def read() -> DecodedRequest:
+            decoded = self._reader.read(model.signature, "", msgspec.json.encode({name: "", **body}))
+            header, request_id, parameters, (_, *buffers) = decoded
+            return header, request_id, parameters, [pack_strings([file]), *buffers]
+
+        self._start(0, await convert_in_thread(len(file), read) if len(file) > INLINE_BYTES else read())
+        is_last = False
+        while not is_last:
+            _, outcome, is_last = await self.events.get()
+            if isinstance(outcome, ServingError):
+                raise outcome.detached()
+            yield outcome
+
     async def drain(self) -> None:
         """Waits for the requests of a run that failed, and drops their responses, so that another run can follow."""
         while self.open or not self.events.empty():
@@ -81,7 +99,10 @@ class OpenAiRequests:
     async def _submit(self, model: LoadedModel, number: int, body: bytes, tensors: Mapping[str, Array]) -> None:
         read = functools.partial(self._reader.read, model.signature, "", body)
         decoded = await convert_in_thread(len(body), read) if len(body) > INLINE_BYTES else read()
-        request = _OpenAiRequest(self, number, _with_tensors(decoded, tensors) if tensors else decoded)
+        self._start(number, _with_tensors(decoded, tensors) if tensors else decoded)
+
+    def _start(self, number: int, decoded: DecodedRequest) -> None:
+        request = _OpenAiRequest(self, number, decoded)
         self.open.add(request)
         self.engine.infer(request)
 

@@ -15,11 +15,14 @@ from despina.engine.inference.context import Api, RequestContext
 from despina.frontends.http.generate.response import EVENT
 from despina.frontends.http.generate.route import GenerateService, event_stream_start
 from despina.frontends.http.plain_route import ErrorRoute, wrong_method
+from despina.frontends.http.responses import Response
+from despina.frontends.openai.audio import transcribe
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.completions import Json, complete
 from despina.frontends.openai.embeddings import embed
 from despina.frontends.openai.errors import error_body, openai_error_response
 from despina.frontends.openai.exchange import OpenAiRequests
+from despina.frontends.openai.form import OpenAiForm
 from despina.frontends.openai.models import list_models, load_model, unload_model
 from despina.frontends.openai.rerank import rerank
 from despina.frontends.openai.responses.events import NamedEvent
@@ -28,7 +31,8 @@ from despina.frontends.openai.tokens import detokenize, tokenize
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import BodyWriter, ResponseWriter, Route, response_start
 
-OpenAiHandler = Callable[[OpenAiRequests, OpenAiBody], Awaitable[Json | AsyncIterator[Json]]]
+OpenAiHandler = Callable[[OpenAiRequests, OpenAiBody], Awaitable[Json | Response | AsyncIterator[Json]]]
+BodyReader = Callable[[Buffer], OpenAiBody]
 
 _MODELS = "/v1/models"
 _POSTS: dict[str, OpenAiHandler] = {
@@ -39,6 +43,8 @@ _POSTS: dict[str, OpenAiHandler] = {
     "/tokenize": tokenize,
     "/detokenize": detokenize,
     **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank),
+    "/v1/audio/transcriptions": functools.partial(transcribe, "transcribe"),
+    "/v1/audio/translations": functools.partial(transcribe, "translate"),
 }
 _CONTROLS = {"load": load_model, "unload": unload_model}
 
@@ -67,14 +73,18 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
             raise HttpError(404, f"Not Found: {quote(head.path)}; there are {', '.join([_MODELS, *_POSTS])}")
     except (ServingError, HttpError) as error:
         return ErrorRoute(error, describe=openai_error_response)
-    return wrong_method(head, method, describe=openai_error_response) or _OpenAiRoute(service, context, handler)
+    is_form = path.startswith("/v1/audio/")
+    read: BodyReader = functools.partial(OpenAiForm, head.headers.get("content-type", "")) if is_form else OpenAiBody
+    return wrong_method(head, method, describe=openai_error_response) or _OpenAiRoute(service, context, handler, read)
 
 
 class _OpenAiRoute(Route):
     """Runs one call's handler as a task, which is cancelled with its requests if the client disconnects."""
 
-    def __init__(self, service: GenerateService, context: RequestContext, handler: OpenAiHandler) -> None:
-        self._service, self._context, self._handler = service, context, handler
+    def __init__(
+        self, service: GenerateService, context: RequestContext, handler: OpenAiHandler, read: BodyReader
+    ) -> None:
+        self._service, self._context, self._handler, self._read = service, context, handler, read
         super().__init__(service.max_input_bytes)
 
     def too_large_error(self) -> HttpError:
@@ -88,10 +98,13 @@ class _OpenAiRoute(Route):
         task.add_done_callback(lambda _: exchange.cancel())
 
     async def _answer(self, exchange: OpenAiRequests, data: Buffer, reply: "_OpenAiReply") -> None:
-        body = await convert_in_thread(len(data), OpenAiBody, data) if len(data) > INLINE_BYTES else OpenAiBody(data)
+        body = await convert_in_thread(len(data), self._read, data) if len(data) > INLINE_BYTES else self._read(data)
         result = await self._handler(exchange, body)
         if isinstance(result, dict):
             reply.connection.respond(response_start(200), _encode(result))
+            return
+        if isinstance(result, tuple):
+            reply.connection.respond(*result)
             return
         async for chunk in result:
             reply.send(_encode(chunk), chunk["type"] if isinstance(chunk, NamedEvent) else None)

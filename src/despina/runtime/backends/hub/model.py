@@ -16,6 +16,7 @@ _CLASSES = {
     "generate": "llm.model:TextGeneration",
     "embed": "hub.embedding:Embedding",
     "score": "hub.scoring:Scoring",
+    "transcription": "hub.transcription:Transcription",
 }
 
 

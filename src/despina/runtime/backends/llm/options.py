@@ -57,6 +57,7 @@ class LlmOptions:
     generation_config: str = "auto"  # or "vllm" for none, or a folder
     override_generation_config: Mapping[str, Any] | None = None
     seed: int | None = None
+    max_audio_seconds: int = 3600
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int | None = None
@@ -231,5 +232,6 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "dtype": _parse_dtype,
     "quantization": _parse_quantization,
     "seed": _parse_seed,
+    "max_audio_seconds": _parse_count,
     "kv_cache_memory_bytes": _parse_byte_size,
 }
