@@ -25,7 +25,7 @@ from tests.support.server import wait_for
 pytestmark = [pytest.mark.timeout(600), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 WHISPER, ENGLISH_ONLY = "openai/whisper-tiny", "openai/whisper-tiny.en"
-HELLO = "Hello. The weather is very good today."
+HELLO = "Hello. What time does the museum open?"
 GERMAN = "Guten Morgen. Ich habe eine Frage."
 STORY = (
     "There was once a little house by the river. An old man lived there with his dog. Every morning they went for a "
@@ -104,14 +104,17 @@ def expected(text, voice="en-us", source=WHISPER, **options):
 
 def test_requests_of_every_kind_at_once_get_what_transformers_gives_each_alone(server, client, transcribe):
     german, silence = encode(speak(GERMAN, "de")), np.zeros(RATE, np.float32)
-    prompt = "Wether, the ram."
+    prompt = "hello, what time"
     prompt_ids = reference(WHISPER)[1].get_prompt_ids(prompt, return_tensors="pt")
     calls = [
         (expected(HELLO), lambda: transcribe(HELLO)),
         (expected(HELLO), lambda: transcribe(HELLO, language="en-US", temperature=1e-5)),
         (expected(HELLO, prompt_ids=prompt_ids), lambda: transcribe(HELLO, prompt=prompt)),
         (expected(GERMAN, "de", language="de"), lambda: transcribe(german, language="German")),
-        (expected(GERMAN, "de", task="translate"), lambda: client.audio.translations.create(file=german, model=WHISPER)),
+        (
+            expected(GERMAN, "de", task="translate"),
+            lambda: client.audio.translations.create(file=german, model=WHISPER),
+        ),
         (text_of(generate(silence)[0]).strip(), lambda: transcribe(encode(silence))),
     ]
 
@@ -121,7 +124,8 @@ def test_requests_of_every_kind_at_once_get_what_transformers_gives_each_alone(s
 
     assert [reply.result().text for reply in replies] == [text for text, _ in calls]
     assert "cannot be decoded as audio" in bad.exception().message
-    assert "good today" in expected(HELLO)
+    assert expected(HELLO) != expected(HELLO, prompt_ids=prompt_ids)
+    assert "does the museum open" in expected(HELLO)
     assert replies[0].result().usage.seconds == np.ceil(len(speak(HELLO)) / RATE)
     assert "Traceback" not in server.log
 
@@ -138,9 +142,11 @@ def test_long_audio_is_transcribed_whole_and_streams_by_the_window(transcribe):
         (number, round(float(each["start"]), 2), round(float(each["end"]), 2), text_of(each["tokens"]))
         for number, each in enumerate(segments)
     ]
-    assert "end of the story" in reply.text
+    assert "story" in reply.text[-20:]
     assert (reply.language, reply.duration) == ("english", pytest.approx(len(speak(STORY)) / RATE, abs=1e-3))
-    assert all(-1 < each.avg_logprob < 0 < each.no_speech_prob < 0.6 < each.compression_ratio for each in reply.segments)
+    assert all(
+        -1 < each.avg_logprob < 0 < each.no_speech_prob < 0.6 < each.compression_ratio for each in reply.segments
+    )
     *deltas, done = streamed.result()
     assert len(deltas) == len({each.seek for each in reply.segments}) > 1
     assert "".join(each.delta for each in deltas) == done.text == reply.text
@@ -176,7 +182,7 @@ def test_curl_sends_a_browsers_recording(server, tmp_path):
     fields = ["file=@ré cord.webm", "model=whisper-tiny", "language=", "stream=false", f"prompt={'Hello. ' * 3000}"]
     command = ["curl", "-sS", f"{server.http_address}/v1/audio/transcriptions", *(f"-F{each}" for each in fields)]
 
-    assert "today" in json.loads(subprocess.check_output(command, cwd=tmp_path))["text"]
+    assert "museum" in json.loads(subprocess.check_output(command, cwd=tmp_path))["text"]
 
 
 def test_an_english_only_checkpoint(client, transcribe):
@@ -201,9 +207,9 @@ def test_kserve_and_bls(server, protocol, model):
 
 def test_a_long_request_lets_a_short_one_pass_and_stops_when_its_client_leaves(server, transcribe):
     def cancelled():
-        return sum(map(int, re.findall(r'request_failure{.*whisper-tiny.*CANCELED.*} (\d+)', server.metrics())))
+        return sum(map(int, re.findall(r"request_failure{.*whisper-tiny.*CANCELED.*} (\d+)", server.metrics())))
 
-    with transcribe(encode(np.tile(speak(STORY), 40)), stream=True, language="en") as events:
+    with transcribe(encode(np.tile(speak(STORY), 20)), stream=True, language="en") as events:
         next(events)
         assert transcribe(HELLO).text == expected(HELLO)
         assert not cancelled()

@@ -27,7 +27,8 @@ from despina.runtime.pb_utils.tensor import Tensor
 
 _INPUTS = {
     **dict.fromkeys(("audio", "language", "prompt", "task", "timestamps"), "TYPE_STRING"),
-    **{"temperature": "TYPE_FP32", "stream": "TYPE_BOOL"},
+    "temperature": "TYPE_FP32",
+    "stream": "TYPE_BOOL",
 }
 _OUTPUTS = {**dict.fromkeys(("text_output", "language", "segments", "words"), "TYPE_STRING"), "duration": "TYPE_FP32"}
 

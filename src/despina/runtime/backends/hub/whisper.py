@@ -1,5 +1,6 @@
 """Runs Whisper on one window of 30 seconds from each of several recordings."""
 
+import sys
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +25,9 @@ _PROMPT_CHARACTERS = 8192  # far more than its tokens can hold
 # They need a recording's earlier windows, several tries or several rows.
 _UNSUPPORTED = {
     **dict.fromkeys(("condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold")),
-    **{"no_speech_threshold": None, "num_beams": 1, "num_return_sequences": 1},
+    "no_speech_threshold": None,
+    "num_beams": 1,
+    "num_return_sequences": 1,
 }
 
 
@@ -85,6 +88,8 @@ class Whisper:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_source, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise BackendError(f"transformers cannot load {quote(options.model)} to transcribe: {error}") from None
+        # Neither applies to Whisper, but each would put a false warning in the log.
+        self._tokenizer.clean_up_tokenization_spaces, self._tokenizer.model_max_length = False, sys.maxsize
         self._generation = generation = self._model.generation_config
         generation.update(allow_custom_entries=True, **options.override_generation_config or {})
         if not hasattr(generation, "no_timestamps_token_id"):
