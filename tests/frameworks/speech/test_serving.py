@@ -31,7 +31,8 @@ STORY = (
     "There was once a little house by the river. An old man lived there with his dog. Every morning they went for a "
     "walk in the forest. One day they found a small box under a tree. It was full of letters from many years ago. The "
     "man took them home and read them all night long. In the morning he wrote a letter of his own. Then he put it in "
-    "the box, and carried the box back to the tree. The dog was very happy, and so was the man. That is the end of the story."
+    "the box, and carried the box back to the tree. The dog was very happy, and so was the man. That is the end of the "
+    "story."
 )
 AUDIO_TO_TEXT = """
 input { name: "audio" data_type: TYPE_STRING dims: [1] }
@@ -104,7 +105,7 @@ def expected(text, voice="en-us", source=WHISPER, **options):
 
 def test_requests_of_every_kind_at_once_get_what_transformers_gives_each_alone(server, client, transcribe):
     german, silence = encode(speak(GERMAN, "de")), np.zeros(RATE, np.float32)
-    prompt = "hello, what time"
+    prompt, translate = "hello, what time", client.audio.translations.create
     prompt_ids = reference(WHISPER)[1].get_prompt_ids(prompt, return_tensors="pt")
     calls = [
         (expected(HELLO), lambda: transcribe(HELLO)),
@@ -113,7 +114,7 @@ def test_requests_of_every_kind_at_once_get_what_transformers_gives_each_alone(s
         (expected(GERMAN, "de", language="de"), lambda: transcribe(german, language="German")),
         (
             expected(GERMAN, "de", task="translate"),
-            lambda: client.audio.translations.create(file=german, model=WHISPER),
+            lambda: translate(file=german, model=WHISPER),
         ),
         (text_of(generate(silence)[0]).strip(), lambda: transcribe(encode(silence))),
     ]
@@ -209,7 +210,8 @@ def test_a_long_request_lets_a_short_one_pass_and_stops_when_its_client_leaves(s
     def cancelled():
         return sum(map(int, re.findall(r"request_failure{.*whisper-tiny.*CANCELED.*} (\d+)", server.metrics())))
 
-    with transcribe(encode(np.tile(speak(STORY), 20)), stream=True, language="en") as events:
+    window = np.pad(speak(HELLO), (0, 30 * RATE))[: 30 * RATE]
+    with transcribe(encode(np.tile(window, 50)), stream=True, language="en") as events:
         next(events)
         assert transcribe(HELLO).text == expected(HELLO)
         assert not cancelled()
