@@ -90,13 +90,14 @@ class _Parts:
         self.is_whole = False
         self._parse_header = parse_header
         self._name = b""
-        self._header_name, self._header_value, self._content = bytearray(), bytearray(), bytearray()
+        self._header_name, self._header_value = bytearray(), bytearray()
+        self._content: list[bytes] = []  # `join` copies them without the GIL
 
     def callbacks(self) -> Any:
         return {
             "on_header_field": lambda data, start, end: self._header_name.extend(data[start:end]),
             "on_header_value": lambda data, start, end: self._header_value.extend(data[start:end]),
-            "on_part_data": lambda data, start, end: self._content.extend(data[start:end]),
+            "on_part_data": lambda data, start, end: self._content.append(data[start:end]),
             "on_header_end": self._end_header,
             "on_part_end": self._end_part,
             "on_end": self._end_form,
@@ -113,7 +114,7 @@ class _Parts:
             raise invalid("a part of the form has no name; give one in its Content-Disposition")
         if len(self.finished) == _MAX_PARTS:
             raise invalid(f"the form has over {_MAX_PARTS} parts")
-        self.finished.append((self._name.decode(errors="replace"), bytes(self._content)))
+        self.finished.append((self._name.decode(errors="replace"), b"".join(self._content)))
         self._name = b""
         self._content.clear()
 
