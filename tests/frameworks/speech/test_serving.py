@@ -165,6 +165,11 @@ def test_words_have_the_times_that_the_pipeline_gives(transcribe):
     assert reply.segments is None
 
 
+def test_silence_is_marked_as_such(transcribe):
+    segments = transcribe(encode(np.zeros(RATE)), response_format="verbose_json").segments
+    assert min(each.no_speech_prob for each in segments) > 0.6
+
+
 def test_text_and_subtitles(transcribe):
     with ThreadPoolExecutor(4) as pool:
         formats = ("text", "srt", "vtt", "verbose_json")

@@ -25,11 +25,14 @@ def check_language_model(checked: CheckedModel, file: Path) -> bool:
     task = _check_options(checked, file, detects=not missing) if "yaml" not in missing else None
     if task in ("embed", "score") and not importlib.util.find_spec("sentence_transformers"):
         missing.append("sentence_transformers")
+    if task == "transcription" and not importlib.util.find_spec("av"):
+        missing.append("av")
     if missing and not checked.draft.environment:
         problem = f"this model needs {' and '.join(missing)}, which {'are' if missing[1:] else 'is'} not installed"
-        findings.error(Fault(file, None, f"{problem}; pip install 'despina[llm]'"))
+        extras = "llm,audio" if "av" in missing else "llm"
+        findings.error(Fault(file, None, f"{problem}; pip install 'despina[{extras}]'"))
     try:
-        if task == "generate":
+        if task in ("generate", "transcription"):
             refuse_max_batch_size(checked.draft.config)
     except BackendError as error:
         findings.error(checked.fault_at(("max_batch_size",), str(error)))
