@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 import tritonclient.grpc
 import tritonclient.http
@@ -52,6 +53,15 @@ class TritonPythonModel:
         text = str(zlib.crc32(requests[0].inputs()[0].as_numpy().item()))
         return [pb_utils.InferenceResponse([pb_utils.Tensor("text_output", np.array([[text]], object))])]
 """
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, the reference's threads would spend most of their time waiting for each other."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
 
 
 @pytest.fixture(scope="module")
