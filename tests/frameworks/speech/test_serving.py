@@ -138,6 +138,7 @@ def test_requests_of_every_kind_at_once_get_what_transformers_gives_each_alone(s
     assert expected(HELLO) != expected(HELLO, prompt_ids=prompt_ids)
     assert "does the museum open" in expected(HELLO)
     assert replies[0].result().usage.seconds == np.ceil(len(speak(HELLO)) / RATE)
+    assert "whisper-tiny" in [each.id for each in client.models.list()]
     assert "Traceback" not in server.log
 
 
