@@ -86,7 +86,8 @@ def test_a_listing_has_what_the_routes_can_serve_and_loads_nothing(call, server)
     assert call("/v1/models/embedder/load", b"", ADMIN).json()["created"] > 0
     assert listed(call) == names
     assert call("/v1/models/classifier", headers=ADMIN).status == 404
-    assert call("/v1/models/classifier/unload", {}, ADMIN).json() == {"status": "success", "model": "classifier"}
+    assert call("/v1/models/unload", {}, ADMIN).status == 405
+    assert call("/v1/models/org/classifier/unload", {}, ADMIN).json() == {"status": "success", "model": "classifier"}
     assert "classifier" not in str(loaded())
 
 
@@ -97,7 +98,7 @@ def test_the_port_has_health_and_metrics_but_not_kserve(call, server):
 
 
 def test_a_restriction_holds_on_every_port(call, server):
-    refused = call("/v1/models"), call("/metrics"), call("/v1/models/vllm/unload", {}), server.get("/v1/models")
+    refused = call("/v1/models"), call("/metrics"), call("/v1/models/vllm/unload", b"{"), server.get("/v1/models")
     assert all(b"expecting header 'admin-key'" in each.body for each in refused)
     with pytest.raises(tritonclient.utils.InferenceServerException, match="restricted"):
         server.client("grpc").unload_model("vllm")

@@ -61,10 +61,10 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
                 raise invalid(f"this route takes no compressed body, got Content-Encoding {quote(encoding)}")
             method, handler = "POST", _POSTS[path]
         elif path == _MODELS or path.startswith(f"{_MODELS}/"):
-            name = unquote(path[len(_MODELS) + 1 :].encode("latin-1"))
-            model, _, action = name.rpartition("/")
-            if head.method == "POST" and action in _CONTROLS:
-                method, handler = "POST", functools.partial(_CONTROLS[action], model)
+            name, action = unquote(path[len(_MODELS) + 1 :].encode("latin-1")), path.rpartition("/")[2]
+            if head.method == "POST" and action in _CONTROLS and "/" in name:
+                context.require(Api.MODEL_REPOSITORY)  # before the body is read
+                method, handler = "POST", functools.partial(_CONTROLS[action], name.split("/")[-2])
             else:
                 method, handler = "GET", functools.partial(list_models, name)
         elif path.startswith(("/v1/responses/", "/v1/conversations")):
