@@ -59,6 +59,7 @@ def test_a_language_model_needs_no_repository():
         ({"flags": "--id 'x"}, "quote them as for a shell"),
         ({"flags": "--log-verbos=1 --nonsense"}, "unknown flag '--"),
         ({"flags": "--http-port=9000"}, "opens no port"),
+        ({"flags": "--openai-port=9000"}, "opens no port"),
         ({"flags": "--allow-grpc=false"}, "opens no port"),
         ({"flags": "--allow-sagemaker=true"}, "opens no port"),
         ({"flags": "--allow-client-shm=true"}, "only one replica"),

@@ -212,6 +212,12 @@ def test_changes_to_one_replica_are_refused(ray, protocol):
         assert "trace_rate" in str(client.get_trace_settings(headers=KEY))
 
 
+@pytest.mark.parametrize("path", ["double/load", "org/double/unload/"])
+def test_the_openai_routes_change_no_replica_either(ray, path):
+    reply = request(ray.http, "POST", f"/v1/models/{path}", {}, KEY)
+    assert (reply.status, b"only one replica" in reply.body) == (501, True)
+
+
 def test_grpc_health_and_no_streams(ray):
     with grpc.insecure_channel(ray.grpc) as channel:
         options = {"metadata": [*KEY.items(), ("other-bin", b"\xff")], "timeout": 60}

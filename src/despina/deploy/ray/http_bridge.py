@@ -21,7 +21,7 @@ from despina.transport.http1.service import Route
 
 # Matched against "METHOD PATH".
 _CHANGES = {
-    Api.MODEL_REPOSITORY: re.compile(r"POST /v2/repository/models/[^/]+/(un)?load"),
+    Api.MODEL_REPOSITORY: re.compile(r"POST (/v2/repository/models/[^/]+/(un)?load|/v1/models/.*/(un)?load/*)"),
     Api.SHARED_MEMORY: re.compile(r"\w+ /v2/(system|cuda)sharedmemory/.*"),
     Api.LOGGING: re.compile(r"POST /v2/logging"),
     Api.TRACE: re.compile(r"POST /v2(/models/[^/]+)?/trace/setting"),

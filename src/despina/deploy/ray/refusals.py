@@ -37,6 +37,7 @@ def check_options(options: ServeOptions) -> None:
     if (
         (given.http, given.grpc, given.rules) != (usual.http, usual.grpc, usual.rules)
         or given.metrics not in (None, usual.metrics)
+        or given.openai
         or given.sagemaker
         or given.vertex
         or given.compress_grpc_responses

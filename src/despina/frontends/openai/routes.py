@@ -62,7 +62,7 @@ def find_route(service: GenerateService, head: RequestHead, context: RequestCont
             method, handler = "POST", _POSTS[path]
         elif path == _MODELS or path.startswith(f"{_MODELS}/"):
             name, action = unquote(path[len(_MODELS) + 1 :].encode("latin-1")), path.rpartition("/")[2]
-            if head.method == "POST" and action in _CONTROLS and "/" in name:
+            if head.method == "POST" and action in _CONTROLS and path != f"{_MODELS}/{action}":
                 context.require(Api.MODEL_REPOSITORY)  # before the body is read
                 method, handler = "POST", functools.partial(_CONTROLS[action], name.split("/")[-2])
             else:
