@@ -12,6 +12,7 @@ from tests.support.server import request, wait_for
 from tests.support.triton_llms import DECOUPLED, INFLIGHT_BATCHER, LLM_API, OLD_VLLM, PROMPT_TOKENS, VLLM, StandIns
 
 ADMIN = {"admin-key": "secret"}
+INPUT_IDS = 'input { name: "input_ids" data_type: TYPE_INT32 dims: [-1] optional: true }'
 WEIGHTS, LAYERS = np.float16([[[1, 2], [3, 4]]]), np.int32([[[0, 0, 8], [0, 1, 8]]])
 
 
@@ -28,6 +29,7 @@ def models(tmp_path_factory):
     adapters = {"multi_lora.json": json.dumps({"doll": str(root), "sheep": str(root)})}
     models.add("vllm", VLLM, adapters | {"model.json": '{"enable_lora": "true"}'})
     models.add("old_vllm", OLD_VLLM)
+    models.add("own", OLD_VLLM.replace('"text_input"', '"text_input" optional: true') + INPUT_IDS)
     models.add("bls", INFLIGHT_BATCHER + DECOUPLED, adapters)
     models.add("accumulating", INFLIGHT_BATCHER + DECOUPLED, accumulate_tokens="true")
     models.add("unstreamed", INFLIGHT_BATCHER)
@@ -182,6 +184,11 @@ def test_a_format_reaches_the_engines_guided_decoding(complete, models):
 def test_what_an_engine_cannot_do_is_refused_by_name(call, model, members, said):
     reply = call("/v1/completions", {"model": model, "prompt": "Say", **members})
     assert (reply.status, said in reply.error["message"]) == (400, True), reply.body
+
+
+def test_a_model_that_looks_like_vllms_but_takes_tokens_gets_them(complete, models):
+    assert complete("own", prompt=[1, 2])[0] == "Hello there!"
+    assert models.asked["input_ids"] == [1, 2]
 
 
 def test_a_chat_without_a_tokenizer_is_told_how_to_name_one(call):

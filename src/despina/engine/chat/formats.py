@@ -26,4 +26,6 @@ def text_format(signature: Signature) -> TextFormat | None:
     inputs = signature.inputs.keys()
     if "messages" in inputs or "text_input" not in inputs or "text_output" not in signature.outputs:
         return None
+    if "input_ids" in inputs:  # no engine's model takes tokens
+        return TextFormat.OWN
     return next((each for each, marks in _MARKS.items() if marks <= inputs), TextFormat.OWN)
