@@ -153,6 +153,13 @@ def test_parameters_reach_the_inputs_that_each_kind_declares(complete, models):
     assert models.asked == {f"sampling_param_{name}": value for name, value in expected.items()} | others
 
 
+def test_values_that_an_engine_would_fail_on_are_put_in_its_terms(complete, models):
+    complete("vllm", top_p=0, seed=2**64)
+    assert json.loads(models.asked["sampling_parameters"][0]) == {"top_p": 1, "top_k": 1, "seed": 0, "max_tokens": 9}
+    complete("llmapi", top_p=0, repetition_penalty=1)
+    assert (models.asked["sampling_param_top_p"], models.asked["sampling_param_top_k"]) == ([1], [1])
+
+
 def test_a_format_reaches_the_engines_guided_decoding(complete, models):
     schema = {"type": "object", "required": ["a"]}
     as_json = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
@@ -177,6 +184,8 @@ def test_a_format_reaches_the_engines_guided_decoding(complete, models):
         ("bls", {"logprobs": 1}, "has no output 'logprobs'"),
         ("llmapi", {"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
         ("vllm", {"cache_salt": "tenant"}, "'cache_salt' is not supported"),
+        ("vllm", {"logit_bias": {"5": 1}}, "'logit_bias' is not supported"),
+        ("vllm", {"min_tokens": 10}, "at most max_tokens, which is 9"),
         ("vllm", {"temperature": "hot"}, "'temperature' must be a number"),
         ("vllm", {"prompt": [1, 2]}, "send text"),
     ],

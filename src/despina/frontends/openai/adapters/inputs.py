@@ -16,6 +16,7 @@ Json = dict[str, Any]
 _TOKENIZER_INPUTS = ("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "tokenize")
 _OTHER_NAMES = {"stop": "stop_words", "seed": "random_seed", "min_tokens": "min_length"}  # in some versions
 _NEUTRAL: Json = {"stop": (), "stop_token_ids": (), "logit_bias": {}, "ignore_eos": False, "min_p": 0, "min_tokens": 0}
+_NEUTRAL |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _GUIDE_TYPES = {"json": "json_schema", "regex": "regex", "grammar": "ebnf_grammar"}
 _EXCLUDES = ("exclude_input_in_output", "sampling_param_exclude_input_from_output")
 _RETURNS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
@@ -29,10 +30,17 @@ def engine_inputs(
     switches = dict.fromkeys((*_EXCLUDES, *_RETURNS), True) | {"return_logprobs": "logprobs" in sampling}
     switches |= dict.fromkeys(("stream", "streaming"), streams and model.decoupled)
     switches = {name: is_on for name, is_on in switches.items() if name in inputs}
+    if sampling.get("min_tokens", 0) > sampling["max_tokens"]:
+        raise BadParameter("min_tokens", f"'min_tokens' must be at most max_tokens, which is {sampling['max_tokens']}")
+    if sampling.get("top_p") == 0:  # which the engines refuse
+        sampling = sampling | {"top_p": 1.0, "top_k": 1}
     if format is not TextFormat.VLLM:
         return switches | _tensorrt_llm_inputs(model, sampling) | (_guide_inputs(answer) if answer else {})
-    if "cache_salt" in sampling:
-        raise _unsupported(model, "cache_salt")
+    for name in ("cache_salt", "logit_bias"):  # the backend leaves the token ids of a bias as strings, and fails
+        if sampling.get(name):
+            raise _unsupported(model, name)
+    if "seed" in sampling:  # only vLLM's own server checks that it fits in 64 bits with a sign
+        sampling = sampling | {"seed": (sampling["seed"] + 2**63) % 2**64 - 2**63}
     if answer:
         # The backend renamed it at about the time that it gained embeddings. Either way, it is JSON in a string.
         name = "structured_outputs" if "embedding_request" in inputs else "guided_decoding"
