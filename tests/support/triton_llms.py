@@ -1,6 +1,7 @@
 """Stand-ins for Triton's vLLM and TensorRT-LLM models, with the real ones' tensors and ways of answering.
 
 Each writes the inputs of its last request to `asked.json`, and says what is in `answer.txt`, three characters a token.
+If that begins with "Error", it is the message of an error.
 """
 
 import json
@@ -43,6 +44,9 @@ class TritonPythonModel:
         limit = given.get("max_tokens") or given.get("sampling_param_max_tokens")
         limit = limit or int(json.loads(given["sampling_parameters"])["max_tokens"])
         text = (self.root / "answer.txt").read_text()
+        if text.startswith("Error"):
+            yield pb_utils.InferenceResponse(error=pb_utils.TritonError(text))
+            return
         tokens = [text[at : at + 3] for at in range(0, len(text), 3)]
         reason, tokens = "length" if len(tokens) > limit else "stop", tokens[:limit]
         if not (given.get("exclude_input_in_output") or given.get("sampling_param_exclude_input_from_output")):

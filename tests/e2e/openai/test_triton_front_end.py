@@ -12,6 +12,7 @@ from tests.support.server import request, wait_for
 from tests.support.triton_llms import DECOUPLED, INFLIGHT_BATCHER, LLM_API, OLD_VLLM, PROMPT_TOKENS, VLLM, StandIns
 
 ADMIN = {"admin-key": "secret"}
+TOO_LONG = "context_length_exceeded"
 INPUT_IDS = 'input { name: "input_ids" data_type: TYPE_INT32 dims: [-1] optional: true }'
 WEIGHTS, LAYERS = np.float16([[[1, 2], [3, 4]]]), np.int32([[[0, 0, 8], [0, 1, 8]]])
 
@@ -193,6 +194,22 @@ def test_a_format_reaches_the_engines_guided_decoding(complete, models):
 def test_what_an_engine_cannot_do_is_refused_by_name(call, model, members, said):
     reply = call("/v1/completions", {"model": model, "prompt": "Say", **members})
     assert (reply.status, said in reply.error["message"]) == (400, True), reply.body
+
+
+@pytest.mark.parametrize(
+    ("model", "said", "code"),
+    [
+        ("vllm", "The decoder prompt (length 50) is longer than the maximum model length of 32.", TOO_LONG),
+        ("bls", "Prompt length (50) exceeds maximum input length (32). Set log level to info", TOO_LONG),
+        ("llmapi", "The sum of prompt length (50.0), query length (0) should not exceed max_num_tokens (32)", TOO_LONG),
+        ("vllm", "EngineCore encountered an issue", None),
+    ],
+)
+def test_an_overlong_prompt_is_the_clients_error(call, models, model, said, code):
+    models.say(f"Error generating: {said}")
+    reply = call("/v1/completions", {"model": model, "prompt": "Say"})
+    assert (reply.status, reply.error["code"]) == (400 if code else 500, code)
+    assert not code or re.search("has 50 tokens.*32", reply.error["message"])
 
 
 def test_a_model_that_looks_like_vllms_but_takes_tokens_gets_them(complete, models):

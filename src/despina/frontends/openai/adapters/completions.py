@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from despina.core.errors import Code, ServingError, listing, quote
+from despina.core.errors import Code, ServingError, invalid, listing, quote
 from despina.engine.chat.formats import TextFormat
 from despina.engine.chat.setup import ChatSetup
 from despina.engine.models.model import LoadedModel
@@ -25,6 +26,10 @@ Responses = AsyncIterator[tuple[int, Outputs, bool]]
 
 _CHAT_TOKENS = 1024  # the engines need a limit, and do not tell the length of their context
 _ANY_VOCABULARY = 2**31
+# How vLLM and TensorRT-LLM refuse an overlong prompt, which their models pass on as an internal error.
+_TOO_LONG = re.compile(
+    r"[Pp]rompt (?:\(length |length \()(\d+)[^\n]{1,80}?(?:longer than the|exceeds?) max[a-z_ ]+\(?\d+\)?"
+)
 
 
 async def find_with_lora(exchange: OpenAiRequests, name: str) -> tuple[LoadedModel, str]:
@@ -77,8 +82,14 @@ async def _run_adapted(
         readers = [ReplyReader(rules, at, prompts[at // call.copies]) for at in range(len(prompts) * call.copies)]
         adapted = dataclasses.replace(call, prompts=[{"text_input": each} for each in prompts], sampling=sampling)
         bodies = _bodies(model, setup.format, adapted, answer)
-        async for number, outputs, is_last in exchange.run(model, bodies, setup.loras.get(lora, {})):
-            yield number, await readers[number].read(outputs, is_last), is_last
+        try:
+            async for number, outputs, is_last in exchange.run(model, bodies, setup.loras.get(lora, {})):
+                yield number, await readers[number].read(outputs, is_last), is_last
+        except ServingError as error:
+            if found := _TOO_LONG.search(error.message):
+                problem = f"the prompt has {found[1]} tokens, but the model's context has no room for them"
+                raise invalid(f"{problem}; shorten it. The engine says: {found[0]}") from None
+            raise
 
 
 def _guide_call(model: LoadedModel, chat: Json, answer: AnswerFormat | None) -> GuidedCall:
