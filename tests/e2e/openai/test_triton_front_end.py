@@ -228,11 +228,11 @@ def test_a_lora_adapter_is_chosen_by_the_models_name(call, complete, models, ser
     assert json.loads(models.asked["sampling_parameters"][0])["lora_name"] == "sheep"
     complete("bls_lora_sheep")
     asked = models.asked
-    assert (asked["lora_task_id"], asked["lora_weights"], asked["lora_config"]) == (
-        [[2]],
-        WEIGHTS.tolist(),
-        LAYERS.tolist(),
-    )
+    assert (asked["lora_weights"], asked["lora_config"]) == (WEIGHTS.tolist(), LAYERS.tolist())
+    np.save(models.root / "model.lora_weights.npy", -WEIGHTS)
+    assert call("/v1/models/bls/unload", {}, ADMIN).status == 200
+    complete("bls_lora_sheep")
+    assert models.asked["lora_task_id"] != asked["lora_task_id"]  # or the engine would use the weights in its cache
     assert {"bls_lora_doll", "vllm_lora_doll"} < {*listed(call)}
     reply = call("/v1/completions", {"model": "vllm_lora_goat", "prompt": "Say"})
     assert (reply.status, reply.error["message"]) == (404, "model 'vllm' has no LoRA adapter 'goat'")

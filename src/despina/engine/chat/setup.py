@@ -1,6 +1,7 @@
 """Reads, as a text model loads, where its tokenizer is and which LoRA adapters it has."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -64,16 +65,18 @@ def read_loras(format: TextFormat, folder: Path) -> dict[str, LoraInputs]:
     try:
         paths = dict(json.loads(_read_text(file)))
         if format is TextFormat.INFLIGHT_BATCHER:
-            return {name: _lora_inputs(task, Path(paths[name])) for task, name in enumerate(paths, 1)}
+            return {name: _lora_inputs(Path(path)) for name, path in paths.items()}
         arguments: dict[str, Any] = json.loads(_read_text(folder / "model.json")) if format is TextFormat.VLLM else {}
     except (OSError, ValueError, TypeError, EOFError) as error:
         raise invalid(f"cannot read the adapters of {file}: {error}; it maps each name to a folder") from None
     return {name: {} for name in paths} if str(arguments.get("enable_lora")).lower() == "true" else {}
 
 
-def _lora_inputs(task: int, folder: Path) -> LoraInputs:
+def _lora_inputs(folder: Path) -> LoraInputs:
     files = {name: np.load(folder / f"model.{name}.npy") for name in ("lora_weights", "lora_config")}
-    return {"lora_task_id": np.array([[task]], np.uint64), **files}
+    # The engine ignores the weights if it has cached the id. Its cache outlives this model, and serves others too.
+    digest = hashlib.sha256(b"".join(each.tobytes() for each in files.values())).digest()
+    return {"lora_task_id": np.array([[int.from_bytes(digest[:7], "little")]], np.uint64), **files}
 
 
 def _preprocessing_beside(model: Path) -> list[ModelConfig]:
