@@ -1,7 +1,7 @@
 """Stand-ins for Triton's vLLM and TensorRT-LLM models, with the real ones' tensors and ways of answering.
 
 Each writes the inputs of its last request to `asked.json`, and says what is in `answer.txt`, three characters a token.
-If that begins with "Error", it is the message of an error.
+If that begins with "Error", it is the message of an error. If it ends with "...", a stream runs until it is cancelled.
 """
 
 import json
@@ -28,8 +28,14 @@ class TritonPythonModel:
         if not self.is_decoupled:
             return [response for (response,) in answers]
         for request, responses in zip(requests, answers):
-            for response in responses:
-                request.get_response_sender().send(response, flags=int(response is responses[-1]))
+            sender = request.get_response_sender()
+            for response in responses[:-1]:
+                sender.send(response)
+            if (self.root / "answer.txt").read_text().endswith("..."):
+                while not sender.is_cancelled():
+                    time.sleep(0.01)
+                responses[-1] = pb_utils.InferenceResponse(error=pb_utils.TritonError("Request cancelled by client"))
+            sender.send(responses[-1], flags=1)
 
     def answer(self, request):
         arrays = {each.name(): each.as_numpy() for each in request.inputs()}
@@ -41,6 +47,7 @@ class TritonPythonModel:
             vector = [len(wanted["input"]), 0.5, 0.25][: wanted["pooling_params"].get("dimensions", [3])[0]]
             yield self.response(given, text_output=json.dumps(vector), num_input_tokens=PROMPT_TOKENS)
             return
+        assert "sampling_param_stop" not in given, "the tokenizer takes no bytes"
         limit = given.get("max_tokens") or given.get("sampling_param_max_tokens")
         limit = limit or int(json.loads(given["sampling_parameters"])["max_tokens"])
         text = (self.root / "answer.txt").read_text()

@@ -136,6 +136,12 @@ def test_a_stop_string_that_tensorrt_llm_leaves_in_is_cut(complete, model, strea
     assert complete(model, stream=stream, stop=["!?"])[:2] == ("Hello there!", "stop")
 
 
+@pytest.mark.parametrize(("model", "stream"), [("bls", True), ("llmapi", True), ("llmapi", False)])
+def test_an_engine_that_runs_past_a_stop_string_is_cancelled(complete, models, model, stream):
+    models.say("One.\nTwo. Three...")
+    assert complete(model, stream=stream, stop="\n")[:2] == ("One.", "stop")
+
+
 def test_parameters_reach_the_inputs_that_each_kind_declares(complete, models):
     given = {"temperature": 0.5, "stop": ["a", "b"], "seed": -1, "top_k": -1, "logit_bias": {}}
     complete("vllm", **given)
@@ -149,7 +155,7 @@ def test_parameters_reach_the_inputs_that_each_kind_declares(complete, models):
 
     complete("llmapi", stream=True, **given)
     expected = {"max_tokens": [9], "temperature": [0.5], "top_p": [1], "top_k": [0], "seed": [2**64 - 1]}
-    expected |= {"stop": ["a", "b"], "exclude_input_from_output": [True]}
+    expected |= {"exclude_input_from_output": [True]}
     others = {"text_input": ["Say"], "streaming": [True], "return_finish_reason": [True]}
     assert models.asked == {f"sampling_param_{name}": value for name, value in expected.items()} | others
 

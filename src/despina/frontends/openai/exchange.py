@@ -96,6 +96,12 @@ class OpenAiRequests:
         for request in list(self.open):
             request.cancel()
 
+    def cut_short(self, number: int) -> None:
+        """Cancels a request whose answer is complete, so that it ends as if it had finished."""
+        for request in [each for each in self.open if each.number == number and not each.is_cut_short]:
+            request.is_cut_short = True
+            request.cancel()
+
     async def _submit(self, model: LoadedModel, number: int, body: bytes, tensors: Mapping[str, Array]) -> None:
         read = functools.partial(self._reader.read, model.signature, "", body)
         decoded = await convert_in_thread(len(body), read) if len(body) > INLINE_BYTES else read()
@@ -110,11 +116,12 @@ class OpenAiRequests:
 class _OpenAiRequest(Request):
     """One of an exchange's inference requests, which puts its responses and errors in the exchange's queue."""
 
-    __slots__ = ("_exchange", "number")
+    __slots__ = ("_exchange", "is_cut_short", "number")
 
     def __init__(self, exchange: OpenAiRequests, number: int, decoded: DecodedRequest) -> None:
         super().__init__(exchange.context, *decoded)
         self._exchange, self.number, self.backpressure = exchange, number, exchange.backpressure
+        self.is_cut_short = False
 
     def send(self, header: ResponseHeader, buffers: Buffers) -> None:
         self._enqueue(_to_arrays(header, buffers), False)
@@ -134,7 +141,7 @@ class _OpenAiRequest(Request):
     def _enqueue(self, outcome: Outputs | ServingError, is_last: bool) -> None:
         if is_last:
             self._exchange.open.discard(self)
-        self._exchange.events.put_nowait((self, outcome, is_last))
+        self._exchange.events.put_nowait((self, {} if self.is_cut_short else outcome, is_last))
 
 
 def _with_tensors(decoded: DecodedRequest, tensors: Mapping[str, Array]) -> DecodedRequest:

@@ -84,7 +84,10 @@ async def _run_adapted(
         bodies = _bodies(model, setup.format, adapted, answer)
         try:
             async for number, outputs, is_last in exchange.run(model, bodies, setup.loras.get(lora, {})):
-                yield number, await readers[number].read(outputs, is_last), is_last
+                if readers[number].has_stopped and not is_last:  # the engine has run past a stop string
+                    exchange.cut_short(number)
+                else:
+                    yield number, await readers[number].read(outputs, is_last), is_last
         except ServingError as error:
             if found := _TOO_LONG.search(error.message):
                 problem = f"the prompt has {found[1]} tokens, but the model's context has no room for them"

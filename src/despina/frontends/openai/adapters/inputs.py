@@ -28,6 +28,9 @@ def engine_inputs(
     """Returns the values of all inputs but the prompt. Raises BadParameter for what the model has no input for."""
     inputs = model.signature.inputs
     switches = dict.fromkeys((*_EXCLUDES, *_RETURNS), True) | {"return_logprobs": "logprobs" in sampling}
+    if format is TextFormat.LLM_API and sampling.get("stop"):
+        # That model gives stop strings to its tokenizer as bytes, and fails. So the reader of its stream finds them.
+        sampling, streams = sampling | {"stop": ()}, True
     switches |= dict.fromkeys(("stream", "streaming"), streams and model.decoupled)
     switches = {name: is_on for name, is_on in switches.items() if name in inputs}
     if sampling.get("min_tokens", 0) > sampling["max_tokens"]:

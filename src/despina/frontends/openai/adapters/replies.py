@@ -41,13 +41,19 @@ class ReplyReader:
         self._parse = rules.parse and functools.partial(rules.parse, choice=choice)
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._stops = StopFinder(rules.stops, False)
-        self._written = self._latest = self._held = ""
+        self._written = self._kept = self._latest = self._held = ""
         self._reason = ""
         self._tokens: int | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the text has reached a stop string."""
+        return bool(self._stops.found)
 
     async def read(self, outputs: Outputs, is_last: bool) -> Outputs:
         values = {name: array.ravel().tolist() for name, array in outputs.items()}
         text = self._until_stop(self._new_text(values.get("text_output", []), is_last), is_last)
+        self._kept += text
         self._reason = next(
             (each for each in ("length", "stop") if each.encode() in values.get("finish_reason", ())), self._reason
         )
@@ -76,8 +82,6 @@ class ReplyReader:
             self._latest = b"".join(pieces).decode(errors="replace") if pieces else self._latest
             whole = self._latest if is_last else self._latest.rstrip("\ufffd")  # the next token may complete that
             new = whole[len(self._written) :]
-            if is_last and len(whole) < len(self._written):  # the engine has taken a stop string off the end
-                self._stops.found = self._stops.found or self._stops.flush()
         self._written += new
         return new
 
@@ -93,12 +97,13 @@ class ReplyReader:
         if tokenizer := self._rules.tokenizer:
             with contextlib.suppress(ServingError):
                 prompt_tokens = await tokenizer.call("count", text=self._prompt, is_prompt=True)
-                counted = await tokenizer.call("count", text=self._written)
-                self._tokens = self._rules.max_tokens if self._reason == "length" else counted
+                counted = await tokenizer.call("count", text=self._kept)
+                is_cut_off = self._reason == "length" and not self.has_stopped
+                self._tokens = self._rules.max_tokens if is_cut_off else counted
                 return {"num_input_tokens": prompt_tokens, "num_output_tokens": self._tokens}
         return {}
 
     def _finish_reason(self) -> str:
-        if self._stops.found:
+        if self.has_stopped:
             return "stop"
         return self._reason or ("length" if (self._tokens or 0) >= self._rules.max_tokens else "stop")
