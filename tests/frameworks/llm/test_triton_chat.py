@@ -207,6 +207,14 @@ def test_a_template_is_sandboxed_and_a_bad_chat_harms_no_other(server, models):
         assert [each.json()["count"] for each in counts] == [*range(1, 33)]
 
 
+def test_a_prompt_too_long_to_tokenize_at_once_is_still_counted(server, models):
+    body = {"model": "llmapi", "prompt": "a" * 600_000}
+    assert "the limit is 524288" in server.post("/tokenize", body).error["message"]
+    models.say("Hello there!")
+    usage = server.post("/v1/completions", body | {"n": 2, "max_tokens": 3, "stop": " "}).json()["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (600_000, 2 * len("Hello"))
+
+
 def test_a_tokenizer_is_restarted_and_ends_with_its_model(server):
     before = {*tokenizers_of(server)}
     assert server.post("/v1/models/mistral/unload").status == 200

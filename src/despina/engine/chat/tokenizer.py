@@ -20,6 +20,7 @@ from despina.workers.process import ChildProcess, WorkerLaunch, run_launcher
 
 _MAX_WAITING = 4096
 _MAX_CALL_BYTES = 16 * MIB
+_COUNTED_AT_ONCE = 65_536  # characters
 CALL_SECONDS = 10.0
 _START_SECONDS = 300.0  # it may have to download
 _RETRY_SECONDS = 30.0
@@ -59,6 +60,15 @@ class TokenizerProcess:
         task = asyncio.ensure_future(self._call(method, arguments))
         task.add_done_callback(self._end_turn)
         return await asyncio.shield(task)
+
+    async def count(self, text: str, is_prompt: bool = False) -> int:
+        """Returns a text's tokens, counted in pieces so that other calls get their turn. Raises ServingError."""
+        if self._start_failure:  # a completion needs no template, so it does not wait for another attempt
+            raise self._start_failure.detached()
+        count = 0
+        for at in range(0, len(text) or 1, _COUNTED_AT_ONCE):
+            count += await self.call("count", text=text[at : at + _COUNTED_AT_ONCE], is_prompt=is_prompt and not at)
+        return count
 
     @contextlib.contextmanager
     def session(self, keeps_state: bool) -> Iterator[int]:
@@ -107,6 +117,7 @@ class TokenizerProcess:
         self._streams = await asyncio.open_connection(sock=ours)
         try:
             await self._exchange(msgspec.json.encode(self._source), _START_SECONDS)
+            self._start_failure = None
         except ServingError as error:
             self._start_failure, self._retry_at = error.detached(), time.monotonic() + _RETRY_SECONDS
             self._stop()

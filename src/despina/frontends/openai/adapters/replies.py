@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class ReplyRules:
     stops: Sequence[str]  # that the engine may leave in its text
     guided_call: GuidedCall | None
     parse: Callable[..., Awaitable[Json]] | None
+    prompt_tokens: dict[str, int] = field(default_factory=dict)  # of each prompt that has been counted
 
 
 class ReplyReader:
@@ -96,11 +97,12 @@ class ReplyReader:
         """Returns the token counts of a model that gives none, if its tokenizer works."""
         if tokenizer := self._rules.tokenizer:
             with contextlib.suppress(ServingError):
-                prompt_tokens = await tokenizer.call("count", text=self._prompt, is_prompt=True)
-                counted = await tokenizer.call("count", text=self._kept)
+                if self._prompt not in (counts := self._rules.prompt_tokens):
+                    counts[self._prompt] = await tokenizer.count(self._prompt, is_prompt=True)
+                counted = await tokenizer.count(self._kept)
                 is_cut_off = self._reason == "length" and not self.has_stopped
                 self._tokens = self._rules.max_tokens if is_cut_off else counted
-                return {"num_input_tokens": prompt_tokens, "num_output_tokens": self._tokens}
+                return {"num_input_tokens": counts[self._prompt], "num_output_tokens": self._tokens}
         return {}
 
     def _finish_reason(self) -> str:

@@ -19,7 +19,8 @@ from despina.runtime.backends.llm.parameters import parse_json
 from despina.runtime.backends.llm.reply import ReplyParser, ReplyParts
 from despina.runtime.backends.llm.tools import Json, ToolUse, read_tool_use
 
-_MAX_CHARACTERS = 4 * MIB  # a million tokens, which take seconds to count
+_MAX_CHARACTERS = 4 * MIB
+_MAX_ENCODED = MIB // 2  # characters, which can take seconds and 200 MB while the model's other chats wait
 # vLLM and TensorRT-LLM may pin a transformers that is older than the response parser.
 _CAN_PARSE = Version(transformers.__version__) >= Version("5.27")
 
@@ -97,8 +98,8 @@ class TokenizerService:
         """Returns the answer of /tokenize for a prompt or a chat, or that of /detokenize for `input_ids`."""
         tokenizer = self._tokenizer
         if ids := asked.get("input_ids"):
-            if not all(0 <= each < len(tokenizer) for each in ids) or len(ids) > _MAX_CHARACTERS:
-                raise invalid(f"tokens must be up to {_MAX_CHARACTERS} ids, from 0 to {len(tokenizer) - 1}")
+            if not all(0 <= each < len(tokenizer) for each in ids) or len(ids) > _MAX_ENCODED:
+                raise invalid(f"tokens must be up to {_MAX_ENCODED} ids, from 0 to {len(tokenizer) - 1}")
             return {"prompt": tokenizer.decode(ids, clean_up_tokenization_spaces=False)}
         text = self._render(asked)[0] if "messages" in asked else asked["text_input"]
         tokens = self._encode(text, asked.get("add_special_tokens", True))  # as the engines do, also for a chat
@@ -112,13 +113,14 @@ class TokenizerService:
         is_parallel, opens_reply = (chat.get(name, True) for name in ("parallel_tool_calls", "add_generation_prompt"))
         tools = read_tool_use(chat.get("tools", "[]"), chat.get("tool_choice", "auto"), is_parallel)
         variables = parse_json("chat_template_kwargs", chat.get("chat_template_kwargs", "{}"), dict)
-        return _checked(self._template.render(chat["messages"], tools, variables, opens_reply)), tools
+        return _checked(self._template.render(chat["messages"], tools, variables, opens_reply), _MAX_CHARACTERS), tools
 
     def _encode(self, text: str, adds_special: bool) -> list[int]:
-        return list(self._tokenizer(_checked(text), add_special_tokens=adds_special, verbose=False)["input_ids"])
+        text = _checked(text, _MAX_ENCODED)
+        return list(self._tokenizer(text, add_special_tokens=adds_special, verbose=False)["input_ids"])
 
 
-def _checked(prompt: str) -> str:
-    if len(prompt) > _MAX_CHARACTERS:
-        raise invalid(f"the prompt has {len(prompt)} characters; the limit is {_MAX_CHARACTERS}")
+def _checked(prompt: str, limit: int) -> str:
+    if len(prompt) > limit:
+        raise invalid(f"the prompt has {len(prompt)} characters; the limit is {limit}")
     return prompt
