@@ -2,6 +2,7 @@
 
 Each writes the inputs of its last request to `asked.json`, and says what is in `answer.txt`, three characters a token.
 If that begins with "Error", it is the message of an error. If it ends with "...", a stream runs until it is cancelled.
+A stream's last response waits while the file `pause` exists.
 """
 
 import json
@@ -35,6 +36,8 @@ class TritonPythonModel:
                 while not sender.is_cancelled():
                     time.sleep(0.01)
                 responses[-1] = pb_utils.InferenceResponse(error=pb_utils.TritonError("Request cancelled by client"))
+            while (self.root / "pause").exists():
+                time.sleep(0.01)
             sender.send(responses[-1], flags=1)
 
     def answer(self, request):

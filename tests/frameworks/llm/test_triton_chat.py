@@ -215,7 +215,7 @@ def test_a_prompt_too_long_to_tokenize_at_once_is_still_counted(server, models):
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (600_000, 2 * len("Hello"))
 
 
-def test_a_tokenizer_is_restarted_and_ends_with_its_model(server):
+def test_a_tokenizer_is_restarted_under_a_stream_and_ends_with_its_model(server, models):
     before = {*tokenizers_of(server)}
     assert server.post("/v1/models/mistral/unload").status == 200
     wait_for(lambda: len(before) - sum(each.is_running() for each in before) == 1)
@@ -223,8 +223,18 @@ def test_a_tokenizer_is_restarted_and_ends_with_its_model(server):
     assert server.post("/tokenize", {"model": "mistral", "prompt": "a"}).status == 200
     (process,) = {*tokenizers_of(server)} - before
     assert not any("libtorch" in each.path for each in process.memory_maps())
-    process.kill()
-    wait_for(lambda: not process.is_running())
+    models.say('Wait.[TOOL_CALLS][{"name": "weather", "arguments": {"city": "Bonn"}}]')
+    (models.root / "pause").touch()
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    with client_of(server) as client:
+        for chunk in client.chat.completions.create(model="mistral", messages=HI, tools=TOOLS, stream=True):
+            state.handle_chunk(chunk)
+            if process.is_running():
+                process.kill()
+                wait_for(lambda: not process.is_running())
+                (models.root / "pause").unlink()
+    reply = state.current_completion_snapshot
+    assert (reply.choices[0].message.content, calls_of(reply)) == ("Wait.", [("weather", {"city": "Bonn"})])
     assert server.post("/tokenize", {"model": "mistral", "prompt": "a"}).json()["count"] == 1
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from despina.core.errors import Code, ServingError, invalid, listing, quote
@@ -23,6 +23,7 @@ from despina.runtime.backends.llm.structured import AnswerFormat, read_answer_fo
 
 Json = dict[str, Any]
 Responses = AsyncIterator[tuple[int, Outputs, bool]]
+_Call = Callable[..., Awaitable[Any]]
 
 _CHAT_TOKENS = 1024  # the engines need a limit, and do not tell the length of their context
 _ANY_VOCABULARY = 2**31
@@ -67,8 +68,10 @@ async def _run_adapted(
         chat: Json = {}
         parse = guided = None
         if tokenizer and is_chat:
-            chat = await tokenizer.call("prepare", session=session, chat=call.prompts[0], has_format=bool(answer))
-            parse = functools.partial(tokenizer.call, "parse", session=session) if chat.get("is_parsed") else None
+            ask = functools.partial(tokenizer.call, session=session)
+            prepare = functools.partial(ask, "prepare", chat=call.prompts[0], has_format=bool(answer))
+            chat = await prepare()
+            parse = functools.partial(_parse, ask, prepare) if chat.get("is_parsed") else None
             if chat["is_required"] or (chat["functions"] and answer):
                 guided = _guide_call(model, chat, answer)
                 answer = guided.format()
@@ -93,6 +96,21 @@ async def _run_adapted(
                 problem = f"the prompt has {found[1]} tokens, but the model's context has no room for them"
                 raise invalid(f"{problem}; shorten it. The engine says: {found[0]}") from None
             raise
+
+
+async def _parse(ask: _Call, prepare: _Call, choice: int, earlier: str, text: str, reason: str | None) -> Json:
+    """Parses the `text` that follows `earlier` in a reply, even if the tokenizer's process has been replaced since."""
+    parse = functools.partial(ask, "parse", choice=choice)
+    parts: Json | None = None
+    with contextlib.suppress(ServingError):
+        parts = await parse(text=text, finish_reason=reason, begins=not earlier)
+    if parts is None:
+        await prepare()
+        await parse(text=earlier, finish_reason=None, begins=True)
+        parts = await parse(text=text, finish_reason=reason, begins=False)
+    if parts is None:
+        raise ServingError(Code.UNAVAILABLE, "the model's tokenizer keeps restarting; try again")
+    return parts
 
 
 def _guide_call(model: LoadedModel, chat: Json, answer: AnswerFormat | None) -> GuidedCall:

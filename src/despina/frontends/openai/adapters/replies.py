@@ -39,10 +39,10 @@ class ReplyReader:
 
     def __init__(self, rules: ReplyRules, choice: int, prompt: str) -> None:
         self._rules, self._prompt = rules, prompt
-        self._parse = rules.parse and functools.partial(rules.parse, choice=choice)
+        self._parse = rules.parse and functools.partial(rules.parse, choice)
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._stops = StopFinder(rules.stops, False)
-        self._written = self._kept = self._latest = self._held = ""
+        self._written = self._kept = self._latest = ""
         self._reason = ""
         self._tokens: int | None = None
 
@@ -54,7 +54,7 @@ class ReplyReader:
     async def read(self, outputs: Outputs, is_last: bool) -> Outputs:
         values = {name: array.ravel().tolist() for name, array in outputs.items()}
         text = self._until_stop(self._new_text(values.get("text_output", []), is_last), is_last)
-        self._kept += text
+        earlier, self._kept = self._kept, self._kept + text
         self._reason = next(
             (each for each in ("length", "stop") if each.encode() in values.get("finish_reason", ())), self._reason
         )
@@ -63,16 +63,12 @@ class ReplyReader:
         made: Json = await self._count() if is_last and self._tokens is None else {}
         reason = self._finish_reason() if is_last else None
         if call := self._rules.guided_call:
-            self._held += text
-            found = call.read(self._held) if reason == "stop" else None
-            text, made["tool_calls"] = self._held if is_last and not found else "", json.dumps([found] if found else [])
-        elif self._parse:
-            parts = await self._parse(text=text, finish_reason=reason)
-            text, made["reasoning"], made["tool_calls"] = (
-                parts["text"],
-                parts["reasoning"],
-                json.dumps(parts["tool_calls"]),
-            )
+            found = call.read(self._kept) if reason == "stop" else None
+            text, made["tool_calls"] = self._kept if is_last and not found else "", json.dumps([found] if found else [])
+        elif self._parse and (text or is_last):
+            parts = await self._parse(earlier, text, reason)
+            text = parts["text"]
+            made |= {"reasoning": parts["reasoning"], "tool_calls": json.dumps(parts["tool_calls"])}
         made |= {"text_output": text.encode(), "finish_reason": str(reason).encode()}
         return outputs | {name: np.array([value], object) for name, value in made.items()}
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -75,15 +76,19 @@ class TokenizerService:
         plan = self._template.plan_reply(prompt, None, tools, True)
         if not (template := plan.response_template()):
             return facts
-        parsers = self._parsers[session] = collections.defaultdict(
-            lambda: ReplyParser(plan, template, prompt, self._special)
-        )
-        return facts | {"is_parsed": True, "needs_special_tokens": bool(parsers[0].delimiters)}
+        make = functools.partial(ReplyParser, plan, template, prompt, self._special)
+        self._parsers.setdefault(session, collections.defaultdict(make))
+        return facts | {"is_parsed": True, "needs_special_tokens": bool(make().delimiters)}
 
-    def parse(self, session: int, choice: int, text: str, finish_reason: str | None) -> Json:
-        """Returns the content, reasoning and tool calls that more of a reply's text completes."""
-        if session not in self._parsers:
-            raise ServingError(Code.UNAVAILABLE, "the model's tokenizer has restarted during the answer; try again")
+    def parse(self, session: int, choice: int, text: str, finish_reason: str | None, begins: bool) -> Json | None:
+        """Returns the content, reasoning and tool calls that more of a reply's text completes.
+
+        Returns None if this process has not seen the reply's beginning, since it has replaced one that did.
+        """
+        if session not in self._parsers or not (begins or choice in self._parsers[session]):
+            return None
+        if begins:
+            self._parsers[session].pop(choice, None)
         parser, parts = self._parsers[session][choice], ReplyParts()
         if parser.delimiters:
             text = self._any_special.sub(lambda found: found[0] * (found[0] in parser.delimiters.values()), text)
