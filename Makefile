@@ -34,7 +34,7 @@ REQUEST_PATH_TESTS := tests/fuzz tests/soak/test_bls_memory.py \
 PORT_TESTS := $(addprefix tests/e2e/,access protocol streaming network/test_floods.py network/test_timeouts.py network/test_tls.py)
 PYTEST = $(IN_$(BUILD)) $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile
 # pip matches a platform's number exactly.
-GPU_PLATFORMS := $(foreach tag,2014 _2_17 _2_24 _2_26 _2_27 _2_28,--platform manylinux$(tag)_$(GPU_MACHINE))
+GPU_PLATFORMS := $(foreach tag,2014 _2_17 _2_24 _2_26 _2_27 _2_28 _2_31,--platform manylinux$(tag)_$(GPU_MACHINE))
 ON_GPU := GPU_BUILD='$(GPU_BUILD)' $(PYTHON) scripts/gpu/run.py
 EXAMPLE_REQUEST := {"inputs": [{"name": "VECTOR", "datatype": "FP32", "shape": [1, 2], "data": [3, 4]}]}
 

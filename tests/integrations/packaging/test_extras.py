@@ -116,7 +116,8 @@ def resolve(tmp_path_factory):
         project, *named = arguments
         names = re.findall(r"[\w-]+", project)
         if python == "3.10":  # transformers, PyAV and Ray need a later one
-            names = ["pytorch" if name == "llm" else name for name in names if name not in ("audio", "ray")]
+            kept = (name for name in names if name not in ("audio", "quantized", "ray"))
+            names = ["pytorch" if name == "llm" else name for name in kept]
             named = [each for each in named if each not in NEW_TORCH]  # as the manual says
         wanted = [*PROJECT["dependencies"], *named, *(each for name in names for each in EXTRAS[name])]
         target = f"--python-version={python}", "--python-platform=x86_64-manylinux_2_36", f"--python={sys.executable}"

@@ -13,7 +13,7 @@ from despina.runtime.backends.llm.options import local_model, read_options, refu
 from despina.tools.check.checked_model import CheckedModel
 from despina.tools.check.logged import logged_warnings
 
-_PACKAGES = ("torch", "transformers", "yaml")
+_PACKAGES = ("torch", "transformers", "llguidance", "yaml")
 _QUANTIZED_PACKAGES = ("gguf", "openvino")
 
 

@@ -10,6 +10,7 @@ import torch
 
 from despina.core.errors import ServingError
 from despina.runtime import scope
+from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.llm import io_tensors
 from despina.runtime.backends.llm.options import refuse_max_batch_size
@@ -28,6 +29,7 @@ class TextGeneration:
         worker_model, instance = scope.current_model(), Instance.read(arguments)
         source, config, options, device = worker_model.source, instance.config, instance.options, instance.device
         refuse_max_batch_size(config)
+        import_framework("llguidance", extra="llm")
         from despina.runtime.backends.llm import engine, loading, metrics, requests
         from despina.runtime.backends.pytorch import heap
 
