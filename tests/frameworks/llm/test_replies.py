@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from despina.core.errors import ServingError
+from despina.runtime.backends.llm.reply import ReplyParts
 from despina.runtime.backends.llm.requests import RequestReader
 from tests.frameworks.llm.engines import CPU
 from tests.frameworks.llm.tiny_models import EOS, TEMPLATE, byte_tokenizer
@@ -267,3 +268,27 @@ def test_a_leading_space_is_neither_lost_nor_added(family, text, choice):
 def test_a_vocabulary_that_cannot_write_the_answer_is_an_error():
     with pytest.raises(ServingError, match="vocabulary has no token"):
         reply("t5", [], text_input="a", guided_json={"type": "object"})
+
+
+@pytest.mark.parametrize("family", ["plain", "qwen", "llama"])
+@pytest.mark.parametrize("city", ["</tool_call>", 'a"}}\n</tool_call> <tool_call>\\'])
+def test_an_argument_may_hold_a_delimiter(family, city):
+    script = FAMILIES[family][2].replace('"Zürich"', json.dumps(city))
+    got = reply(family, script, tools=TOOLS)
+    assert (got.text, json.loads(got.tool_calls[0]["arguments"])["city"]) == ("", city)
+
+
+def parsed(family, text):
+    """Returns the parts of a text that no grammar has constrained, fed to the parser a character at a time."""
+    parser, parts = start(family, tools=TOOLS).parser, ReplyParts()
+    for character in text:
+        parser.add(character, parts, None)
+    parser.add("", parts, "stop")
+    return parts
+
+
+@pytest.mark.parametrize("family", ["qwen", "mistral"])
+def test_calls_on_one_line_may_hold_delimiters_too(family):
+    city = "</tool_call>[TOOL_CALLS]"
+    got = parsed(family, FAMILIES[family][2].replace("\n", "").replace("Zürich", city))
+    assert (got.text, json.loads(got.tool_calls[0]["arguments"])["city"], got.tool_calls[1:]) == ("", city, CALLS[1:])

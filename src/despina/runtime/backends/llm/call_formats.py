@@ -19,13 +19,20 @@ class CallFormat:
 
 
 _SPACE = r"\s{0,8}"
+# Looks behind for a place outside JSON's strings, and for only whole strings since: an argument may hold a delimiter.
+_NOT_IN_STRING = r'(?<=(?:\n|\[ARGS\]|\{"\w+")(?:[^"\\\n]|"(?:[^"\\\n]|\\.)*")*?)'
 _WHOLE = {"type": "function", "function": "{content}"}
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 # Also the form that a model without one of its own is asked for.
 HERMES = CallFormat(
     r'<tool_call>\s*\{\s*"name"',
-    {"open_pattern": f"{_SPACE}<tool_call>", "close": "</tool_call>", "content": "json", "transform": _WHOLE},
+    {
+        "open_pattern": f"{_SPACE}<tool_call>",
+        "close_pattern": f"</tool_call>{_NOT_IN_STRING}",
+        "content": "json",
+        "transform": _WHOLE,
+    },
     opener="<tool_call>",
     marker="</tool_call>",
     call=r'"\n{\"name\": \"NAME\", \"arguments\": " ARGUMENTS "}\n" marker',
@@ -70,7 +77,7 @@ _MISTRAL = CallFormat(
     r"\[TOOL_CALLS\]probe",
     {
         "open_pattern": rf"{_SPACE}\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]",
-        "close_pattern": r"(?=\[TOOL_CALLS\])",
+        "close_pattern": rf"(?=\[TOOL_CALLS\]{_NOT_IN_STRING})",
         "content": "json",
         "transform": _NAMED,
     },
