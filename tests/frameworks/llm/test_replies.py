@@ -292,3 +292,9 @@ def test_calls_on_one_line_may_hold_delimiters_too(family):
     city = "</tool_call>[TOOL_CALLS]"
     got = parsed(family, FAMILIES[family][2].replace("\n", "").replace("Zürich", city))
     assert (got.text, json.loads(got.tool_calls[0]["arguments"])["city"], got.tool_calls[1:]) == ("", city, CALLS[1:])
+
+
+def test_a_mistral_model_may_write_the_id_of_its_call():
+    script = FAMILIES["mistral_list"][2].replace("2}", '2}, "id": "abcDEF123"')
+    assert reply("mistral_list", script, tools=TOOLS).tool_calls == CALLS
+    assert parsed("mistral", FAMILIES["mistral"][2].replace("[ARGS]", "[CALL_ID]abcDEF123[ARGS]")).tool_calls == CALLS

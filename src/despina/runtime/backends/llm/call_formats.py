@@ -69,14 +69,14 @@ _MISTRAL_LIST = CallFormat(
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
     },
     opener="[TOOL_CALLS]",
-    call=r'"{\"name\": \"NAME\", \"arguments\": " ARGUMENTS "}"',
+    call=r'"{\"name\": \"NAME\", \"arguments\": " ARGUMENTS /, "id": "[A-Za-z0-9]{9}"/? "}"',
     separator='", "',
     calls='" "? "[" CALLS "]"',
 )
 _MISTRAL = CallFormat(
     r"\[TOOL_CALLS\]probe",
     {
-        "open_pattern": rf"{_SPACE}\[TOOL_CALLS\](?P<name>[^\[]+)\[ARGS\]",
+        "open_pattern": rf"{_SPACE}\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]",
         "close_pattern": rf"(?=\[TOOL_CALLS\]{_NOT_IN_STRING})",
         "content": "json",
         "transform": _NAMED,
