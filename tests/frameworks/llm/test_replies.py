@@ -298,3 +298,11 @@ def test_a_mistral_model_may_write_the_id_of_its_call():
     script = FAMILIES["mistral_list"][2].replace("2}", '2}, "id": "abcDEF123"')
     assert reply("mistral_list", script, tools=TOOLS).tool_calls == CALLS
     assert parsed("mistral", FAMILIES["mistral"][2].replace("[ARGS]", "[CALL_ID]abcDEF123[ARGS]")).tool_calls == CALLS
+
+
+def test_arguments_that_fit_their_schema_are_not_cast():
+    level = {"anyOf": [{"$ref": "#/$defs/Level"}, {"type": "null"}]}
+    schema = {"properties": {"level": level}, "$defs": {"Level": {"enum": ["None", "Some"]}}}
+    call = {"name": "f", "arguments": '{"level": "None"}'}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert reply("qwen", hermes(call), tools=tools).tool_calls == [call]

@@ -62,9 +62,9 @@ class ReplyParser:
 
         opened = plan.reasoning[0] if plan.reasoning and plan.is_reasoning else ""
         self._tools = plan.tools
-        self._parser: Any = ResponseParser(
-            template, prompt if plan.own_template else opened, tools=plan.tools.shown if plan.tools else None
-        )
+        # Given the tools, it casts strings to the parameters' types, which would spoil JSON that fits them already.
+        tools = plan.tools.shown if plan.tools and not plan.is_constrained else None
+        self._parser: Any = ResponseParser(template, prompt if plan.own_template else opened, tools=tools)
         written = json.dumps(template, ensure_ascii=False).replace("\\", "")
         # The special tokens that the parser has to see, though they are not text.
         self.delimiters = {token: text for token, text in special_tokens.items() if text in written}
