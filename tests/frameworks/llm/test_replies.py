@@ -306,3 +306,9 @@ def test_arguments_that_fit_their_schema_are_not_cast():
     call = {"name": "f", "arguments": '{"level": "None"}'}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     assert reply("qwen", hermes(call), tools=tools).tool_calls == [call]
+
+
+@pytest.mark.parametrize("family", ["plain", "llama"])
+def test_the_start_of_a_required_call_is_not_content(family):
+    got = reply(family, FAMILIES[family][2], tools=TOOLS, tool_choice="required", max_tokens=5)
+    assert (got.text, got.tool_calls, got.reason) == ("", [], "length")

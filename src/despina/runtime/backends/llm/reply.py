@@ -69,6 +69,7 @@ class ReplyParser:
         # The special tokens that the parser has to see, though they are not text.
         self.delimiters = {token: text for token, text in special_tokens.items() if text in written}
         self._calls_left = plan.tools.most_calls if plan.tools else -1
+        self._is_required = bool(plan.tools and plan.tools.is_required)
         self._unparsed = ""  # what has come since the last part
         self._is_in_call = self._skips_space = False
 
@@ -83,7 +84,7 @@ class ReplyParser:
         try:
             if self._parser:
                 self._read_events(self._parser.feed(text), parts)
-            if self._parser and finish_reason == "length" and self._is_in_call:
+            if self._parser and finish_reason == "length" and (self._is_in_call or self._is_required):
                 self._parser, self._unparsed = None, ""  # its arguments may parse, and yet be incomplete
             if self._parser and finish_reason:
                 self._read_events(self._parser.finalize()[1], parts)
