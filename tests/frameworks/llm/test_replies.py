@@ -101,6 +101,12 @@ FAMILIES = {
 }
 
 
+OTHERS = {  # families that only some tests use
+    "prefixed": (HERMES + "{# </mm:think> #}", [], ""),
+    "bracketed": (HERMES + "{# [THINK][/THINK] #}", ["[THINK]", "[/THINK]"], ""),
+}
+
+
 @functools.cache
 def reader_of(family):
     if family == "sentencepiece":
@@ -113,7 +119,7 @@ def reader_of(family):
         tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>")
     else:
         tokenizer = byte_tokenizer()
-        tokenizer.chat_template, added, _ = FAMILIES[family]
+        tokenizer.chat_template, added, _ = (FAMILIES | OTHERS)[family]
         tokenizer.add_tokens(added, special_tokens=family not in ("qwen", "xml"))
         tokenizer.response_template = OWN if family == "own" else None
     config = transformers.GenerationConfig(eos_token_id=[EOS, WIDTH - 1], stop_strings=[], max_new_tokens=400)
@@ -312,3 +318,12 @@ def test_arguments_that_fit_their_schema_are_not_cast():
 def test_the_start_of_a_required_call_is_not_content(family):
     got = reply(family, FAMILIES[family][2], tools=TOOLS, tool_choice="required", max_tokens=5)
     assert (got.text, got.tool_calls, got.reason) == ("", [], "length")
+
+
+@pytest.mark.parametrize(
+    ("family", "thought"), [("prefixed", "<mm:think>Hm.</mm:think>"), ("bracketed", "[THINK]Hm.[/THINK]")]
+)
+@pytest.mark.parametrize("asked", [{}, {"guided_choice": ["yes", "no"]}])
+def test_reasoning_has_the_delimiters_that_the_template_has(family, thought, asked):
+    got = reply(family, f"{thought}no", **asked)
+    assert (got.reasoning, got.text) == ("Hm.", "no")

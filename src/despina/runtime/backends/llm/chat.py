@@ -114,7 +114,10 @@ class ChatTemplate:
             match self._response_fields.get(name):
                 case {"open": str(opener), "close": str(closer)}:
                     return opener, closer
-        return ("<think>", "</think>") if "think>" in str(self._tokenizer.chat_template) else None
+        template = str(self._tokenizer.chat_template)
+        if found := re.search(r"</?((?:\w+[:|])?think)>", template):
+            return f"<{found[1]}>", f"</{found[1]}>"
+        return ("[THINK]", "[/THINK]") if "[/THINK]" in template else None
 
     @functools.cached_property
     def _support(self) -> _TemplateSupport:
