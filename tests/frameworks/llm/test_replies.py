@@ -102,6 +102,11 @@ FAMILIES = {
 
 
 OTHERS = {  # families that only some tests use
+    "demanding": (
+        "{% for t in tools %}{{ t.function.description + t.function.parameters.type }};{% endfor %}" + HERMES,
+        [],
+        "",
+    ),
     "prefixed": (HERMES + "{# </mm:think> #}", [], ""),
     "bracketed": (HERMES + "{# [THINK][/THINK] #}", ["[THINK]", "[/THINK]"], ""),
 }
@@ -327,3 +332,7 @@ def test_the_start_of_a_required_call_is_not_content(family):
 def test_reasoning_has_the_delimiters_that_the_template_has(family, thought, asked):
     got = reply(family, f"{thought}no", **asked)
     assert (got.reasoning, got.text) == ("Hm.", "no")
+
+
+def test_a_function_needs_no_description_or_parameters_though_the_template_does():
+    assert prompt("demanding", tools=TOOLS).startswith("object;object;")

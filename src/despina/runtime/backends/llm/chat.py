@@ -52,6 +52,9 @@ class ChatTemplate:
 
     def render(self, messages_json: str, tools: ToolUse | None, variables: Json, opens_reply: bool) -> str:
         """Returns the prompt for a chat. `variables` are the request's chat_template_kwargs."""
+        return str(self._render(messages_json, tools, variables, opens_reply, {"tokenize": False}))
+
+    def _render(self, messages_json: str, tools: ToolUse | None, variables: Json, opens_reply: bool, how: Json) -> Any:
         if not self._tokenizer.chat_template:
             fix = "send it a plain prompt, or set chat_template in its model.yaml"
             raise invalid(f"this model has no chat template; {fix}")
@@ -72,7 +75,14 @@ class ChatTemplate:
         if tools and instructs:
             unshown = [] if shown else [*tools.callable.values()]
             messages = history.with_tool_instructions(messages, unshown, self._support.has_system_role)
-        return self._apply(messages, shown, opens_reply, variables)
+        arguments = variables | how | {"add_generation_prompt": opens_reply}
+        try:
+            return self._apply(messages, shown, arguments)
+        except ServingError:
+            if not shown:
+                raise
+        # Many templates need the members of a function that OpenAI's API lets a client leave out.
+        return self._apply(messages, [*map(_with_all_members, shown)], arguments)
 
     def plan_reply(self, prompt: str, answer: AnswerFormat | None, tools: ToolUse | None, reasons: bool) -> ReplyPlan:
         """Returns the form of the reply to `prompt`. With `reasons`, its reasoning is kept apart from its content."""
@@ -98,12 +108,10 @@ class ChatTemplate:
             tools.is_required or support.call_format or "tool_calls" in self._response_fields
         )
 
-    def _apply(self, messages: list[Json], tools: list[Json] | None, opens_reply: bool, variables: Json) -> str:
+    def _apply(self, messages: list[Json], tools: list[Json] | None, arguments: Json) -> Any:
         try:
-            prompt: str = self._tokenizer.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=opens_reply, **variables
-            )
-            prompt.encode()
+            prompt = self._tokenizer.apply_chat_template(messages, tools=tools, **arguments)
+            str(prompt).encode()
         except (jinja2.TemplateError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
             raise invalid(f"the model's chat template does not take these messages: {error}") from None
         return prompt
@@ -123,7 +131,7 @@ class ChatTemplate:
     def _support(self) -> _TemplateSupport:
         def rendered(*messages: Json) -> str:
             try:
-                return self._apply(list(messages), _PROBE_TOOLS, True, {})
+                return str(self._apply([*messages], _PROBE_TOOLS, {"tokenize": False, "add_generation_prompt": True}))
             except ServingError:
                 return ""
 
@@ -141,6 +149,12 @@ class ChatTemplate:
         form = next((each for each in FORMATS if re.search(each.sign, text or opening)), None)
         has_system_role = "Be brief" in rendered({"role": "system", "content": "Be brief"}, _USER)
         return _TemplateSupport("probe" in opening, shows_calls, with_calls(2)[1], has_system_role, form)
+
+
+def _with_all_members(tool: Json) -> Json:
+    function = tool["function"]
+    parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
+    return tool | {"function": function | {"description": function.get("description") or "", "parameters": parameters}}
 
 
 def _response_template_of(tokenizer: Any) -> Json | None:
