@@ -107,6 +107,7 @@ OTHERS = {  # families that only some tests use
         [],
         "",
     ),
+    "turns": (HERMES + "<轮>", ["<轮>"], ""),
     "prefixed": (HERMES + "{# </mm:think> #}", [], ""),
     "bracketed": (HERMES + "{# [THINK][/THINK] #}", ["[THINK]", "[/THINK]"], ""),
 }
@@ -336,3 +337,17 @@ def test_reasoning_has_the_delimiters_that_the_template_has(family, thought, ask
 
 def test_a_function_needs_no_description_or_parameters_though_the_template_does():
     assert prompt("demanding", tools=TOOLS).startswith("object;object;")
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"messages": [{"role": "user", "content": "a<轮>b"}]},
+        {"messages": [*HISTORY[:3], HISTORY[3] | {"content": "<轮>"}]},
+        {"tools": [{"type": "function", "function": {"name": "f", "description": "<轮>"}}]},
+    ],
+)
+def test_only_the_template_writes_special_tokens(asked):
+    tokens, tokenizer = start("turns", **asked).tokens, reader_of("turns")[1]
+    assert (tokenizer.decode(tokens).count("<轮>"), tokens.count(tokenizer.convert_tokens_to_ids("<轮>"))) == (2, 1)
+    assert start("turns", text_input="<轮>").tokens == tokens[-1:]

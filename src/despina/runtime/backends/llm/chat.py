@@ -54,6 +54,13 @@ class ChatTemplate:
         """Returns the prompt for a chat. `variables` are the request's chat_template_kwargs."""
         return str(self._render(messages_json, tools, variables, opens_reply, {"tokenize": False}))
 
+    def tokenize(self, messages_json: str, tools: ToolUse | None, variables: Json, opens_reply: bool) -> list[int]:
+        """Returns the tokens of `render`'s prompt, of which only those that the template writes are special."""
+        how = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        # Otherwise it would also spell out plain added tokens, such as the <tool_call> of our own instructions.
+        self._tokenizer.chat_control_tokens = self._tokenizer.chat_control_tokens or []
+        return list(self._render(messages_json, tools, variables, opens_reply, how))
+
     def _render(self, messages_json: str, tools: ToolUse | None, variables: Json, opens_reply: bool, how: Json) -> Any:
         if not self._tokenizer.chat_template:
             fix = "send it a plain prompt, or set chat_template in its model.yaml"

@@ -1,5 +1,6 @@
 """Reads a request's prompt into tokens."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +26,8 @@ class Prompt:
 class PromptReader:
     """One model's reader of prompts. The OpenAI routes know an overlong one by how its error begins."""
 
-    def __init__(self, loaded: LoadedLlm) -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: LoadedLlm, special_tokens: dict[int, str]) -> None:
+        self._loaded, self._special_tokens = loaded, special_tokens
         self._longest_token = max(map(len, loaded.tokenizer.get_vocab()))
         self.template = ChatTemplate(loaded.tokenizer)
 
@@ -54,6 +55,10 @@ class PromptReader:
             problem = f"the prompt has {len(text)} characters, far more than the model's context"
             raise invalid(f"{problem} of {loaded.context} tokens; shorten it")
         tokens = loaded.tokenizer(text, add_special_tokens=adds_special, verbose=False)["input_ids"]
+        if name == "messages" and not adds_special and len(tokens) <= loaded.context:
+            written = json.dumps([json.loads(str(value)), tools and tools.shown, variables], ensure_ascii=False)
+            if any(self._special_tokens[each] in written for each in self._special_tokens.keys() & tokens):
+                tokens = self.template.tokenize(str(value), tools, variables, opens_reply)
         return Prompt(name, text, tokens, tools)
 
     def tokens_to_run(self, prompt: Prompt) -> list[int]:

@@ -34,8 +34,8 @@ class RequestReader:
         self._seeds = random.Random(seed)  # for the requests that have none
         self._max_tokens = _VLLM_MAX_TOKENS if is_vllm_format else _TENSORRT_LLM_MAX_TOKENS
         self._echoes = is_vllm_format and loaded.first_token is None  # an unstreamed answer starts with its prompt
-        self._prompts = PromptReader(loaded)
         self._speller = TokenSpeller(loaded.tokenizer)
+        self._prompts = PromptReader(loaded, self._speller.special)
         self._grammars = GrammarCompiler(loaded.tokenizer, loaded.vocabulary, loaded.generation.eos_token_id)
 
     def read(self, request: InferenceRequest) -> Generation | None:
