@@ -351,3 +351,12 @@ def test_only_the_template_writes_special_tokens(asked):
     tokens, tokenizer = start("turns", **asked).tokens, reader_of("turns")[1]
     assert (tokenizer.decode(tokens).count("<轮>"), tokens.count(tokenizer.convert_tokens_to_ids("<轮>"))) == (2, 1)
     assert start("turns", text_input="<轮>").tokens == tokens[-1:]
+
+
+@pytest.mark.parametrize("pattern", ["^(?!x).*$", r"(.)\1", r"\bZ"])
+def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_the_tool_is_strict(pattern):
+    city = CITY | {"properties": CITY["properties"] | {"city": {"type": "string", "pattern": pattern}}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": city}}
+    assert reply("qwen", hermes(CALLS[0]), tools=[tool]).tool_calls == CALLS[:1]
+    with pytest.raises(ServingError, match="the parameters of 'weather'"):
+        start("qwen", tools=[tool | {"function": tool["function"] | {"strict": True}}])

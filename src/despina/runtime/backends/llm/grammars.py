@@ -1,6 +1,7 @@
 """Builds the grammar of a reply: its reasoning, and then an answer in a given format, or tool calls."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # Forcing would look ahead through all the text that the grammar fixes, which a regex can make gigabytes long.
 _PRELUDE = '%llguidance {"no_forcing": true}\nTEXT: /(?s:.*)/'
+_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back references, word boundaries
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 
@@ -107,6 +109,9 @@ def _json_schema(schema: Json, options: Json) -> Json:
     """
     schema = json.loads(json.dumps(schema))
     every = _subschemas(schema)
+    for each in every if options.get("lenient") else ():
+        if _UNSUPPORTED_REGEX.search(str(each.get("pattern", ""))):
+            del each["pattern"]
     if not any(
         len(each.get("allOf") or ()) > 1 or (_COMBINING & {*each} and {"properties", "required"} & {*each})
         for each in every
