@@ -173,6 +173,7 @@ CHAIN = "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"\n' for n in range(12_000)) 
     ("asked", "words"),
     [
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (schema({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "oneOf .* Use anyOf"),
         (schema({"type": "text"}), "Invalid type: text"),
         (schema({"$ref": "#/$defs/absent"}), "absent"),
         (schema({"enum": ["a" * 600_000]}), "the limit is 524288"),

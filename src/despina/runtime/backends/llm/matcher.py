@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -90,7 +91,7 @@ class GrammarCompiler:
             raise RuntimeError(f"cannot check a grammar: {check.stderr.decode(errors='replace')[-_LONGEST_REASON:]}")
         grammar, problem = json.loads(check.stdout)
         if problem:
-            return str(problem)
+            return re.sub("Enable 'coerce_one_of'.*", "Use anyOf", problem)  # a client cannot set that option
         matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
         return matcher.get_error() or matcher
 
