@@ -45,7 +45,7 @@ def schema(value):
 def server(serve_for_module, tmp_path_factory):
     weights = save_tiny(tmp_path_factory.mktemp("weights"), "llama", max_position_embeddings=4000)
     repository = tmp_path_factory.mktemp("models")
-    template = "{{ greeting }}" + TEMPLATE + "<think>{% if not thinks %}</think>{% endif %}"
+    template = "{{ greeting }}{{ reasoning_effort }}" + TEMPLATE + "<think>{% if not thinks %}</think>{% endif %}"
     llm_model(repository, "tiny", json.dumps({"model": str(weights), "chat_template": template}))
     return serve_for_module(repository, "--cpus=1")
 
@@ -261,3 +261,10 @@ def test_tokenize_gives_what_the_model_would_read(client, server):
     assert count == client.chat.completions.create(tools=TOOLS, max_tokens=1, **ASKED).usage.prompt_tokens
     for tokens in ([257], [-1], ["a"], [2**40]):
         assert server.post("/detokenize", {"tokens": tokens}).status == 400
+
+
+def test_the_reasoning_effort_reaches_the_chat_template(client):
+    plain, low = (
+        client.chat.completions.create(max_tokens=1, **more, **ASKED) for more in ({}, {"reasoning_effort": "low"})
+    )
+    assert low.usage.prompt_tokens == plain.usage.prompt_tokens + len("low")

@@ -26,11 +26,15 @@ def read_chat(body: OpenAiBody, inputs: Collection[str]) -> dict[str, Any]:
         chat["tool_choice"] = choice if isinstance(choice, str) else json.dumps(choice)
     if tools and not is_parallel:
         chat["parallel_tool_calls"] = False
-    if variables := body.take("chat_template_kwargs", dict):
+    effort = body.take("reasoning_effort", str)
+    # Chat templates that can vary their reasoning read one of these.
+    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    if variables := variables | body.take("chat_template_kwargs", dict, default={}):
         chat["chat_template_kwargs"] = json.dumps(variables)
     if lacking := [name for name in chat if name != "messages" and name not in inputs]:
-        problem = f"the parameter {quote(lacking[0])} is not supported by this model, which has no such input"
-        raise BadParameter(lacking[0], f"{problem}; leave it out")
+        name = "reasoning_effort" if effort and lacking[0] == "chat_template_kwargs" else lacking[0]
+        problem = f"the parameter {quote(name)} is not supported by this model, which has no input {quote(lacking[0])}"
+        raise BadParameter(name, f"{problem}; leave it out")
     return chat
 
 

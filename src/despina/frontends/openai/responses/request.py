@@ -28,7 +28,7 @@ _NEEDS_STORAGE = {
     "prompt": "send the prompt's text in 'instructions' and 'input'",
 }
 _AS_IN_A_CHAT = (
-    *("seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias", "cache_salt"),
+    *("seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias", "cache_salt", "chat_template_kwargs"),
     *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
@@ -119,8 +119,6 @@ def read_call(body: OpenAiBody) -> ResponseCall:
         "top_logprobs": body.take_int("top_logprobs", 0, _MAX_LOGPROBS),
     }
     effort = take("reasoning", _Reasoning, _Reasoning()).effort
-    # Chat templates that can vary their reasoning read one of these.
-    variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
     echoed: Json = same | {
         "instructions": body.take("instructions", str),
         "max_output_tokens": body.take_int("max_output_tokens", 1, 2**31 - 1),
@@ -137,7 +135,7 @@ def read_call(body: OpenAiBody) -> ResponseCall:
         **_chat_tools(tools, choice),
         "response_format": _chat_format(text),
         "max_completion_tokens": echoed["max_output_tokens"],
-        "chat_template_kwargs": variables | body.take("chat_template_kwargs", dict, default={}) or None,
+        "reasoning_effort": effort,
         "logprobs": _LOGPROBS in take("include", list[str], ()) or bool(same["top_logprobs"]),
         "stream": streams,
         "stream_options": {"include_usage": True} if streams else None,

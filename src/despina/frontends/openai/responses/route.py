@@ -19,7 +19,7 @@ from despina.transport.http1.parsing import HttpError
 
 T = TypeVar("T")
 
-_CHAT_NAME = re.compile(r"\b(max_tokens|response_format)\b")  # those that a chat's errors mention
+_CHAT_NAME = re.compile(r"\b(max_tokens|response_format|reasoning_effort)\b")  # those that a chat's errors mention
 
 
 async def respond(exchange: OpenAiRequests, body: OpenAiBody) -> Json | AsyncIterator[Json]:
