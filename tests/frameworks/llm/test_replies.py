@@ -360,3 +360,8 @@ def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_the_tool_is_strict(
     assert reply("qwen", hermes(CALLS[0]), tools=[tool]).tool_calls == CALLS[:1]
     with pytest.raises(ServingError, match="the parameters of 'weather'"):
         start("qwen", tools=[tool | {"function": tool["function"] | {"strict": True}}])
+
+
+def test_a_far_too_long_prompt_is_refused_before_all_of_it_is_tokenized():
+    with pytest.raises(ServingError, match="the prompt has 90000 characters, far more"):
+        start("qwen", text_input="a" * 90_000)

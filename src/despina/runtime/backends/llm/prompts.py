@@ -51,7 +51,7 @@ class PromptReader:
                 self._check_length(value)
             return Prompt(name, loaded.tokenizer.decode(value, clean_up_tokenization_spaces=False), value)
         text = self.template.render(str(value), tools, variables, opens_reply) if name == "messages" else str(value)
-        if len(text) > self._most_characters:
+        if len(text) > self._most_characters or (not only_tokenizes and self._begins_too_long(text)):
             problem = f"the prompt has {len(text)} characters, far more than the model's context"
             raise invalid(f"{problem} of {loaded.context} tokens; shorten it")
         tokens = loaded.tokenizer(text, add_special_tokens=adds_special, verbose=False)["input_ids"]
@@ -73,6 +73,12 @@ class PromptReader:
     def _most_characters(self) -> int:
         """The longest text to tokenize. A longer one cannot fit, and would keep other requests waiting."""
         return 4 * self._longest_token * self._loaded.context
+
+    def _begins_too_long(self, text: str) -> bool:
+        """Returns whether the start of a long text is already far too long, which saves tokenizing all of it."""
+        context = self._loaded.context
+        start = text[: 16 * context]
+        return start != text and len(self._loaded.tokenizer(start, verbose=False)["input_ids"]) > 2 * context
 
     def _check_length(self, tokens: list[int]) -> None:
         context, is_shared = self._loaded.context, self._loaded.first_token is None
