@@ -46,7 +46,8 @@ def server(serve_for_module, folders, tmp_path_factory):
     require_download(MINILM)
     local = ("classic", "dense", "mpnet", "decoder", "shifting", "static", "custom")
     named = [MINILM, *(folders / name for name in local)]
-    flags = ["--isolation=thread", "--exit-on-error=false", "--cpus=2"]
+    (template := folders / "chat.jinja").write_text("{{ messages }}")  # for a server's language models alone
+    flags = ["--isolation=thread", "--exit-on-error=false", "--cpus=2", f"--chat-template={template}"]
     return serve_for_module(repository, *flags, *(f"--hub={each}" for each in named))
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -29,9 +29,7 @@ class Instance:
         is_on_gpu = kind == "GPU" or (kind == "MODEL" and torch.cuda.is_available())
         device = torch.device(f"cuda:{arguments['model_instance_device_id']}" if is_on_gpu else "cpu")
         config = ModelConfig.from_json(json.loads(arguments["model_config"]))
-        options = read_options(source.file)
-        options = replace(options, chat_template=options.chat_template or source.settings.get("chat_template"))
-        return cls(config, options, source.file.parent, device, source.cpus)
+        return cls(config, read_options(source.file), source.file.parent, device, source.cpus)
 
     @property
     def dtype(self) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +29,7 @@ class TextGeneration:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         worker_model, instance = scope.current_model(), Instance.read(arguments)
         source, config, options, device = worker_model.source, instance.config, instance.options, instance.device
+        options = replace(options, chat_template=options.chat_template or source.settings.get("chat_template"))
         refuse_max_batch_size(config)
         import_framework("llguidance", extra="llm")
         from despina.runtime.backends.llm import engine, loading, metrics, requests
