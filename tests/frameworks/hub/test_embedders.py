@@ -43,6 +43,8 @@ def server(serve_for_module, folders, tmp_path_factory):
     llm_model(repository, "masked", f"model: {folders}/masked\ntask: embed")
     llm_model(repository, "short", f"model: {folders}/classic\nmax_model_len: 6\nhf_overrides: {{is_matryoshka: true}}")
     llm_model(repository, "too_long", f"model: {folders}/dense\nmax_model_len: 65")
+    llm_model(repository, "quantized", f"model: {folders}/dense\nquantization: int8")
+    llm_model(repository, "seeded", f"model: {folders}/static\nseed: 1")
     require_download(MINILM)
     local = ("classic", "dense", "mpnet", "decoder", "shifting", "static", "custom")
     named = [MINILM, *(folders / name for name in local)]
@@ -84,6 +86,8 @@ def test_each_text_gets_the_vector_that_the_library_gives_it_alone(client, folde
         "masked has no modules.json, so it gets mean pooling",
         "has the module 'own.Module', which is not part of sentence-transformers",
         "max_model_len is 65, but the model has 64 positions",
+        "the option quantization does not apply to this model's task",
+        "the option seed has no effect on the task of",
     ],
 )
 def test_the_log_says_how_a_model_runs_or_why_it_does_not(server, line):

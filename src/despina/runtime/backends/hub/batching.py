@@ -11,6 +11,7 @@ import torch
 from despina.core.errors import invalid
 from despina.core.log import logger
 from despina.runtime.backends.hub import packed
+from despina.runtime.backends.hub.instance import set_threads
 
 Text = str | tuple[str, str]  # one to embed, or a query and a document
 
@@ -37,7 +38,7 @@ class LengthBatcher:
             if self._gives(probes, alone):
                 self.method = "in batches without padding"
                 if 1 < cpus <= _MOST_SHARES:
-                    self._pool = ThreadPoolExecutor(cpus, "encoder", _compute_alone)
+                    self._pool = ThreadPoolExecutor(cpus, "encoder", set_threads, (1,))
                 return
             packed.unpack(model.transformers_model)
         if self._gives(probes, alone):
@@ -102,11 +103,6 @@ class LengthBatcher:
         except Exception as error:
             logger.debug("the model cannot run a batch in this way: %r", error)
             return False
-
-
-def _compute_alone() -> None:
-    torch.get_num_threads()  # its first call on a thread would undo the next
-    torch.set_num_threads(1)
 
 
 def _even_shares(order: Sequence[int], lengths: Sequence[int], count: int) -> list[list[int]] | None:

@@ -15,7 +15,7 @@ from despina.runtime import scope
 from despina.runtime.backends.hub.batching import LengthBatcher, Text
 from despina.runtime.backends.hub.clipping import clip_unseen
 from despina.runtime.backends.hub.encoder_loading import load_encoder, locate_encoder, settle_max_length
-from despina.runtime.backends.hub.instance import Instance
+from despina.runtime.backends.hub.instance import Instance, set_threads
 from despina.runtime.backends.llm.options import read_options
 from despina.runtime.backends.pytorch import heap
 from despina.runtime.failures import report_exception
@@ -64,7 +64,7 @@ class EncoderTask(abc.ABC):
     def initialize(self, arguments: Mapping[str, str]) -> None:
         instance = Instance.read(arguments)
         options, source = instance.options, locate_encoder(instance)
-        instance.set_threads()
+        set_threads(instance.cpus)
         self._model = model = load_encoder(self.library_class, instance, source)
         self._prepare(instance, source)
         self._max_length = settle_max_length(model, options.max_model_len)

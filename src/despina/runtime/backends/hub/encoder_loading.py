@@ -1,6 +1,5 @@
 """Loads an embedder or a cross-encoder with sentence-transformers, and applies the options of its model.yaml."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ import transformers
 
 from despina.backend import BackendError
 from despina.core.errors import quote
-from despina.core.log import logger
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.detection import lacking_task
 from despina.runtime.backends.hub.instance import Instance
@@ -18,11 +16,6 @@ from despina.runtime.backends.llm.options import LlmOptions
 
 MATRYOSHKA_KEYS = ("is_matryoshka", "matryoshka_dimensions")  # vLLM's, in config.json or hf_overrides
 
-_HONOURED = (
-    *("model", "task", "runner", "convert", "revision", "trust_remote_code", "download_dir"),
-    *("dtype", "hf_overrides", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
-)
-_REFUSED = ("tokenizer", "tokenizer_revision", "chat_template", "quantization")
 _NO_LIMIT = 10**9  # what tokenizers say instead of nothing
 
 
@@ -30,11 +23,7 @@ def locate_encoder(instance: Instance) -> Path:
     """Checks the options, and returns the model's folder, after a download if it needs one."""
     options = instance.options
     import_framework("sentence_transformers", extra="llm")
-    for field in dataclasses.fields(options):
-        if field.name not in _HONOURED and getattr(options, field.name) != field.default:
-            if field.name in _REFUSED:
-                raise BackendError(f"the option {field.name} is only for generating text; leave it out")
-            logger.warning("the option %s has no effect on %s, which generates no text", field.name, options.model)
+    instance.check_options(("trust_remote_code", "max_model_len", "max_num_seqs", "max_num_batched_tokens"))
     source = locate_with_modules(options, instance.folder)
     for module in read_json(source / "modules.json", list):
         kind = str(module.get("type") if isinstance(module, dict) else module)

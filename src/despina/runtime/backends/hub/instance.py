@@ -1,15 +1,22 @@
 """What every task's `initialize` starts from."""
 
+import contextlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from despina.backend import BackendError
 from despina.core.config import ModelConfig
+from despina.core.log import logger
 from despina.runtime import scope
 from despina.runtime.backends.llm.options import LlmOptions, read_options
+
+_FOR_EVERY_TASK = ("model", "task", "runner", "convert", "revision", "download_dir", "dtype", "hf_overrides")
+_NEVER_IGNORED = ("tokenizer", "tokenizer_revision", "chat_template", "quantization")
 
 
 @dataclass(frozen=True)
@@ -21,22 +28,41 @@ class Instance:
     folder: Path  # of its model.yaml, where relative paths start
     device: torch.device
     cpus: int
+    worker_model: Any
 
     @classmethod
     def read(cls, arguments: Mapping[str, str]) -> "Instance":
         """Reads the current model's options, and the `arguments` of its `initialize`."""
-        source, kind = scope.current_model().source, arguments["model_instance_kind"]
+        worker_model = scope.current_model()
+        source, kind = worker_model.source, arguments["model_instance_kind"]
         is_on_gpu = kind == "GPU" or (kind == "MODEL" and torch.cuda.is_available())
         device = torch.device(f"cuda:{arguments['model_instance_device_id']}" if is_on_gpu else "cpu")
         config = ModelConfig.from_json(json.loads(arguments["model_config"]))
-        return cls(config, read_options(source.file), source.file.parent, device, source.cpus)
+        return cls(config, read_options(source.file), source.file.parent, device, source.cpus, worker_model)
 
     @property
     def dtype(self) -> str:
         """The option `dtype`, where "auto" on a CPU is float32: few CPUs compute in 16 bits."""
         return "float32" if self.options.dtype == "auto" and self.device.type == "cpu" else self.options.dtype
 
-    def set_threads(self) -> None:
-        """Sizes PyTorch's thread pool for the calling thread."""
-        torch.get_num_threads()  # its first call on a thread would undo the next
-        torch.set_num_threads(self.cpus)
+    def check_options(self, honoured: Collection[str]) -> None:
+        """For a task other than generating: warns of the options that are not `honoured`, or raises BackendError."""
+        for field in fields(self.options):
+            if field.name not in (*_FOR_EVERY_TASK, *honoured) and getattr(self.options, field.name) != field.default:
+                if field.name in _NEVER_IGNORED:
+                    raise BackendError(f"the option {field.name} does not apply to this model's task; leave it out")
+                logger.warning("the option %s has no effect on the task of %s", field.name, self.options.model)
+
+    @contextlib.contextmanager
+    def in_thread(self) -> Iterator[None]:
+        """Lets a thread that the task has started compute for this instance."""
+        set_threads(self.cpus)
+        on_device = torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        with scope.acting_for(self.worker_model), on_device:
+            yield
+
+
+def set_threads(count: int) -> None:
+    """Sizes PyTorch's thread pool for the calling thread."""
+    torch.get_num_threads()  # its first call on a thread would undo the next
+    torch.set_num_threads(count)

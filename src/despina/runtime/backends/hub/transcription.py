@@ -1,24 +1,21 @@
 """The task of turning speech into text, with Whisper."""
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from despina.core.errors import ServingError, invalid, quote
-from despina.runtime import scope
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.hub.spectrogram import Spectrogram
 from despina.runtime.backends.hub.whisper import Recording, Transcript, Whisper
 from despina.runtime.backends.hub.whisper_engine import Job, WhisperEngine
 from despina.runtime.backends.llm.options import refuse_max_batch_size
+from despina.runtime.backends.llm.outputs import send_error
 from despina.runtime.backends.pytorch import heap
 from despina.runtime.failures import report_exception
-from despina.runtime.pb_utils.errors import TritonError
 from despina.runtime.pb_utils.model_config import ModelConfig
 from despina.runtime.pb_utils.request import InferenceRequest
 from despina.runtime.pb_utils.response import InferenceResponse
@@ -48,20 +45,11 @@ class Transcription:
         return config
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
-        worker_model, instance = scope.current_model(), Instance.read(arguments)
+        instance = Instance.read(arguments)
         refuse_max_batch_size(instance.config)
-        is_on_gpu = instance.device.type == "cuda"
-
-        @contextlib.contextmanager
-        def in_thread() -> Iterator[None]:
-            instance.set_threads()
-            on_device = torch.cuda.device(instance.device) if is_on_gpu else contextlib.nullcontext()
-            with scope.acting_for(worker_model), on_device:
-                yield
-
         self._max_seconds = instance.options.max_audio_seconds
-        self._engine = WhisperEngine(instance, in_thread)
-        if not is_on_gpu:
+        self._engine = WhisperEngine(instance, instance.in_thread)
+        if instance.device.type == "cpu":
             heap.keep_freed_memory()
 
     def execute(self, requests: list[InferenceRequest]) -> None:
@@ -69,9 +57,9 @@ class Transcription:
             try:
                 job = self._read(request)
             except ServingError as error:
-                _send_error(request.get_response_sender(), error)
+                send_error(request.get_response_sender(), error)
             except Exception as error:
-                _send_error(request.get_response_sender(), report_exception(error, "cannot read the request"))
+                send_error(request.get_response_sender(), report_exception(error, "cannot read the request"))
             else:
                 self._engine.add(job)
 
@@ -105,10 +93,6 @@ def _input_value(tensor: Tensor) -> Any:
         raise invalid(f"input {quote(tensor.name())} must be UTF-8: {error}") from None
 
 
-def _send_error(sender: InferenceResponseSender, error: ServingError) -> None:
-    sender.send(InferenceResponse(error=TritonError(error.message, error.code)), flags=1)
-
-
 class _ResponseWriter:
     """The TranscriptListener that sends responses. A slow client gets fewer, longer pieces, and holds up nobody."""
 
@@ -123,7 +107,7 @@ class _ResponseWriter:
             self._sender.send(InferenceResponse(self._take_outputs()), int(is_last))
 
     def fail(self, error: ServingError) -> None:
-        _send_error(self._sender, error)
+        send_error(self._sender, error)
 
     def _take_outputs(self) -> list[Tensor]:
         """Returns what is not sent yet. The pieces add up to a text without spaces at its ends."""

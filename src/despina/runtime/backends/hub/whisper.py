@@ -3,7 +3,7 @@
 import sys
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,10 +22,7 @@ from despina.runtime.backends.llm.hub import locate_model
 _FRAMES_PER_TIMESTAMP = 2
 _LEAST_ALIGNED_FRAMES = 16  # for the median filter of the words' alignment
 _PROMPT_CHARACTERS = 8192  # far more than its tokens can hold
-_OPTIONS = (
-    *("model", "task", "revision", "tokenizer", "tokenizer_revision", "download_dir", "dtype", "hf_overrides"),
-    *("override_generation_config", "max_num_seqs", "max_audio_seconds"),
-)
+_OPTIONS = ("tokenizer", "tokenizer_revision", "override_generation_config", "max_num_seqs", "max_audio_seconds")
 # In a generation config. They need a recording's earlier windows, several tries or several rows.
 _UNSUPPORTED = {
     **dict.fromkeys(("condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold")),
@@ -76,9 +73,7 @@ class Whisper:
 
     def __init__(self, instance: Instance) -> None:
         options = instance.options
-        for each in fields(options):
-            if each.name not in _OPTIONS and getattr(options, each.name) != each.default:
-                logger.warning("the option %s has no effect on %s, which transcribes", each.name, options.model)
+        instance.check_options(_OPTIONS)
         transformers.logging.disable_progress_bar()
         source = tokenizer_source = locate_model(options.model, options, instance.folder, with_weights=True)
         if options.tokenizer or options.tokenizer_revision:

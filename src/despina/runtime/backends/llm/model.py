@@ -1,16 +1,12 @@
 """The task of generating text."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
-
 from despina.core.errors import ServingError
-from despina.runtime import scope
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.llm import io_tensors
@@ -27,7 +23,8 @@ class TextGeneration:
     complete_config = staticmethod(io_tensors.complete_config)
 
     def initialize(self, arguments: Mapping[str, str]) -> None:
-        worker_model, instance = scope.current_model(), Instance.read(arguments)
+        instance = Instance.read(arguments)
+        worker_model = instance.worker_model
         source, config, options, device = worker_model.source, instance.config, instance.options, instance.device
         options = replace(options, chat_template=options.chat_template or source.settings.get("chat_template"))
         refuse_max_batch_size(config)
@@ -35,17 +32,9 @@ class TextGeneration:
         from despina.runtime.backends.llm import engine, loading, metrics, requests
         from despina.runtime.backends.pytorch import heap
 
-        is_on_gpu = device.type == "cuda"
-
-        @contextlib.contextmanager
-        def in_thread() -> Iterator[None]:
-            instance.set_threads()
-            with scope.acting_for(worker_model), torch.cuda.device(device) if is_on_gpu else contextlib.nullcontext():
-                yield
-
         def load() -> loading.LoadedLlm:
             sharing = sum(group.count for group in config.instance_group)
-            with in_thread():
+            with instance.in_thread():
                 budget = loading.gpu_budget_for(device, f"{source.namespace}/{worker_model.label}")
                 try:
                     return loading.load(options, source.file.parent, device, sharing, budget)
@@ -55,11 +44,11 @@ class TextGeneration:
                     raise
 
         loaded = _run_on_temporary_thread(load)
-        if not is_on_gpu:
+        if device.type == "cpu":
             heap.keep_freed_memory()
         self._reader = requests.RequestReader(loaded, options.seed, is_vllm_format=source.file.suffix == ".json")
         self._refuse: Any = requests.send_error
-        self._engine = engine.LlmEngine(loaded, metrics.LlmMetrics(arguments), in_thread)
+        self._engine = engine.LlmEngine(loaded, metrics.LlmMetrics(arguments), instance.in_thread)
 
     def execute(self, requests: list[InferenceRequest]) -> None:
         for request in requests:
