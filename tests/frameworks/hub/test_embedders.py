@@ -12,6 +12,7 @@ import tritonclient.http
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from despina.runtime.backends.hub import packed
 from tests.frameworks.hub import tiny_encoders as tiny
 from tests.frameworks.hub.tiny_encoders import MINILM, TEXTS
 from tests.frameworks.llm.tiny_models import llm_model, require_download
@@ -159,3 +160,10 @@ def test_bad_and_huge_texts_harm_no_other_request(server, client, folders):
     grpc, expected = server.client("grpc"), close_to(encode(folders / "classic", ["very long " * 9]))
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(send, range(48)))
+
+
+def test_a_model_with_code_of_its_own_keeps_its_forward(folders):
+    class OwnBert(transformers.BertModel):
+        pass
+
+    assert not packed.pack(OwnBert.from_pretrained(folders / "classic"))

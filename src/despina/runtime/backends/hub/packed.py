@@ -14,6 +14,8 @@ def pack(model: Any) -> bool:
     """Replaces the `forward` of a transformers model's base, if it is of a known type. Returns whether it was."""
     if model is None or model.config.model_type not in _MODEL_TYPES or model.config.is_decoder:
         return False
+    if not type(model).__module__.startswith("transformers."):  # its own code may differ in what a few texts can't show
+        return False
     is_classifier = type(model).__name__.endswith("ForSequenceClassification")
     model.base_model.forward = functools.partial(_forward, model.base_model, is_classifier)
     for layer in model.base_model.encoder.modules():
