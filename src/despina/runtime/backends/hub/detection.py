@@ -26,7 +26,10 @@ _LACKING = {
     "ForDepthEstimation": ("depth estimation", _PIPELINE.format("depth-estimation")),
     "ForAudioClassification": ("audio classification", _PIPELINE.format("audio-classification")),
     **dict.fromkeys(
-        ("ForCTC", "ForSpeechToText", "Speech2TextForConditionalGeneration", "MoonshineForConditionalGeneration"),
+        (
+            *("ForCTC", "ForSpeechToText", "SpeechEncoderDecoderModel"),
+            *("Speech2TextForConditionalGeneration", "MoonshineForConditionalGeneration"),
+        ),
         ("speech recognition other than Whisper's", _PIPELINE.format("automatic-speech-recognition")),
     ),
     **dict.fromkeys(
@@ -40,7 +43,7 @@ _LACKING = {
 }
 _LACKING_ENCODERS = {"SparseEncoder": "sparse embeddings", "MultiVectorEncoder": "multi-vector embeddings"}
 _WEIGHTS = (".safetensors", ".bin", ".gguf")
-_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHead", "MTModel")
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "WithLMHead", "MTModel", "DecoderModel")
 
 
 def detect_task(options: LlmOptions, folder: Path) -> str:
