@@ -13,6 +13,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from despina.runtime.backends.hub import packed
+from despina.runtime.backends.hub.clipping import clip_unseen
 from tests.frameworks.hub import tiny_encoders as tiny
 from tests.frameworks.hub.tiny_encoders import MINILM, TEXTS
 from tests.frameworks.llm.tiny_models import llm_model, require_download
@@ -167,3 +168,7 @@ def test_a_model_with_code_of_its_own_keeps_its_forward(folders):
         pass
 
     assert not packed.pack(OwnBert.from_pretrained(folders / "classic"))
+
+
+def test_a_text_without_tokens_is_read_only_so_far():
+    assert len(clip_unseen(tiny.letter_tokenizer(), " " * 2**20, 512)) == 65_536
