@@ -292,3 +292,8 @@ def test_a_bad_form_is_refused(server, content_type, body, words):
 def test_a_model_of_ones_own_gets_a_large_upload_unchanged(transcribe):
     file = np.random.default_rng(0).bytes(20 << 20) + b"\r\n--" * (1 << 20)
     assert transcribe(file, "digest").text == str(zlib.crc32(file))
+
+
+def test_whisper_makes_no_embeddings(server):
+    reply = server.post("/v1/embeddings", {"model": "whisper-tiny", "input": "a"})
+    assert reply.status == 400 and "makes no embeddings" in reply.json()["error"]["message"]

@@ -91,7 +91,7 @@ def _input_and_output(signature: Signature) -> tuple[str, str]:
     inputs, outputs = signature.inputs.values(), signature.outputs.values()
     sources = [tensor for tensor in inputs if not tensor.optional]
     targets = [tensor.name for tensor in outputs if tensor.datatype in FLOATS]
-    if len(targets) > 1:
+    if len(targets) > 1 or "text_output" in signature.outputs:  # Whisper's `duration` is no vector
         targets = [name for name in targets if name.lower() in ("embedding", "embeddings", "sentence_embedding")]
     if len(sources) != 1 or sources[0].datatype is not datatypes.BYTES or len(targets) != 1:
         needs = "one required input, of strings, and one output of floats, or among several one named 'embedding'"
