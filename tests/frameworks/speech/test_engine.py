@@ -52,8 +52,8 @@ def run(monkeypatch):
         engine.add(whisper_engine.Job(recording, iter(np.zeros((seconds, RATE), np.float32)), client))
         return outcome
 
-    def run(*requests):
-        add("first", 1)
+    def run(*requests, first_seconds=1):
+        add("first", first_seconds)
         engine.whisper.has_started.wait()
         outcomes = [add(*each) for each in requests]
         engine.whisper.may_run.set()
@@ -73,6 +73,11 @@ def test_a_batch_has_the_same_options_and_the_closest_lengths(run):
 def test_recordings_take_turns_by_the_window(run):
     batches, _ = run(("long", 70), ("short", 2), ("minute", 60))
     assert batches == [["long", "minute"], ["short"], ["long", "minute"], ["long"]]
+
+
+def test_a_new_request_waits_only_for_the_window_that_is_running(run):
+    batches, _ = run(("short", 2), first_seconds=70)
+    assert batches[0] == ["short"]
 
 
 def test_long_files_wait_to_be_decoded_while_much_audio_is_held(run):

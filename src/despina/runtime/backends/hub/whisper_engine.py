@@ -38,7 +38,7 @@ class Job:
     recording: Recording
     blocks: Iterator[Array]  # of samples, from its file
     client: TranscriptListener
-    turn: int = 0  # the step in which it arrived or last ran
+    turn: int = 0  # the step in which it last ran, or the one before it arrived
 
     @property
     def frames_left(self) -> int:
@@ -66,7 +66,7 @@ class WhisperEngine:
         with self._changed:
             if self._stop_error:
                 raise SystemExit(self._stop_error.message)  # the worker is replaced
-            job.turn = self._steps
+            job.turn = self._steps - 1  # ahead of the batch that is running
             self._jobs.append(job)
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._stop_error or len(self._jobs) < self._instance.options.max_num_seqs)
