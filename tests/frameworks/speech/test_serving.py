@@ -251,7 +251,7 @@ def test_a_long_request_lets_a_short_one_pass_and_stops_when_its_client_leaves(s
         ({"chunking_strategy": {"type": "server_vad"}}, "chunking_strategy[type]", "not supported"),
         ({"prompt": "a" * 70_000}, "prompt", "the limit is 65536"),
         ({"prompt": "<|endoftext|>"}, None, "special token"),
-        ({"language": "Klingon"}, None, "'Klingon' is not one of this model's"),
+        ({"language": "Klingon"}, None, "'Klingon' is not one of this model's; leave it out"),
         ({"model": "digest", "language": "en"}, "language", "has no input 'language'"),
         ({"model": "digest", "response_format": "srt"}, "response_format", "has no input 'timestamps'"),
     ],
@@ -297,3 +297,7 @@ def test_a_model_of_ones_own_gets_a_large_upload_unchanged(transcribe):
 def test_whisper_makes_no_embeddings(server):
     reply = server.post("/v1/embeddings", {"model": "whisper-tiny", "input": "a"})
     assert reply.status == 400 and "makes no embeddings" in reply.json()["error"]["message"]
+
+
+def test_a_locale_whose_language_whisper_spells_otherwise(transcribe):
+    assert transcribe(HELLO, language="nb-NO", response_format="verbose_json").language == "norwegian"

@@ -23,6 +23,7 @@ _FRAMES_PER_TIMESTAMP = 2
 _LEAST_ALIGNED_FRAMES = 16  # for the median filter of the words' alignment
 _PROMPT_CHARACTERS = 8192  # far more than its tokens can hold
 _OPTIONS = ("tokenizer", "tokenizer_revision", "override_generation_config", "max_num_seqs", "max_audio_seconds")
+_WHISPERS_CODES = {"jv": "jw", "nb": "no", "fil": "tl"}  # by the ISO codes that locales have
 # In a generation config. They need a recording's earlier windows, several tries or several rows.
 _UNSUPPORTED = {
     **dict.fromkeys(("condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold")),
@@ -116,12 +117,14 @@ class Whisper:
         """Returns the code for a language's code, name or locale, or None if it is to be detected."""
         written = (given or self._default_language or "").strip("<|> ").lower()
         code: str = TO_LANGUAGE_CODE.get(written) or written.replace("_", "-").partition("-")[0]
+        code = _WHISPERS_CODES.get(code, code)
         if not self._is_multilingual:
             if code not in ("", "en"):
                 raise invalid(f"this model knows only English, got the language {quote(given)}; use a multilingual one")
             return "en"
         if written and code not in self._languages.values():
-            raise invalid(f"the language {quote(given)} is not one of this model's; give an ISO 639-1 code, as 'en'")
+            fix = f"leave it out to have it detected, or give one of {' '.join(sorted(self._languages.values()))}"
+            raise invalid(f"the language {quote(given)} is not one of this model's; {fix}")
         return code or None
 
     def read_decoding(self, task: str, timestamps: str, prompt: str) -> Decoding:
