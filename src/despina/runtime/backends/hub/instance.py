@@ -5,7 +5,6 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -28,7 +27,7 @@ class Instance:
     folder: Path  # of its model.yaml, where relative paths start
     device: torch.device
     cpus: int
-    worker_model: Any
+    worker_model: scope.WorkerModel
 
     @classmethod
     def read(cls, arguments: Mapping[str, str]) -> "Instance":

@@ -101,14 +101,19 @@ def locate_configs(options: LlmOptions, folder: Path) -> Path:
 def list_files(options: LlmOptions, folder: Path) -> list[str]:
     """Returns the paths of a model's files: in its folder, on the Hub or, if that does not answer, in the cache."""
     name, revision = options.model, options.revision
-    if not (found := local_folder(name, folder)):
-        with _explaining_errors(name):
-            try:
-                return list(list_repo_files(name, revision=revision))
-            except Exception:  # it lets the HTTP library's own errors through
-                if not (found := _cached_folder(name, revision, options.download_dir)):
-                    raise
-    return [str(file.relative_to(found)) for pattern in ("*", "*/*") for file in found.glob(pattern)]
+    if found := local_folder(name, folder):
+        return _files_in(found)
+    with _explaining_errors(name):
+        try:
+            return list(list_repo_files(name, revision=revision))
+        except Exception:  # it lets the HTTP library's own errors through
+            if found := _cached_folder(name, revision, options.download_dir):
+                return _files_in(found)
+            raise
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [str(file.relative_to(folder)) for pattern in ("*", "*/*") for file in folder.glob(pattern)]
 
 
 def locate_file(options: LlmOptions, folder: Path, file: str) -> Path:
