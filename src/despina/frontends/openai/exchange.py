@@ -8,7 +8,7 @@ import msgspec
 
 from despina.core import datatypes
 from despina.core.errors import Code, ServingError
-from despina.core.limits import MIB
+from despina.core.limits import KIB, MIB
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader
 from despina.core.tensors import Array, TensorSpec, bfloat16_to_float32, pack_strings
 from despina.engine.background import INLINE_BYTES, convert_in_thread
@@ -16,10 +16,13 @@ from despina.engine.inference.context import RequestContext
 from despina.engine.inference.request import Backpressure, DecodedRequest, Request
 from despina.engine.models.model import LoadedModel
 from despina.frontends.http.generate.route import GenerateService
+from despina.repository.backends.known import LLM
 from despina.runtime.backend import to_array
 
 _MAX_OPEN = 64  # of one call at a time, so that it cannot fill a model's queue alone
 _MAX_OPEN_BYTES = 8 * MIB  # each choice has a copy of its prompt
+_ENCODER_BYTES = 16 * KIB  # about the tokens of one pass on a CPU
+_ENCODER_ROWS = 8  # however long, since they are truncated
 
 Outputs = dict[str, Array]
 _Event = tuple["_OpenAiRequest", Outputs | ServingError, bool]
@@ -54,8 +57,12 @@ class OpenAiRequests:
         """
         waiting = enumerate(map(msgspec.json.encode, bodies))
         unanswered: dict[int, int] = {}  # the size of each body that has not had its last response
+        encoders = _encoders_on_cpu(model)
+        rows, size = (_ENCODER_ROWS * encoders, _ENCODER_BYTES * encoders) if encoders else (_MAX_OPEN, 0)
         while True:
-            while len(unanswered) < _MAX_OPEN and sum(unanswered.values()) < _MAX_OPEN_BYTES:
+            while len(unanswered) < _MAX_OPEN and (held := sum(unanswered.values())) < _MAX_OPEN_BYTES:
+                if len(unanswered) >= rows and held >= size:  # more would run no faster, and others wait for the batch
+                    break
                 if not (following := next(waiting, None)):
                     break
                 await self._submit(model, *following, tensors)
@@ -142,6 +149,14 @@ class _OpenAiRequest(Request):
         if is_last:
             self._exchange.open.discard(self)
         self._exchange.events.put_nowait((self, {} if self.is_cut_short else outcome, is_last))
+
+
+def _encoders_on_cpu(model: LoadedModel) -> int:
+    """Returns the number of a model's instances if it is a Hugging Face embedder or cross-encoder on a CPU, or 0."""
+    config = model.definition.config
+    if config.backend != LLM or model.decoupled or any(each.kind != "KIND_CPU" for each in config.instance_group):
+        return 0
+    return sum(each.count for each in config.instance_group)
 
 
 def _with_tensors(decoded: DecodedRequest, tensors: Mapping[str, Array]) -> DecodedRequest:
