@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from despina.deploy.sagemaker import read_environment
 from tests.integrations.platforms import platform_models
 from tests.integrations.platforms.platform_models import REQUEST
 from tests.integrations.platforms.router import runtime_client
@@ -166,3 +167,10 @@ def test_the_flag_alone_adds_the_port_under_the_same_access_rules(launch, tmp_pa
         assert statuses == [401, 403, 200]
     # Outside explicit mode no archive is loaded.
     assert request(server.platform, "DELETE", "/models/a", None, key | {"team": "ml"}).status == 404
+
+
+def test_a_hugging_face_model_needs_no_archive(monkeypatch):
+    monkeypatch.setenv("SAGEMAKER_TRITON_ADDITIONAL_ARGS", "--hub org/a --llm b=org/b")
+    monkeypatch.setenv("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", "a")
+    engine = read_environment([]).engine
+    assert (engine.repositories, engine.startup_models) == ((), {"a", "b"})

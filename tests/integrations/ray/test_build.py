@@ -36,8 +36,9 @@ def test_strings_and_values_mean_the_same():
         assert made.max_ongoing_requests == 400
 
 
-def test_a_language_model_needs_no_repository():
-    assert deployment(flags="--llm some/model").init_args == (["--llm", "some/model"],)
+@pytest.mark.parametrize("flag", ["--hub", "--llm"])
+def test_a_hugging_face_model_needs_no_repository(flag):
+    assert deployment(flags=f"{flag} some/model").init_args == ([flag, "some/model"],)
 
 
 @pytest.mark.parametrize(
