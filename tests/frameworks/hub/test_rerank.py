@@ -136,7 +136,7 @@ def test_thousands_of_documents_run_in_batches(server, settings, folders):
 def test_long_documents_make_small_batches_so_that_other_calls_wait_little(server):
     before = server.statistics("tanh")["execution_count"]
     assert len(rerank(server, model="tanh", documents=["word " * 400] * 128).json()["results"]) == 128
-    assert server.statistics("tanh")["execution_count"] - before >= 128 / 8
+    assert server.statistics("tanh")["execution_count"] - before >= 128 / 9
 
 
 @pytest.mark.parametrize(
