@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from despina.core.errors import ServingError
+from despina.core.system.huge_pages import use_huge_pages
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.llm import io_tensors
@@ -46,6 +47,8 @@ class TextGeneration:
         loaded = _run_on_temporary_thread(load)
         if device.type == "cpu":
             heap.keep_freed_memory()
+            if not source.in_server:
+                use_huge_pages()
         self._reader = requests.RequestReader(loaded, options.seed, is_vllm_format=source.file.suffix == ".json")
         self._refuse: Any = requests.send_error
         self._engine = engine.LlmEngine(loaded, metrics.LlmMetrics(arguments), instance.in_thread)

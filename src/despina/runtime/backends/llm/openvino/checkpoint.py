@@ -3,7 +3,6 @@
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
 
 from despina.backend import BackendError
@@ -41,10 +40,7 @@ def quantize_checkpoint(model: Any) -> Decoder:
 
 
 def _quantize(weight: torch.Tensor) -> Matrix:
-    """Rounds each row to 256 levels between its lowest and highest value. Smaller groups make a step 15% slower."""
+    """Rounds each row to 255 levels around zero. Levels for smaller groups would make a step slower."""
     rows = weight.to(torch.float32, copy=True)[:, None]
-    lowest, highest = rows.amin(2, keepdim=True).clamp(max=0), rows.amax(2, keepdim=True).clamp(min=0)
-    scale = ((highest - lowest) / 255).clamp(min=torch.finfo(torch.float32).tiny)
-    zero = (-lowest / scale).round()
-    values = rows.div_(scale).round_().add_(zero).clamp_(0, 255).to(torch.uint8)
-    return Matrix(values.numpy(), scale.numpy(), zero.numpy().astype(np.uint8), 8)
+    scale = (rows.abs().amax(2, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+    return Matrix(rows.div_(scale).round_().to(torch.int8).numpy(), scale.numpy(), None, 8)

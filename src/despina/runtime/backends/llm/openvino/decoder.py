@@ -1,6 +1,6 @@
 """The description of a Llama-like decoder, whichever format it was read from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,26 +12,30 @@ from despina.core.tensors import Array
 class Matrix(NamedTuple):
     """Weights by rows: floats, or whole numbers in groups, each of which stands for `(value - zero) * scale`."""
 
-    values: Array  # if quantized, uint8 of [rows, groups, bytes]; with 4 bits, a byte's low half comes first
+    values: Array  # if quantized, [rows, groups, bytes]; with 4 bits, a byte's low half comes first
     scale: Array | None = None  # [rows, groups, 1]
-    zero: Array | None = None  # likewise
+    zero: Array | None = None  # likewise, for values of uint8; those of int8 have none, and multiply a little quicker
     bits: int = 0
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [each for each in (self.values, self.scale, self.zero) if each is not None]
 
     @property
     def layout(self) -> tuple[object, ...]:
         """What two matrices must have in common to be stacked."""
-        return self.bits, self.values.shape[1:], *(each.dtype for each in self[:3] if isinstance(each, np.ndarray))
+        return self.bits, self.values.shape[1:], *(each.dtype for each in self.arrays)
+
+    def with_arrays(self, arrays: Iterable[Array]) -> "Matrix":
+        return self._replace(**dict(zip(self._fields, arrays, strict=False)))  # type: ignore[arg-type]
 
     def take_rows(self, rows: Array) -> "Matrix":
-        if self.scale is None or self.zero is None:
-            return Matrix(self.values[rows])
-        return Matrix(self.values[rows], self.scale[rows], self.zero[rows], self.bits)
+        return self.with_arrays(each[rows] for each in self.arrays)
 
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
     """Returns the rows of all `parts`, which have the same layout."""
-    values, *others = (np.concatenate([part[field] for part in parts]) for field in range(3 if parts[0].bits else 1))
-    return Matrix(values, others[0], others[1], parts[0].bits) if others else Matrix(values)
+    return parts[0].with_arrays(map(np.concatenate, zip(*(each.arrays for each in parts), strict=True)))
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def read_matrix(data: Array, kind: Any) -> Matrix:
     if kind.name == "Q8_0":
         blocks = data.reshape(rows, -1, block_bytes)
         scale: Array = blocks[..., :2].copy().view(np.float16).astype(np.float32)
-        return Matrix(blocks[..., 2:] ^ 128, scale, np.full(scale.shape, 128, np.uint8), 8)
+        return Matrix(blocks[..., 2:].astype(np.int8), scale, None, 8)
     if not (form := _FORMATS.get(kind.name)):
         return Matrix(np.array(data if kind.name == "F16" else gguf.dequantize(data, kind)))
 

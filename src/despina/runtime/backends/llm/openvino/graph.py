@@ -37,15 +37,17 @@ def _floats(value: Any, rank: int = 3) -> Node:
 
 def _weights(matrix: Matrix) -> Node:
     """Returns a matrix in FP32, in the form that OpenVINO recognizes, and computes with while it stays quantized."""
-    if matrix.scale is None or matrix.zero is None:
+    if matrix.scale is None:
         return ops.convert(ops.constant(matrix.values), np.float32)
     rows, groups, size = matrix.values.shape
     size, leading = size * 8 // matrix.bits, [rows, groups] if groups > 1 else [rows]
-    tensor = ov.Tensor(matrix.values, ov.Shape([*leading, size]), ov.Type.u4 if matrix.bits == 4 else ov.Type.u8)
-    zero = matrix.zero.reshape(*leading, 1)
-    zero = np.array(zero.flat[0]) if (zero == zero.flat[0]).all() else zero
-    constants = ov.op.Constant(tensor, shared_memory=False), ops.constant(zero)
-    centered = ops.subtract(*(ops.convert(each, np.float32) for each in constants))
+    kind = ov.Type.u4 if matrix.bits == 4 else ov.Type(matrix.values.dtype)
+    tensor = ov.Tensor(matrix.values, ov.Shape([*leading, size]), kind)
+    centered = ops.convert(ov.op.Constant(tensor, shared_memory=False), np.float32)
+    if matrix.zero is not None:
+        zero = matrix.zero.reshape(*leading, 1)
+        zero = np.array(zero.flat[0]) if (zero == zero.flat[0]).all() else zero
+        centered = ops.subtract(centered, ops.convert(ops.constant(zero), np.float32))
     scaled = ops.multiply(centered, ops.constant(matrix.scale.reshape(*leading, 1)))
     return ops.reshape(scaled, [rows, groups * size], False) if groups > 1 else scaled
 
