@@ -57,8 +57,7 @@ class CompiledGraph:
         core, properties = ov.Core(), {**_PROPERTIES, "INFERENCE_NUM_THREADS": threads}
         self._originals = _move_weights_to_file(graph)
         try:
-            # Threads that share out work as they go gain up to a tenth with many tokens, and lose as much with one.
-            self.model = core.compile_model(graph, "CPU", {**properties, "TBB_PARTITIONER": "AUTO"})
+            self.model = core.compile_model(graph, "CPU", properties)
             self.general = self.single = InferRequest(self.model)
             if len(self._originals) <= _SMALL_MODEL_BYTES:
                 graph.reshape({name: [1] for name in ("input_ids", "position_ids", "lasts")})
