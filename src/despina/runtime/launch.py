@@ -8,7 +8,6 @@ It finds Despina by its own location and adds nothing to `sys.path`, so the inte
 it need not have Despina installed and sees none of the server's other packages.
 """
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -51,13 +50,6 @@ def _leave_signals_to_the_server() -> None:
     os.register_at_fork(after_in_child=lambda: handle(signal.SIG_DFL))
 
 
-def _use_batch_scheduling() -> None:
-    """Switches to SCHED_BATCH, so that a worker woken by a batch does not take the core of the server's loop."""
-    with contextlib.suppress(OSError):  # musl has these calls, but they only fail
-        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
 def _import_package_by_path(folder: Path) -> None:
     spec = importlib.util.spec_from_file_location(folder.name, folder / "__init__.py")
     assert spec and spec.loader
@@ -85,8 +77,10 @@ def _main() -> None:
     del sys.argv[1:]  # some models parse the command line
     server_pid = int(arguments[2 if is_template or arguments[0] == "tokenizer" else 4])
     _join_server(server_pid)
-    _use_batch_scheduling()
     _import_despina()
+    from despina.core.system.cpu_policy import use_batch_scheduling
+
+    use_batch_scheduling()
     if arguments[0] == "tokenizer":
         from despina.runtime.tokenizer_process import serve
 

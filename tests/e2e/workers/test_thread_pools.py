@@ -9,11 +9,15 @@ import pytest
 from tests.e2e.environments.make_environments import in_environment, make_venv
 from tests.support.evaluating import EVALUATES, PORTS, evaluate, shared_model
 from tests.support.repositories import parameters, python_model
+from tests.support.server import wait_for
 
 LIMITS = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "24"}
 UNSET = {name: value for name, value in os.environ.items() if name not in (*LIMITS, "OMP_WAIT_POLICY", "KMP_LIBRARY")}
 # A child inherits the variables that C libraries read, which `os.environ` need not show.
 PRINT_VARIABLES = "__import__('subprocess').check_output('env', text=True)"
+START_NATIVE_THREAD = (
+    "(lambda c: c.CDLL(None).pthread_create((c.c_ulong * 1)(), None, c.CDLL(None).pause, 0))(__import__('ctypes'))"
+)
 EMBEDS = f"""
 import sys, despina
 with despina.Server(model_repository=sys.argv[1], isolation="thread"):
@@ -70,3 +74,14 @@ def test_an_embedding_program_keeps_its_environment(one_model):
     listing = subprocess.check_output([sys.executable, "-c", EMBEDS, one_model], env=UNSET, text=True, timeout=60)
     assert "PATH=" in listing
     assert limits_in(listing) == {}
+
+
+@pytest.mark.parametrize("model", ["forked", "own"])
+def test_a_librarys_threads_leave_batch_scheduling_and_pythons_keep_it(server, model):
+    def policies():
+        text = "(lambda os: [os.sched_getscheduler(int(t)) for t in os.listdir('/proc/self/task')])(__import__('os'))"
+        return evaluate(server, model, text)
+
+    evaluate(server, model, START_NATIVE_THREAD)
+    wait_for(lambda: policies()[-1] == os.SCHED_OTHER, "the new thread to get the normal policy")
+    assert policies()[0] == os.SCHED_BATCH
