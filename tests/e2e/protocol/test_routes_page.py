@@ -38,8 +38,8 @@ def spellings(path):
 
 def test_each_http_route_in_a_table_is_listed_with_its_api():
     listed = set()
-    for methods, (written,), _, apis in table_rows("The HTTP port"):
-        for method, path in itertools.product(methods, spellings(written)):
+    for methods, written, _, apis in table_rows("The HTTP port"):
+        for method, path in itertools.product(methods, set().union(*map(spellings, written))):
             # As in the server, the first match wins: /v2/models/stats is not the metadata of a model "stats".
             if row := next((row for row in ROUTES if row.method == method and re.fullmatch(row.pattern, path)), None):
                 listed.add((method, row.pattern, apis[0]))
