@@ -1,10 +1,23 @@
 """A client of each server, on the test module's `repository`."""
 
 import contextlib
+import inspect
 
 import pytest
 
 from tests.compat import harness
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs a test once more if Triton crashed in it, as 2.51 now and then does when a load follows a reload."""
+    try:
+        return (yield)
+    except Exception:
+        if not harness.restart_crashed_tritons():
+            raise
+    pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters})
+    return True
 
 
 @pytest.fixture(scope="module")

@@ -31,28 +31,62 @@ def launcher(peer):
     return LAUNCHERS / peer
 
 
+class Triton:
+    """A running Triton. It keeps its ports when it is started again."""
+
+    def __init__(self, repository, log_file, flags):
+        ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self.addresses = [f"127.0.0.1:{port}" for port in ports.values()]
+        self._command = [launcher("tritonserver"), f"--model-repository={repository}", *flags]
+        self._command += [f"--{service}-port={port}" for service, port in ports.items()]
+        # By default each instance takes 64 MB of /dev/shm, which is all that a container has.
+        self._command.append("--backend-config=python,shm-default-byte-size=1048576")
+        self._log_file = log_file
+
+    @property
+    def has_crashed(self):
+        """Whether it has reported a fatal signal, after which it may exit or hang."""
+        return any(b"Signal (%d) received" % each in self._log_file.read_bytes() for each in _FATAL_SIGNALS)
+
+    def start(self):
+        with self._log_file.open("wb") as log:
+            self._process = process = subprocess.Popen(self._command, stdout=log, stderr=log, start_new_session=True)
+        wait_for(lambda: b"Started Metrics" in self._log_file.read_bytes() or process.poll() is not None, "Triton", 200)
+        assert process.poll() is None, self._log_file.read_text(errors="replace")
+
+    def stop(self):
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if self.has_crashed else 40)
+        # Its Python stubs outlive it when it crashes.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+_FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGABRT)
+_running = []
+
+
+def restart_crashed_tritons():
+    """Starts again each Triton that has crashed, and returns whether there was one."""
+    crashed = [each for each in _running if each.has_crashed]
+    for peer in crashed:
+        peer.stop()
+        peer.start()
+    return bool(crashed)
+
+
 @contextlib.contextmanager
 def triton(repository, log_file, *flags):
     """Yields the HTTP, gRPC and metrics addresses."""
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    command = [launcher("tritonserver"), f"--model-repository={repository}", *flags]
-    command += [f"--{service}-port={port}" for service, port in ports.items()]
-    # By default each instance takes 64 MB of /dev/shm, which is all that a container has.
-    command.append("--backend-config=python,shm-default-byte-size=1048576")
-    with log_file.open("wb") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    _running.append(peer := Triton(repository, log_file, flags))
     try:
-        wait_for(lambda: b"Started Metrics" in log_file.read_bytes() or process.poll() is not None, "Triton", 200)
-        assert process.poll() is None, log_file.read_text(errors="replace")
-        yield [f"127.0.0.1:{port}" for port in ports.values()]
+        peer.start()
+        yield peer.addresses
     finally:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(40)
-        # Its Python stubs outlive it when it crashes.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        _running.remove(peer)
+        peer.stop()
 
 
 @contextlib.contextmanager
