@@ -54,7 +54,7 @@ class TokenSampler:
             for process in self._processors:
                 batch = process(history, batch)
             processed = batch[0]
-        scores = processed.numpy(force=True)
+        scores = processed.cpu().numpy()
         if biases := self._biases(tokens):
             scores = scores.copy()
             scores[[*biases]] += np.array([*biases.values()], np.float32)
@@ -62,7 +62,7 @@ class TokenSampler:
         if ids is not None:
             scores = scores[ids]
             if scores.max() == -np.inf:  # the grammar wins over min_tokens, bad words and the like
-                scores = logits.numpy(force=True)[ids]
+                scores = logits.cpu().numpy()[ids]
         chosen = int(scores.argmax())
         if not math.isfinite(best := scores[chosen]):
             problem = "the model's scores for the next token are not finite"
@@ -129,7 +129,7 @@ class TokenSampler:
 
 def logprobs_of(logits: torch.Tensor, token: int, others: int) -> list[Logprob]:
     """Returns the log-probabilities, before penalties and temperature, of `token` and then of the likeliest others."""
-    scores = logits.numpy(force=True)
+    scores = logits.cpu().numpy()
     offset = float(scores.max()) + math.log(np.exp(scores - scores.max()).sum())
     others = min(others, len(scores))
     best = np.flatnonzero(scores >= np.partition(scores, -others)[-others]) if others else np.empty(0, int)
