@@ -54,7 +54,7 @@ help:
 	@echo 'make gpu-wheels     fetch what those two need on a machine without a network, into .whl'
 	@echo 'make rehearse-gpu   run those two without a GPU, on stand-ins (needs micromamba)'
 	@echo 'make lint           check style, types and layers'
-	@echo 'make bench          compare with the real Triton (about 40 minutes; needs h2load)'
+	@echo 'make bench          compare with the real Triton (about 50 minutes; needs h2load)'
 	@echo 'make fuzz           fuzz the parsers with atheris'
 	@echo 'make soak           ten minutes of mixed traffic, with kills and reloads'
 	@echo 'make schema         rebuild the protobuf schema from its .proto files'
