@@ -41,6 +41,11 @@ class ThreadPool(ThreadPoolExecutor):
 _CONVERSION_THREAD = ThreadPool(1, "despina-convert")
 
 
+async def convert_in_thread_if_large(size: int, function: Callable[..., T], *arguments: Any) -> T:
+    """Runs work on `size` bytes: on the loop up to INLINE_BYTES, and otherwise as `convert_in_thread` does."""
+    return await convert_in_thread(size, function, *arguments) if size > INLINE_BYTES else function(*arguments)
+
+
 async def convert_in_thread(size: int, convert: Callable[..., T], *arguments: Any) -> T:
     """Decodes or encodes a body of `size` bytes off the loop. Huge bodies are converted one at a time."""
     return await (convert_serially if size > _HUGE_BYTES else asyncio.to_thread)(convert, *arguments)

@@ -14,7 +14,7 @@ import msgspec
 from despina.core.errors import Code, ServingError, invalid, overloaded, quote
 from despina.core.limits import MIB
 from despina.core.log import logger
-from despina.engine.background import INLINE_BYTES, convert_in_thread, spawn
+from despina.engine.background import convert_in_thread_if_large, spawn
 from despina.runtime.tokenizer_process import LENGTH, TokenizerSource
 from despina.workers.process import ChildProcess, WorkerLaunch, run_launcher
 
@@ -140,8 +140,8 @@ class TokenizerProcess:
         reader, writer = self._streams
         writer.writelines([LENGTH.pack(len(data)), data])
         (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        reply, decode = await reader.readexactly(size), msgspec.json.decode
-        return await convert_in_thread(size, decode, reply) if size > INLINE_BYTES else decode(reply)
+        reply = await reader.readexactly(size)
+        return await convert_in_thread_if_large(size, msgspec.json.decode, reply)
 
     def _report_failed_start(self, error: ServingError) -> None:
         if not self._is_closed:

@@ -84,7 +84,7 @@ def _take_temperature(body: OpenAiBody) -> float:
 
 
 def _check_model(model: LoadedModel, inputs: Json) -> None:
-    """Raises BadParameter unless the model turns audio into text, and has each of the `inputs`."""
+    """Checks that the model turns audio into text, and has each of the `inputs`. Raises BadParameter."""
     signature = model.signature
     audio = signature.inputs.get("audio")
     if not (audio and audio.datatype is datatypes.BYTES and "text_output" in signature.outputs):

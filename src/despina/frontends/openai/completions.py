@@ -5,7 +5,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from despina.engine.background import INLINE_BYTES, convert_in_thread
+from despina.engine.background import convert_in_thread_if_large
 from despina.frontends.openai.adapters.completions import find_with_lora, run_call
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.choices import Choice
@@ -20,9 +20,7 @@ async def complete(is_chat: bool, exchange: OpenAiRequests, body: OpenAiBody) ->
     name = body.require("model", str)
     model, lora = await find_with_lora(exchange, name)
     arguments = body, model, is_chat, exchange.engine.options.chat.default_max_tokens
-    call = (
-        await convert_in_thread(body.size, read_call, *arguments) if body.size > INLINE_BYTES else read_call(*arguments)
-    )
+    call = await convert_in_thread_if_large(body.size, read_call, *arguments)
     echoes = [prompt["text_input"] if call.echoes else "" for prompt in call.prompts for _ in range(call.copies)]
     choices = [Choice(index, echo, call.logprobs, is_chat) for index, echo in enumerate(echoes)]
     common = {

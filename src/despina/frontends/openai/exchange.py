@@ -11,7 +11,7 @@ from despina.core.errors import Code, ServingError
 from despina.core.limits import KIB, MIB
 from despina.core.requests import Buffers, RequestHeader, ResponseHeader
 from despina.core.tensors import Array, TensorSpec, bfloat16_to_float32, pack_strings
-from despina.engine.background import INLINE_BYTES, convert_in_thread
+from despina.engine.background import convert_in_thread_if_large
 from despina.engine.inference.context import RequestContext
 from despina.engine.inference.request import Backpressure, DecodedRequest, Request
 from despina.engine.models.model import LoadedModel
@@ -86,7 +86,7 @@ class OpenAiRequests:
             header, request_id, parameters, (_, *buffers) = decoded
             return header, request_id, parameters, [pack_strings([file]), *buffers]
 
-        self._start(0, await convert_in_thread(len(file), read) if len(file) > INLINE_BYTES else read())
+        self._start(0, await convert_in_thread_if_large(len(file), read))
         is_last = False
         while not is_last:
             _, outcome, is_last = await self.events.get()
@@ -111,7 +111,7 @@ class OpenAiRequests:
 
     async def _submit(self, model: LoadedModel, number: int, body: bytes, tensors: Mapping[str, Array]) -> None:
         read = functools.partial(self._reader.read, model.signature, "", body)
-        decoded = await convert_in_thread(len(body), read) if len(body) > INLINE_BYTES else read()
+        decoded = await convert_in_thread_if_large(len(body), read)
         self._start(number, _with_tensors(decoded, tensors) if tensors else decoded)
 
     def _start(self, number: int, decoded: DecodedRequest) -> None:

@@ -11,7 +11,7 @@ from despina.core import datatypes
 from despina.core.errors import Code, ServingError, quote
 from despina.core.signature import Signature
 from despina.core.tensors import Array
-from despina.engine.background import INLINE_BYTES, convert_in_thread
+from despina.engine.background import convert_in_thread_if_large
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.embeddings import FLOATS, take_settings
 from despina.frontends.openai.errors import BadParameter
@@ -49,8 +49,7 @@ async def rerank(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     settings = take_settings(model, body, "max_tokens_per_doc", "max_tokens_per_query")
     body.take("priority", int)  # among Cohere's own customers
     body.refuse_rest(_NEUTRAL)
-    is_large = body.size > INLINE_BYTES
-    texts = await convert_in_thread(body.size, _texts, documents, fields) if is_large else _texts(documents, fields)
+    texts = await convert_in_thread_if_large(body.size, _texts, documents, fields)
 
     scores, is_scored, tokens = np.zeros(len(texts)), np.zeros(len(texts), bool), 0
     requests = ({"query": query, "document": text, **settings} for text in texts)
@@ -66,7 +65,7 @@ async def rerank(exchange: OpenAiRequests, body: OpenAiBody) -> dict[str, Any]:
     return {
         "id": f"rerank-{os.urandom(12).hex()}",
         "model": name,
-        "results": await convert_in_thread(body.size, _results, *arguments) if is_large else _results(*arguments),
+        "results": await convert_in_thread_if_large(body.size, _results, *arguments),
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         "meta": {"tokens": {"input_tokens": tokens}},
     }

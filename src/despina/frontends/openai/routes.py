@@ -10,7 +10,7 @@ import msgspec
 
 from despina.core.buffers import Buffer
 from despina.core.errors import ServingError, invalid, quote
-from despina.engine.background import INLINE_BYTES, convert_in_thread, start_task
+from despina.engine.background import convert_in_thread_if_large, start_task
 from despina.engine.inference.context import Api, RequestContext
 from despina.frontends.http.generate.response import EVENT
 from despina.frontends.http.generate.route import GenerateService, event_stream_start
@@ -98,7 +98,7 @@ class _OpenAiRoute(Route):
         task.add_done_callback(lambda _: exchange.cancel())
 
     async def _answer(self, exchange: OpenAiRequests, data: Buffer, reply: "_OpenAiReply") -> None:
-        body = await convert_in_thread(len(data), self._read, data) if len(data) > INLINE_BYTES else self._read(data)
+        body = await convert_in_thread_if_large(len(data), self._read, data)
         result = await self._handler(exchange, body)
         if isinstance(result, dict):
             reply.connection.respond(response_start(200), _encode(result))

@@ -1,13 +1,13 @@
 """Answers a call to /v1/responses by running it as a chat."""
 
 import re
-from collections.abc import AsyncIterator, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
 
 from despina.core.errors import ServingError, quote
-from despina.engine.background import INLINE_BYTES, convert_in_thread
+from despina.engine.background import convert_in_thread_if_large
 from despina.frontends.openai.body import OpenAiBody
 from despina.frontends.openai.completions import Json, complete
 from despina.frontends.openai.errors import BadParameter, error_body
@@ -17,14 +17,12 @@ from despina.frontends.openai.responses.history import without_oldest
 from despina.frontends.openai.responses.request import OWN_NAMES, SEND_HISTORY, ResponseCall, read_call
 from despina.transport.http1.parsing import HttpError
 
-T = TypeVar("T")
-
 _CHAT_NAME = re.compile(r"\b(max_tokens|response_format|reasoning_effort)\b")  # those that a chat's errors mention
 
 
 async def respond(exchange: OpenAiRequests, body: OpenAiBody) -> Json | AsyncIterator[Json]:
     """Answers a call, with the whole response or, if it streams, an iterator of its events."""
-    call = await _run(body.size, read_call, body)
+    call = await convert_in_thread_if_large(body.size, read_call, body)
     builder = ResponseBuilder(call.echoed)
     first, rest = await _start_chat(exchange, call, body.size)
     builder.add(first)
@@ -47,11 +45,11 @@ async def _start_chat(
     messages = call.messages
     while True:
         try:
-            reply = await complete(True, exchange, await _run(size, _chat_body, call, messages))
+            reply = await complete(True, exchange, await convert_in_thread_if_large(size, _chat_body, call, messages))
             return (reply, None) if isinstance(reply, dict) else (await anext(reply), reply)
         except ServingError as error:
             may_truncate = call.echoed["truncation"] == "auto" and _is_too_long(error)
-            shorter = await _run(size, without_oldest, messages) if may_truncate else messages
+            shorter = await convert_in_thread_if_large(size, without_oldest, messages) if may_truncate else messages
             if len(shorter) == len(messages):
                 raise _in_own_terms(error) from None
         messages = shorter
@@ -71,11 +69,6 @@ async def _events(builder: ResponseBuilder, chunks: AsyncIterator[Json]) -> Asyn
         builder.fail(_in_own_terms(error))
     for event in builder.take_events():
         yield event
-
-
-async def _run(size: int, function: Callable[..., T], *arguments: Any) -> T:
-    """Runs work on a body of `size` bytes, off the loop if that is large."""
-    return await convert_in_thread(size, function, *arguments) if size > INLINE_BYTES else function(*arguments)
 
 
 def _chat_body(call: ResponseCall, messages: list[Json]) -> OpenAiBody:

@@ -130,7 +130,7 @@ def _refuse_onnx_alone(model: str, files: Sequence[str]) -> None:
 
 
 def _require_gguf(options: LlmOptions, folder: Path) -> None:
-    """Raises BackendError, with what the files are instead, unless a model that has no config.json has GGUF files."""
+    """Checks that a model without a config.json has GGUF files. Its BackendError says what the files are instead."""
     files = list_files(options, folder)
     if any(file.lower().endswith(".gguf") for file in files):
         return

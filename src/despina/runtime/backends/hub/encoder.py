@@ -101,7 +101,7 @@ class EncoderTask(abc.ABC):
         """Checks that the loaded model is fit for the task, and reads what else the task needs."""
 
     def _check(self, rows: Sequence[Row]) -> None:  # noqa: B027
-        """Raises ServingError if the rows of a request cannot be served."""
+        """Checks that the rows of a request can be served. Raises ServingError."""
 
     @abc.abstractmethod
     def _text_of(self, row: Row) -> Text: ...

@@ -41,11 +41,10 @@ class Instance:
 
     @property
     def dtype(self) -> str:
-        """The option `dtype`, where "auto" on a CPU is float32: few CPUs compute in 16 bits."""
-        return "float32" if self.options.dtype == "auto" and self.device.type == "cpu" else self.options.dtype
+        return self.options.dtype_on(self.device.type)
 
     def check_options(self, honoured: Collection[str]) -> None:
-        """For a task other than generating: warns of the options that are not `honoured`, or raises BackendError."""
+        """Checks for options that the task ignores. Warns of them, or raises BackendError if answers would differ."""
         for field in fields(self.options):
             if field.name not in (*_FOR_EVERY_TASK, *honoured) and getattr(self.options, field.name) != field.default:
                 if field.name in _NEVER_IGNORED:

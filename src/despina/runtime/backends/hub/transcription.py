@@ -13,12 +13,11 @@ from despina.runtime.backends.hub.spectrogram import Spectrogram
 from despina.runtime.backends.hub.whisper import Recording, Transcript, Whisper
 from despina.runtime.backends.hub.whisper_engine import Job, WhisperEngine
 from despina.runtime.backends.llm.options import refuse_max_batch_size
-from despina.runtime.backends.llm.outputs import send_error
+from despina.runtime.backends.llm.outputs import send_error, send_outputs
 from despina.runtime.backends.pytorch import heap
 from despina.runtime.failures import report_exception
 from despina.runtime.pb_utils.model_config import ModelConfig
 from despina.runtime.pb_utils.request import InferenceRequest
-from despina.runtime.pb_utils.response import InferenceResponse
 from despina.runtime.pb_utils.streams import InferenceResponseSender
 from despina.runtime.pb_utils.tensor import Tensor
 
@@ -104,12 +103,12 @@ class _ResponseWriter:
     def on_window(self, transcript: Transcript, is_last: bool) -> None:
         self._unsent.extend(transcript)
         if is_last or (self._streams and self._unsent.text.strip() and self._sender._sender.has_room()):
-            self._sender.send(InferenceResponse(self._take_outputs()), int(is_last))
+            send_outputs(self._sender, self._take_outputs(), is_last)
 
     def fail(self, error: ServingError) -> None:
         send_error(self._sender, error)
 
-    def _take_outputs(self) -> list[Tensor]:
+    def _take_outputs(self) -> dict[str, Any]:
         """Returns what is not sent yet. The pieces add up to a text without spaces at its ends."""
         unsent, text = self._unsent, self._unsent.text.rstrip()
         self._unsent = Transcript(unsent.text[len(text) :])
@@ -121,5 +120,4 @@ class _ResponseWriter:
         }
         self._has_sent_text = True
         duration = self._recording.spectrogram.samples / self._whisper.extractor.sampling_rate
-        tensors = [Tensor(name, np.array([each], object)) for name, each in texts.items()]
-        return [*tensors, Tensor("duration", np.array([duration], np.float32))]
+        return {**texts, "duration": np.float32(duration)}

@@ -30,7 +30,7 @@ class TextGeneration:
         options = replace(options, chat_template=options.chat_template or source.settings.get("chat_template"))
         refuse_max_batch_size(config)
         import_framework("llguidance", extra="llm")
-        from despina.runtime.backends.llm import engine, loading, metrics, requests
+        from despina.runtime.backends.llm import engine, loading, metrics, outputs, requests
         from despina.runtime.backends.pytorch import heap
 
         def load() -> loading.LoadedLlm:
@@ -50,7 +50,7 @@ class TextGeneration:
             if not source.in_server:
                 use_huge_pages()
         self._reader = requests.RequestReader(loaded, options.seed, is_vllm_format=source.file.suffix == ".json")
-        self._refuse: Any = requests.send_error
+        self._refuse: Any = outputs.send_error
         self._engine = engine.LlmEngine(loaded, metrics.LlmMetrics(arguments), instance.in_thread)
 
     def execute(self, requests: list[InferenceRequest]) -> None:

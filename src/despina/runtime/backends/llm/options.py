@@ -64,6 +64,10 @@ class LlmOptions:
     kv_cache_memory_bytes: int | None = None
     enable_prefix_caching: bool = True
 
+    def dtype_on(self, device_type: str) -> str:
+        """Returns `dtype`, where "auto" on a CPU is float32: few CPUs compute in 16 bits."""
+        return "float32" if self.dtype == "auto" and device_type == "cpu" else self.dtype
+
 
 def read_options(file: Path, warns: bool = True) -> LlmOptions:
     """Reads a model's options. An unknown one gets a warning, or an error if it would change the answers."""

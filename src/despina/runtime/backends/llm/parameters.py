@@ -1,6 +1,5 @@
 """Reads a request's sampling parameters, under any of the names that vLLM and TensorRT-LLM have for them."""
 
-import contextlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
@@ -9,6 +8,7 @@ from typing import Any
 from despina.core.errors import closest, invalid, listing, quote
 from despina.core.spelling import spelling_hint
 from despina.runtime.backends.llm import settings, structured
+from despina.runtime.backends.llm.structured import parse_if_json
 
 MAX_LOGPROBS = 20
 _MAX_STOPS = 64
@@ -72,7 +72,7 @@ def read_parameters(given: Mapping[str, Any], vocabulary: int, strict: bool) -> 
             except (ValueError, TypeError, OverflowError):
                 raise invalid(f"{quote(written)} must be {description}, got {quote(value)}") from None
         elif name in _UNSUPPORTED:
-            if value is not None and _parse_if_json(value) not in _UNSUPPORTED[name]:
+            if value is not None and parse_if_json(value) not in _UNSUPPORTED[name]:
                 raise invalid(f"{quote(written)} is not supported, got {quote(value)}; leave it out")
         elif name not in _WITHOUT_EFFECT and (strict or closest(name, _KNOWN, cutoff=0.8)):
             hint = spelling_hint(name, _KNOWN)
@@ -99,13 +99,6 @@ def pop_switch(given: dict[str, Any], name: str, default: bool = False) -> bool:
     return str(value).lower() == "true"
 
 
-def _parse_if_json(value: Any) -> Any:
-    """Parses a string that holds JSON, as request parameters carry lists and Triton's vLLM client quotes all values."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
-
-
 Check = Callable[[Any, int], Any]  # of a value, given the vocabulary's size
 
 
@@ -113,7 +106,7 @@ def _number_check(lowest: float, highest: float, kind: type = float) -> Check:
     """Returns a check that takes a number from `lowest` to `highest`, and only a whole one if `kind` is int."""
 
     def check(value: Any, vocabulary: int) -> Any:
-        number = _parse_if_json(value)
+        number = parse_if_json(value)
         if type(number) not in (int, float) or not lowest <= number <= highest or (kind is int and number % 1):
             raise ValueError
         return kind(number)
@@ -141,12 +134,12 @@ def _check_salt(value: Any, vocabulary: int) -> str:
 
 
 def _check_token_ids(value: Any, vocabulary: int) -> tuple[int, ...]:
-    check, value = _number_check(0, vocabulary - 1, int), _parse_if_json(value)
+    check, value = _number_check(0, vocabulary - 1, int), parse_if_json(value)
     return tuple(check(each, vocabulary) for each in (value if isinstance(value, list) else [value]))
 
 
 def _check_logit_bias(value: Any, vocabulary: int) -> dict[int, float]:
-    if not isinstance(value := _parse_if_json(value), dict):
+    if not isinstance(value := parse_if_json(value), dict):
         raise ValueError
     check = _number_check(-100, 100)
     return dict(zip(_check_token_ids([*value], vocabulary), (check(each, 0) for each in value.values()), strict=True))

@@ -11,15 +11,13 @@ from despina.runtime.backends.llm.grammars import build_grammar
 from despina.runtime.backends.llm.io_tensors import EXTRAS, LISTS
 from despina.runtime.backends.llm.loading import LoadedLlm
 from despina.runtime.backends.llm.matcher import GrammarCompiler
-from despina.runtime.backends.llm.outputs import ResponseWriter, send_error, send_outputs
+from despina.runtime.backends.llm.outputs import ResponseWriter, send_outputs
 from despina.runtime.backends.llm.parameters import SamplingParams, parse_json, pop_switch, read_parameters
 from despina.runtime.backends.llm.prompts import Prompt, PromptReader
 from despina.runtime.backends.llm.reply import ReplyParser
 from despina.runtime.backends.llm.text import TokenSpeller
 from despina.runtime.pb_utils.request import InferenceRequest
 from despina.runtime.pb_utils.tensor import Tensor
-
-__all__ = ["RequestReader", "send_error"]
 
 _EXCLUDES = ("exclude_input_in_output", "exclude_input_from_output", "sampling_param_exclude_input_from_output")
 _TENSORRT_LLM_MAX_TOKENS, _VLLM_MAX_TOKENS = 32, 16  # their defaults

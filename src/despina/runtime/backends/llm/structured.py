@@ -34,7 +34,7 @@ def read_answer_format(given: Mapping[str, Any]) -> AnswerFormat | None:
     for name, value in given.items():
         if name not in _GROUPS:
             asked.append((name, name.removeprefix("guided_"), value))
-        elif isinstance(group := _parsed(value), dict):
+        elif isinstance(group := parse_if_json(value), dict):
             asked += [(f"{name}.{kind}", kind, each) for kind, each in group.items() if kind not in _WITHOUT_EFFECT]
         elif group is not None:
             raise invalid(f"{quote(name)} must be a JSON object, got {quote(value)}")
@@ -49,7 +49,7 @@ def read_answer_format(given: Mapping[str, Any]) -> AnswerFormat | None:
 def _read(name: str, kind: str, given: Any) -> AnswerFormat:
     if kind not in _KINDS:
         raise invalid(f"{quote(name)} is not supported; use one of {listing(_KINDS)}")
-    value = _parsed(given) if kind in ("json", "choice") else given
+    value = parse_if_json(given) if kind in ("json", "choice") else given
     match kind, value:
         case "json_object", True:
             return AnswerFormat("json", {"type": "object"})
@@ -60,7 +60,8 @@ def _read(name: str, kind: str, given: Any) -> AnswerFormat:
     raise invalid(f"{quote(name)} must be {_KINDS[kind]}, got {quote(given)}")
 
 
-def _parsed(value: Any) -> Any:
+def parse_if_json(value: Any) -> Any:
+    """Parses a string that holds JSON, as request parameters carry lists and Triton's vLLM client quotes all values."""
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value

@@ -55,7 +55,7 @@ def load_checkpoint(options: LlmOptions, source: Path, device: torch.device) -> 
     if not (source / "config.json").is_file():
         raise BackendError(f"{source} has no config.json; give a folder that save_pretrained has written")
     if not options.quantization:
-        return _on_pytorch(_load_model(options, source, _dtype(options, device)).to(device))
+        return _on_pytorch(_load_model(options, source, options.dtype_on(device.type)).to(device))
     if device.type != "cpu":
         fix = "leave it out, or write `instance_group { kind: KIND_CPU }` in the model's config.pbtxt"
         raise BackendError(f"`quantization: int8` is for a CPU, but this instance is on a GPU; {fix}")
@@ -63,8 +63,7 @@ def load_checkpoint(options: LlmOptions, source: Path, device: torch.device) -> 
     from despina.runtime.backends.llm.openvino.checkpoint import quantize_checkpoint
 
     model = _load_model(options, source, "auto")
-    positions = model.config.get_text_config().to_dict().get("max_position_embeddings")
-    return _on_openvino(quantize_checkpoint(model), options, "8 bits", model.generation_config, positions)
+    return _on_openvino(quantize_checkpoint(model), options, "8 bits", model.generation_config, _positions(model))
 
 
 def load_gguf(options: LlmOptions, model: GgufModel, device: torch.device) -> LoadedWeights:
@@ -87,15 +86,19 @@ def load_gguf(options: LlmOptions, model: GgufModel, device: torch.device) -> Lo
             raise BackendError(f"{why}, so transformers has to load this model, which takes one file; {fix}") from None
         logger.warning("%s runs on PyTorch, at the size and speed of unquantized weights: %s", model.file.name, why)
     import_framework("accelerate", extra="quantized")
-    loaded = _load_model(options, model.file.parent, _dtype(options, device), model)
+    loaded = _load_model(options, model.file.parent, options.dtype_on(device.type), model)
     restore_position_scaling(loaded, model)
     loaded.generation_config.eos_token_id = model.generation_config().eos_token_id
     return _on_pytorch(loaded.to(device))
 
 
-def _dtype(options: LlmOptions, device: torch.device) -> str:
-    # Few CPUs compute in 16 bits, and the others are many times slower at it.
-    return "float32" if options.dtype == "auto" and device.type == "cpu" else options.dtype
+def _positions(model: Any) -> int | None:
+    """Returns how many positions a model has, if its config says."""
+    config = model.config.get_text_config()
+    positions: int | None = getattr(config, "max_seq_len", None)  # MPT's name
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        positions = config.max_position_embeddings
+    return positions
 
 
 def _load_model(options: LlmOptions, source: Path, dtype: str, gguf: GgufModel | None = None) -> Any:
@@ -120,12 +123,9 @@ def _on_pytorch(model: Any) -> LoadedWeights:
         runner = (is_cpu_fp32 and fused_runner(model, logits_check)) or batched_runner(model, plain, logits_check)
         if is_cpu_fp32:
             prepack_weights(model, runner, logits_check)
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_seq_len", None)  # MPT's name
-    with contextlib.suppress(AttributeError, NotImplementedError):
-        positions = config.max_position_embeddings
+    vocabulary = model.get_input_embeddings().num_embeddings
     return LoadedWeights(
-        *(runner, description, model.generation_config, model.get_input_embeddings().num_embeddings, positions),
+        *(runner, description, model.generation_config, vocabulary, _positions(model)),
         token_bytes=plain.token_bytes,
         is_encoder_decoder=model.config.is_encoder_decoder,
         is_recurrent=plain.is_recurrent,

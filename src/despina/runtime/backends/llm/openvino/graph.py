@@ -31,6 +31,10 @@ def build_graph(decoder: Decoder) -> Any:
     return model
 
 
+def _missing_tensor(name: str) -> BackendError:
+    return BackendError(f"the model lacks the tensor {quote(name)}; download all of its files again")
+
+
 def _floats(value: Any, rank: int = 3) -> Node:
     return ops.constant(np.array(value, np.float32, ndmin=rank))
 
@@ -82,7 +86,7 @@ class _GraphBuilder:
 
     def _matrix(self, name: str) -> Matrix:
         if not (found := self._decoder.matrix(f"{name}.weight")):
-            raise BackendError(f"the model lacks the tensor {quote(name)}; download all of its files again")
+            raise _missing_tensor(name)
         return found
 
     def _linears(self, rows: Node, *names: str) -> list[Node]:
@@ -101,7 +105,9 @@ class _GraphBuilder:
     def _norm(self, rows: Node, name: str, rank: int = 3) -> Node:
         """Applies the RMS normalization `name`. Those of heads, which have a rank of 4, are optional."""
         if (weight := self._decoder.vector(f"{name}.weight")) is None:
-            return rows if rank == 4 else self._matrix(name)  # which raises
+            if rank == 4:
+                return rows
+            raise _missing_tensor(name)
         mean = ops.reduce_mean(ops.power(rows, _floats(2, rank)), [-1], True)
         inverse = ops.divide(_floats(1, rank), ops.sqrt(ops.add(mean, _floats(self._decoder.epsilon, rank))))
         return ops.multiply(_floats(weight, rank), ops.multiply(rows, inverse))
