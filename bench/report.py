@@ -81,8 +81,8 @@ _FRAMEWORK_NOTES: dict[type[BenchRow], str] = {
     BatchesRow: "The reference is the same model without the parameter, or on one instance for `split_batches`. The "
     "two take turns on one server, over gRPC. The time and the batch size are means.",
     PollingRow: "The reference is Despina with `--busy-poll-microseconds=0`.",
-    HostRow: "`layers` is 50 small PyTorch layers in a Python model, with one gRPC client. The reference is Despina "
-    "with GNU OpenMP's own default, `GOMP_SPINCOUNT=300000`.",
+    HostRow: "`layers` is 50 small PyTorch layers in a Python model, with one gRPC client, and `numpy_layers` the same "
+    "in NumPy. The reference is Despina with the defaults of GNU OpenMP and OpenBLAS.",
     CeilingRow: "Despina has `--io-workers=2`, and One Loop has none. A loop's ceiling is one "
     "second over the CPU that a request takes in the server's own process: its rate if it had a core to itself.",
     PeerRow: "`tiny`, with one model worker on each side. Each peer has the settings that were fastest in a trial for "

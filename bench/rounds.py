@@ -124,8 +124,8 @@ def run_rounds(rows: Sequence[BenchRow], servers: Sequence[ServerSpec], rounds: 
     for polling_row in (row for row in rows if isinstance(row, PollingRow)):
         _run_polling(by_name[SUBJECT], polling_row, rounds, seconds, results)
     for host_row in (row for row in rows if isinstance(row, HostRow)):
-        print(f"{host_row.name}: with and without the limit on spinning in turn", file=sys.stderr)
-        limited, spinning = busy_host.compare(by_name[SUBJECT], host_row.is_busy, rounds, seconds)
+        print(f"{host_row.name}: with Despina's and the library's defaults in turn", file=sys.stderr)
+        limited, spinning = busy_host.compare(by_name[SUBJECT], host_row.model, host_row.is_busy, rounds, seconds)
         results.samples[host_row] = {SUBJECT: limited, REFERENCE: spinning}
         results.versions |= {package: version(package) for package in (SUBJECT, "torch")}
     for ceiling_row in (row for row in rows if isinstance(row, CeilingRow)):

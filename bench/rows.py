@@ -8,7 +8,7 @@ from typing import ClassVar
 from bench.clients.loads import BenchLoad, RepeatedLoad, TritonClientLoad, VariedLoad
 from bench.clients.protocols import GRPC, HTTP_BINARY, HTTP_JSON, SSE, InferProtocol
 from bench.errors import BenchError
-from bench.features import batches
+from bench.features import batches, busy_host
 from bench.features.embedded import CallInterface
 from bench.features.io_workers import CLIENTS, LoopCeiling
 from bench.features.perf_agreement import CASES, TOLERANCE, PerfCase
@@ -179,8 +179,9 @@ class PollingRow(BenchRow):
 
 @dataclass(frozen=True)
 class HostRow(BenchRow):
-    """A row that compares Despina's limit on OpenMP's spinning with the library's default."""
+    """A row that compares Despina's handling of a thread pool with the library's default."""
 
+    model: BenchModel
     is_busy: bool
     baseline: ClassVar[str] = REFERENCE
 
@@ -425,8 +426,14 @@ ROWS: tuple[AnyRow, ...] = (
     _batches_row("concurrent", "`wrapper` (a 10 ms wait), 32 concurrent batches", 25, batches.concurrent_batches()),
     PollingRow("polling-client", _ONE_CLIENT.label, Figure.THROUGHPUT, None, _ONE_CLIENT),
     PollingRow("polling-bls", _HOPS.label, Figure.THROUGHPUT, None, _HOPS),
-    HostRow("host-quiet", "`layers` on a quiet host", Figure.THROUGHPUT, 0.95, is_busy=False),
-    HostRow("host-busy", "`layers` beside a busy process for each core", Figure.THROUGHPUT, 1, is_busy=True),
+    *(
+        HostRow(f"host{infix}-{state}", f"`{model.name}` {where}", Figure.THROUGHPUT, least, model, state == "busy")
+        for infix, model in (("", busy_host.LAYERS), ("-numpy", busy_host.NUMPY_LAYERS))
+        for state, where, least in (
+            ("quiet", "on a quiet host", 0.95),
+            ("busy", "beside a busy process for each core", 1),
+        )
+    ),
     _ceiling_row("http", "`tiny`, HTTP JSON", LoopCeiling(TINY, HTTP_JSON)),
     _ceiling_row("grpc", "`tiny`, gRPC", LoopCeiling(TINY, GRPC)),
     _ceiling_row("wide", "`wide` (1,024 floats each way), HTTP JSON", LoopCeiling(WIDE, HTTP_JSON)),

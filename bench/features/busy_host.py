@@ -1,4 +1,4 @@
-"""Measures the limit on OpenMP's spinning against the library's own default, with and without competing processes."""
+"""Measures Despina's handling of thread pools against the libraries' own, with and without competing processes."""
 
 import subprocess
 import sys
@@ -18,7 +18,8 @@ from bench.serving.servers import ServerSpec
 from despina.core.system.machine import usable_cpus
 
 _WIDTH, _DEPTH = 256, 50
-_GNU_DEFAULT = {"GOMP_SPINCOUNT": "300000"}
+_DEFAULTS = {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "28", "OPENBLAS_NUM_THREADS": str(usable_cpus())}
+_SETTLE_SECONDS = 2  # a worker looks at its threads once a second
 _SPARE_SECONDS = 30  # for a load's warm-up and checks
 _SPIN = "import sys, time\nend = time.monotonic() + float(sys.argv[1])\nwhile time.monotonic() < end: pass"
 
@@ -44,18 +45,23 @@ LAYERS = BenchModel(
     distinct_requests=500,
     write_weights=lambda folder: np.save(folder / "layers.npy", _weights()),
 )
+NUMPY_LAYERS = replace(LAYERS, name="numpy_layers")
 
 
-def compare(server: ServerSpec, is_busy: bool, rounds: int, seconds: float) -> tuple[list[Sample], list[Sample]]:
-    """Returns each round's sample with Despina's limit, and with GNU OpenMP's default."""
+def compare(
+    server: ServerSpec, model: BenchModel, is_busy: bool, rounds: int, seconds: float
+) -> tuple[list[Sample], list[Sample]]:
+    """Returns each round's sample with Despina's defaults, and with the libraries' own."""
     samples: tuple[list[Sample], list[Sample]] = [], []
-    spinning = replace(server, environment={**server.environment, **_GNU_DEFAULT})
-    with serving(server, [LAYERS]) as ours, serving(spinning, [LAYERS]) as reference:
+    load = VariedLoad(GRPC, clients=1)
+    spinning = replace(server, environment={**server.environment, **_DEFAULTS})
+    with serving(server, [model]) as ours, serving(spinning, [model]) as reference:
         sides = list(zip((ours, reference), samples, strict=True))
         for number in range(rounds):
             for running, taken in reversed(sides) if number % 2 else sides:
                 with competing_processes(usable_cpus() if is_busy else 0, seconds + _SPARE_SECONDS):
-                    taken.append(VariedLoad(GRPC, clients=1).run(running, LAYERS, seconds))
+                    load.run(running, model, _SETTLE_SECONDS)
+                    taken.append(load.run(running, model, seconds))
     return samples
 
 

@@ -23,7 +23,7 @@ from despina.core.ipc import wire
 from despina.core.ipc.arena import Heap
 from despina.core.ipc.frames import BatchFrame, ReplyFrame, ResultsFrame
 from despina.core.ipc.headers import decode_work
-from despina.core.system.cpu_policy import let_pool_threads_preempt
+from despina.core.system.cpu_policy import adjust_thread_pools
 from despina.core.system.gpus import Gpu
 from despina.runtime import scope
 from despina.runtime.backend import InstanceRunner, InstanceSpec, ModelSource, RuntimeBackend
@@ -186,7 +186,7 @@ class _InstanceThread:
                     raise SystemExit(1)
                 del results
                 self._return_memory()
-                let_pool_threads_preempt()
+                adjust_thread_pools()
             else:
                 channel.send(ReplyFrame(frame.number, self._run_command(wire.load_json(frame.body))))
                 if self._is_template:
@@ -204,7 +204,7 @@ class _InstanceThread:
         channel.send(results, link.take_stats_frame() if link.has_stats_to_report() else None)
         if is_gpu_lost:
             self._worker.end(1)
-        let_pool_threads_preempt()
+        adjust_thread_pools()
 
     def _return_memory(self) -> None:
         self._worker.channel.return_loans()

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from despina.core.system.machine import usable_cpus
 from tests.e2e.environments.make_environments import in_environment, make_venv
 from tests.support.evaluating import EVALUATES, PORTS, evaluate, shared_model
 from tests.support.repositories import parameters, python_model
@@ -18,6 +19,20 @@ PRINT_VARIABLES = "__import__('subprocess').check_output('env', text=True)"
 START_NATIVE_THREAD = (
     "(lambda c: c.CDLL(None).pthread_create((c.c_ulong * 1)(), None, c.CDLL(None).pause, 0))(__import__('ctypes'))"
 )
+# Multiplies for 0.1 s with all threads on one core, and returns how many OpenBLAS has had in each call so far.
+CROWDS_OPENBLAS = """
+    counts = []
+
+    def multiply(self):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+        began = time.monotonic()
+        while time.monotonic() < began + 0.1:
+            np.ones((256, 256)) @ np.ones((256, 256))
+        numpy = __import__("ctypes").CDLL(np._core._multiarray_umath.__file__)
+        self.counts.append(numpy.scipy_openblas_get_num_threads64_())
+        return self.counts
+"""
 EMBEDS = f"""
 import sys, despina
 with despina.Server(model_repository=sys.argv[1], isolation="thread"):
@@ -85,3 +100,13 @@ def test_a_librarys_threads_leave_batch_scheduling_and_pythons_keep_it(server, m
     evaluate(server, model, START_NATIVE_THREAD)
     wait_for(lambda: policies()[-1] == os.SCHED_OTHER, "the new thread to get the normal policy")
     assert policies()[0] == os.SCHED_BATCH
+
+
+@pytest.mark.skipif(usable_cpus() < 2, reason="OpenBLAS has no pool on one core")
+@pytest.mark.parametrize(("chosen", "threads"), [({}, 1), ({"OPENBLAS_NUM_THREADS": "2"}, 2)])
+def test_openblas_gives_up_threads_that_lack_cores_unless_their_number_is_set(serve, tmp_path, chosen, threads):
+    python_model(tmp_path, "m", PORTS, EVALUATES + CROWDS_OPENBLAS)
+    server = serve(tmp_path, env=UNSET | {"OMP_NUM_THREADS": "2"} | chosen)
+    # 25 calls span several of the worker's looks at its threads.
+    *_, counts = (evaluate(server, "m", "self.multiply()") for _ in range(25))
+    assert (counts[0], min(counts)) == (2, threads)

@@ -1,4 +1,4 @@
-"""Linux's scheduling policies for a worker's threads.
+"""Adapts a worker's threads to the other work on its host.
 
 Python's threads run under SCHED_BATCH, so that a worker woken by a batch does not take the core of the server's loop.
 The threads of a library's pool inherit that, and must lose it: they are woken for each operation, and on a busy host
@@ -12,9 +12,14 @@ import sys
 import threading
 from time import monotonic
 
+from despina.core.system.openblas import Throttle
+from despina.core.system.thread_times import ThreadTimes, read_threads, use_between
+
 _CHECK_SECONDS = 1.0
 
 _check_due = math.inf  # never, in a process whose policy is not ours
+_times: ThreadTimes = {}  # at the last check
+_throttle = Throttle()
 
 
 def use_batch_scheduling() -> None:
@@ -26,14 +31,26 @@ def use_batch_scheduling() -> None:
             _check_due = 0.0
 
 
-def let_pool_threads_preempt() -> None:
-    """Gives the threads that libraries have started the normal policy. It looks for them at most once a second."""
+def adjust_thread_pools() -> None:
+    """Gives the threads that libraries have started the normal policy, and throttles OpenBLAS, once a second."""
     global _check_due
     if (now := monotonic()) < _check_due:
         return
     _check_due = now + _CHECK_SECONDS
     with contextlib.suppress(OSError):  # as when a thread has just ended
-        threads = {*map(int, os.listdir("/proc/self/task"))} - {each.native_id for each in threading.enumerate()}
-        for thread in threads - {os.getpid()}:
+        pythons = {os.getpid(), *(each.native_id for each in threading.enumerate())}
+        helpers = [each for each in os.listdir("/proc/self/task") if int(each) not in pythons]
+        for thread in map(int, helpers):
             if os.sched_getscheduler(thread) == os.SCHED_BATCH:
                 os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
+        if helpers or _times:  # OpenBLAS ends its threads when the model forks
+            _throttle_openblas(now, helpers)
+
+
+def _throttle_openblas(now: float, helpers: list[str]) -> None:
+    global _times
+    before, _times = _times, read_threads(os.getpid())
+    if before:  # the first reading includes the load
+        span_ns = int(_CHECK_SECONDS * 1e9)
+        helped = use_between(before, {each: _times[each] for each in helpers if each in _times}, span_ns)
+        _throttle.update(now, use_between(before, _times, span_ns), have_helpers_run=helped.threads > 0)

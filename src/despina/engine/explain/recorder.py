@@ -2,17 +2,15 @@
 
 import asyncio
 import collections
-import contextlib
 import functools
-import os
 import weakref
 from dataclasses import dataclass, field
 from time import monotonic_ns, thread_time_ns
-from typing import NamedTuple
 
 import numpy as np
 
 from despina.core.system.machine import usable_cpus
+from despina.core.system.thread_times import CpuUse, ThreadTimes, read_threads, use_between
 from despina.engine.background import start_task
 from despina.engine.lifecycle.registry import ModelRegistry
 from despina.engine.models.model import LoadedModel
@@ -23,20 +21,9 @@ _TICK_SECONDS = 1.0
 _MODELS_PER_SECOND = 20  # with more that have work, ticks are further apart, so that they cost no more
 _QUIET_NS = 2 * 10**9  # without a request, after which a model no longer counts as working steadily
 _SLICES = 60
-_MOST_THREADS = 512  # each costs a read
-_WORKING_SHARE = 0.01  # of the time; less is housekeeping
 
-ThreadTimes = dict[str, tuple[int, int]]  # by thread: the nanoseconds that it has run, and waited
 # A tuple key is a family and a member: ("calls", callee), or in an ensemble ("calls", step number).
 Sums = collections.Counter[str | tuple[str, str | int]]
-
-
-class CpuUse(NamedTuple):
-    """How long a worker's threads ran, and waited for a core, between two readings."""
-
-    ran_ns: int
-    waited_ns: int
-    threads: int  # that had work
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,28 +134,6 @@ class Recorder:
 
     def _history(self, model: LoadedModel) -> _History:
         return self._histories.get(model.statistics) or self._histories.setdefault(model.statistics, _History())
-
-
-def read_threads(pid: int) -> ThreadTimes:
-    """Returns how long each thread of a process has run and has waited for a core. Only Linux tells."""
-    reading, tasks = {}, f"/proc/{pid}/task"
-    with contextlib.suppress(OSError):
-        for thread in os.listdir(tasks)[:_MOST_THREADS]:
-            with contextlib.suppress(OSError, ValueError), open(f"{tasks}/{thread}/schedstat", "rb", 0) as file:
-                ran, waited, _ = file.read(100).split()
-                reading[thread] = int(ran), int(waited)
-    return reading
-
-
-def use_between(before: ThreadTimes, after: ThreadTimes, span_ns: int) -> CpuUse:
-    """Returns the CPU use between two results of `read_threads`. A thread that has ended meanwhile is not counted."""
-    ran_ns = waited_ns = threads = 0
-    for thread, (ran, waited) in after.items():
-        ran_before, waited_before = before.get(thread, (0, 0))
-        ran, waited = max(ran - ran_before, 0), max(waited - waited_before, 0)
-        ran_ns, waited_ns = ran_ns + ran, waited_ns + waited
-        threads += ran + waited > _WORKING_SHARE * span_ns
-    return CpuUse(ran_ns, waited_ns, threads)
 
 
 def _end_slice(model: LoadedModel, history: _History) -> None:

@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from despina.core.errors import Code, ServingError, shutting_down
-from despina.core.system.cpu_policy import let_pool_threads_preempt
+from despina.core.system.cpu_policy import adjust_thread_pools
 from despina.core.tensors import Array
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.hub.whisper import Recording, Transcript, Whisper
@@ -96,7 +96,7 @@ class WhisperEngine:
             try:
                 while self._wait_for_work():
                     self._step()
-                    let_pool_threads_preempt()
+                    adjust_thread_pools()
             except Exception as error:
                 self._stop(report_exception(error, _FAILED))
             assert self._stop_error

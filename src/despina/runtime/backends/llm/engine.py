@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from despina.core.errors import Code, ServingError, shutting_down
-from despina.core.system.cpu_policy import let_pool_threads_preempt
+from despina.core.system.cpu_policy import adjust_thread_pools
 from despina.runtime.backends.llm.generation import Generation
 from despina.runtime.backends.llm.loading import LoadedLlm
 from despina.runtime.backends.llm.metrics import LlmMetrics
@@ -73,7 +73,7 @@ class LlmEngine:
                 while self._take_arrivals():
                     self._update_budget()
                     self._step()
-                    let_pool_threads_preempt()
+                    adjust_thread_pools()
             except Exception as error:
                 stop_error = report_exception(error, _FAILED)
             with self._changed:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from despina.engine.explain.recorder import CpuUse, read_threads, use_between
+from despina.core.system.thread_times import CpuUse, read_threads, use_between
 from tests.support.server import wait_for
 
 # Hashing lets go of the GIL, so all three threads want the one core.

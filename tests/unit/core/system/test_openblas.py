@@ -1,0 +1,54 @@
+"""When OpenBLAS's threads are halved and doubled."""
+
+from despina.core.system.openblas import Throttle, _Pool
+from despina.core.system.thread_times import CpuUse
+
+
+class Host:
+    """A host with some free cores, and on it a pool of 8 threads that works all the time."""
+
+    def __init__(self):
+        self.now, self.threads = 0, 8
+        self._throttle = Throttle(_Pool(lambda: self.threads, lambda count: setattr(self, "threads", count)).scale)
+
+    def run(self, seconds, free_cores):
+        """Returns the number of threads after each second."""
+        counts = []
+        for _ in range(seconds):
+            self.now += 1
+            ran = min(self.threads, free_cores)
+            self._throttle.update(self.now, CpuUse(ran * 100, (self.threads - ran) * 100, 1), self.threads > 1)
+            counts.append(self.threads)
+        return counts
+
+
+def test_a_pool_that_has_its_cores_or_nearly_keeps_its_threads():
+    assert {*Host().run(100, free_cores=8), *Host().run(100, free_cores=7)} == {8}
+
+
+def test_the_threads_are_halved_until_they_fit_and_return_with_the_cores():
+    host = Host()
+    assert host.run(3, free_cores=2) == [4, 2, 2]
+    assert host.run(4, free_cores=8) == [4, 8, 8, 8]
+
+
+def test_tries_that_fail_grow_rare_and_one_that_succeeds_makes_them_frequent_again():
+    host = Host()
+    host.run(200, free_cores=1)
+    assert host.run(610, free_cores=1).count(2) == 10
+    assert host.run(70, free_cores=8)[-1] == 8
+    host.run(1, free_cores=4)
+    assert host.run(2, free_cores=8) == [4, 8]
+
+
+def test_a_number_that_the_model_sets_meanwhile_is_never_exceeded():
+    host = Host()
+    host.run(1, free_cores=4)
+    host.threads = 3
+    assert set(host.run(20, free_cores=8)) == {3}
+
+
+def test_waiting_while_no_helper_works_changes_nothing():
+    factors = []
+    Throttle(factors.append).update(1, CpuUse(100, 900, 1), have_helpers_run=False)
+    assert factors == []
