@@ -63,6 +63,16 @@ def repository(tmp_path_factory):
     ensemble(root, "wide", "max_batch_size: 64\n" + ports("X", "Y"), "negate X=X > Y=Y")
     ensemble(root, "outer", SPLITS + ports("X", "Y"), "whole X=X > Y=Y")
     ensemble(root, "over_cached", SPLITS + ports("X", "Y"), "cached X=X > Y=Y")
+    slow, timeout = 'time.sleep(0.25)\nreturn {"Y": X}', "default_queue_policy { default_timeout_microseconds: 200000 }"
+    limit = parameters(max_queue_seconds=0.2)
+    function(root, "timed", SPLITS + ports("X", "Y") + f"dynamic_batching {{ {timeout} }}", slow)
+    function(root, "limited", SPLITS + ports("X", "Y") + limit, slow)
+    function(root, "ordered", SPLITS + ports("X", "Y") + limit + "dynamic_batching { preserve_ordering: true }", slow)
+    function(root, "short", SPLITS + ports("X", "Y") + one_place, 'return {"Y": X}')
+    python_model(root, "impatient", double + limit, DOUBLE)
+    for step in "timed", "limited":
+        ensemble(root, f"over_{step}", SPLITS + ports("X", "Y"), f"{step} X=X > Y=Y")
+    ensemble(root, "over_short", SPLITS + ports("X", "Y"), "short X=X > Y=a", "short X=a > Y=Y")
     return root
 
 
@@ -137,6 +147,23 @@ def test_a_deadline_cancels_every_part(server, repository):
     assert server.infer("double", column(range(9))).status == 200
     assert len(parts(repository, "late")) <= 2
     assert list(counts(server, "double") - before)[:2] == [1, 1]
+
+
+@pytest.mark.parametrize("model", ["timed", "limited", "ordered", "over_timed", "over_limited", "over_short"])
+def test_a_request_is_not_refused_for_waiting_behind_its_own_parts(server, model):
+    rows = range(13 if model == "over_short" else 5)
+    assert server.infer(model, column(rows)).data("Y") == [*rows]
+
+
+def test_the_first_part_is_refused_if_it_waits_too_long(server, repository):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(server.infer, "impatient", column([-2]), id="ahead")
+        wait_for((repository / "impatient/ahead.parts").exists, "the request ahead")
+        refused = server.infer("impatient", column(range(13)), id="behind")
+        (repository / "impatient/ahead.go").touch()
+        assert (running.result().status, refused.status) == (200, 503)
+    assert server.infer("impatient", column([1])).status == 200
+    assert not (repository / "impatient/behind.parts").exists()
 
 
 def test_outputs_without_a_row_for_each_row_are_not_joined(server):

@@ -65,7 +65,7 @@ class SplitStage:
         if self.model.policy.preserve_ordering:  # or a later request would be answered first
             return request.scheduling.rows
         window = 2 * _instance_count(self.model)
-        return min(window, request.scheduling.queue.max_size or window)
+        return min([window, request.scheduling.queue.max_size or window, *_room_in_steps(self.model)])
 
     def part_headers(self, request: Request, rows: int) -> tuple[RequestHeader, bytes]:
         """Returns the header of a part with that many rows, and its header for the worker."""
@@ -93,6 +93,7 @@ class _SplitRequest:
         self._count = -(-self._rows // stage.part_rows)
         self._inputs, original.buffers = original.buffers, []
         self._bounds: list[Sequence[int]] = []  # for each input: where each part begins, and the last ends
+        self._later_context = original.context.without_queue_limit()  # of the parts after the first
         self._started = 0
         self._is_starting = False
         self._open: dict[_Part, None] = {}
@@ -169,8 +170,10 @@ class _SplitRequest:
             rows = min(stage.part_rows, self._rows - number * stage.part_rows)
             buffers = [data[at[number] : at[number + 1]] for data, at in zip(self._inputs, self._bounds, strict=True)]
             part = _Part(self, number, rows, stage.part_headers(original, rows), buffers)
-            if number and stage.model.policy.preserve_ordering:  # all queue at once, so the first stands for them
-                part.scheduling.queue, part.scheduling.timeout_ns = QueuePolicy(), 0
+            if number:  # it waits behind the earlier parts, so only the first's wait says that the model is overloaded
+                part.context, part.scheduling.timeout_ns = self._later_context, 0
+                if stage.model.policy.preserve_ordering:  # all queue at once
+                    part.scheduling.queue = QueuePolicy()
             self._started += 1
             self._open[part] = None
             stage.next_stage.submit(part)
@@ -243,7 +246,7 @@ class _Part(Request):
         self._whole = whole
         self.number = number
         self.caller = original.caller
-        self.arrival_ns = monotonic_ns()  # each wait has its own timeout
+        self.arrival_ns = monotonic_ns()
         self.scheduling = original.scheduling.with_shape(rows, original.scheduling.shape_key)
         self.work_header = headers[1]
 
@@ -257,6 +260,17 @@ class _Part(Request):
 def _instance_count(model: LoadedModel) -> int:
     """Returns a model's instances, or those of all of an ensemble's steps; at least 1."""
     return max(len(model.instances) + sum(len(step.instances) or 1 for step in model.steps.values()), 1)
+
+
+def _room_in_steps(model: LoadedModel) -> Iterator[int]:
+    """Yields, for each queue policy of an ensemble's steps, how many parts it takes at once without refusing one."""
+    for step in model.steps.values():
+        yield from _room_in_steps(step)
+        for queue in [step.policy.default_queue, *step.policy.queues.values()]:
+            if queue.max_size:
+                yield queue.max_size
+            if queue.timeout_us and not queue.delay_on_timeout:
+                yield len(step.instances) or 1
 
 
 def _with_rows(specs: Sequence[TensorSpec], rows: int) -> tuple[TensorSpec, ...]:

@@ -76,6 +76,13 @@ class RequestContext:
         copy.trace = trace
         return copy
 
+    def without_queue_limit(self) -> "RequestContext":
+        if self is SHADOW_CONTEXT:  # which is told by its identity
+            return self
+        copy = self.with_queue_limit(0)
+        copy.ignores_queue_limit = True
+        return copy
+
     def with_queue_limit(self, max_queue_ns: int) -> "RequestContext":
         copy = RequestContext(
             deadline_ns=self.deadline_ns,

@@ -209,19 +209,20 @@ class Game:
             assert self.in_order or len(parts) <= self.window
         assert self.model.is_busy or all(client.endings for client in self.clients), "a drain would end too soon"
 
-    async def finish(self):
+    async def finish(self, batch_ns=0):
         for _ in range(2000):
             self.check_moment()
             if not self.model.is_busy:
                 return
             if self.busy_workers():
+                self.clock.now_ns += batch_ns
                 self.answer()
             else:
                 await asyncio.sleep(0.001)
 
     async def play(self):
-        self.send(may_be_late=False)  # alone, a request of any size fits any queue
-        await self.finish()
+        self.send(may_be_late=False)  # alone, a request of any size fits any queue, however slow its parts are
+        await self.finish(batch_ns=30_000_000)
         for event in self.rng.choices([*EVENTS], [*EVENTS.values()], k=100):
             getattr(self, event)()
             self.check_moment()
