@@ -54,6 +54,10 @@ class Padding(NamedTuple):
         padding = Padding(padded, _sizes(config, PAD_TO), _sizes(config, PAD_BATCH_TO))
         return padding if any(padding) else None
 
+    @property
+    def axes(self) -> list[InputAxis]:
+        return [(name, axis) for name, each in self.inputs.items() for axis in each.axes]
+
     def rounded_sizes(self, name: str, shape: Shape) -> Shape:
         """Returns the sizes of a padded input's variable axes, rounded up as `pad_to` says."""
         return tuple(round_up(shape[axis], self.lengths) for axis in self.inputs[name].axes)
@@ -83,14 +87,13 @@ def plan_trimming(config: ModelConfig, padding: Padding, inputs: SizeNames, outp
     """
     declared = {tensor.name: tensor for tensor in config.output}
     listed = dict(_entries(config, TRIM_OUTPUTS, declared, "output"))
-    padded = [(name, axis) for name, each in padding.inputs.items() for axis in each.axes]
     by_size_name: dict[str, list[InputAxis]] = {}
-    for name, axis in padded:
+    for name, axis in padding.axes:
         if size := dict(enumerate(inputs.get(name, ()))).get(axis):
             by_size_name.setdefault(size, []).append((name, axis))
     unpadded_names = {size for names in inputs.values() for size in names} - by_size_name.keys()
     plan = {}
-    for name, tensor in declared.items() if padded else ():
+    for name, tensor in declared.items() if padding.inputs else ():
         axes, size_names = variable_axes(tensor, config), dict(enumerate(outputs.get(name, ())))
         told = {axis: by_size_name[size] for axis in axes if (size := size_names.get(axis)) and size in by_size_name}
         doubtful = [axis for axis in axes if not size_names.get(axis) or size_names[axis] not in unpadded_names]

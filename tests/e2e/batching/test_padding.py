@@ -184,6 +184,14 @@ def test_the_errors_for_a_file_with_fixed_shapes_name_the_parameters(tmp_path):
     assert "the parameter pad_batch_to to 4" in report and "the parameters pad_inputs and pad_to" in report
 
 
+def test_an_input_of_the_padded_length_that_is_left_out_gets_a_warning(tmp_path):
+    graph = "g (int32[N, M] A, int32[N, M] B, int32[N, K] C) => (int32[N, M] Y) { Y = Add(A, B) }"
+    onnx_model(tmp_path, "some", FOUR + parameters(pad_inputs="A:0"), graph)
+    onnx_model(tmp_path, "all", FOUR + parameters(pad_inputs="A:0,B:0"), graph)
+    (warning,) = [line for line in despina("check", tmp_path).stdout.splitlines() if "warning:" in line]
+    assert "some/config.pbtxt:2: warning: pad_inputs leaves out 'B', to which" in warning
+
+
 def test_a_file_with_fixed_shapes_serves_any_and_a_bad_request_fails_alone(server):
     replies = together(server, "fixed", [ints("X", each) for each in ([[1, 2]], [[3], [4]], [[99]])])
     assert [output(reply, "Y") for reply in replies[:2]] == [[[10, 20]], [[30], [40]]]

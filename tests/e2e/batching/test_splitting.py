@@ -217,6 +217,13 @@ def test_an_ensemble_cannot_split_a_sequences_request(tmp_path):
     assert result.returncode == 1 and "split_batches cannot go with step 1" in result.stdout
 
 
+@pytest.mark.parametrize(("key", "value"), [("split_batches", "true"), ("pad_batch_to", "4")])
+def test_rows_that_depend_on_each_other_get_a_warning(tmp_path, key, value):
+    similarity = "g (float[N, 2] X) => (float[N, N] Y, float[N, 2] Z) { t = Transpose(X) Y = MatMul(X, t) Z = Neg(X) }"
+    onnx_model(tmp_path, "similarity", "max_batch_size: 4\n" + parameters(**{key: value}), similarity)
+    assert f"config.pbtxt:2: warning: {key} may make 'Y' wrong" in despina("check", tmp_path).stdout
+
+
 def test_the_errors_for_too_many_rows(server):
     assert 'parameter split_batches to "true"' in server.infer("whole", column(range(5))).error
     assert "batch-size must be <= 65536" in server.infer("negate", ("X", "INT32", [10**12, 0], [])).error

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from despina.core.config import ModelConfig
-from despina.core.errors import quote
-from despina.core.padding import Padding, PaddingError, plan_trimming, trim_advice
+from despina.core.errors import listing, quote
+from despina.core.padding import Padding, PaddingError, plan_trimming, trim_advice, variable_axes
 from despina.core.parameters import (
     BRANCHING,
     MAX_CONCURRENT_BATCHES,
@@ -29,6 +29,8 @@ def check_scheduling_parameters(config: ModelConfig, graph: Graph, report: Repor
     obstacles = dict(find_obstacles(config))
     for key, (problem, fix) in obstacles.items():
         report.fault(_path(key), f"{key} {problem}; {fix}")
+    if not obstacles:
+        _check_own_rows(config, graph, report)
     if obstacles.keys().isdisjoint(_PADDING):
         try:
             _check_padding(config, graph, report)
@@ -103,6 +105,17 @@ def find_obstacles(config: ModelConfig) -> Iterator[tuple[str, tuple[str, str]]]
         yield from ((key, (problem, fix)) for key in keys if applies)
 
 
+def _check_own_rows(config: ModelConfig, graph: Graph, report: Report) -> None:
+    """Warns of cutting or adding rows where the file does not show that each row of an output is its input row's."""
+    keys = [SPLIT_BATCHES] * config.switch(SPLIT_BATCHES, False)
+    keys += [PAD_BATCH_TO] * bool(config.parameters.get(PAD_BATCH_TO, "").strip())
+    outputs = graph.get("output", {})
+    if names := [each.name for each in config.output if each.name in outputs and outputs[each.name].has_own_rows]:
+        for key in keys:
+            problem = f"{key} may make {listing(names)} wrong, since the file does not show one row for each input row"
+            report.warn(_path(key), f"{problem}; remove it, unless each row depends on its own input row alone")
+
+
 def _check_padding(config: ModelConfig, graph: Graph, report: Report) -> None:
     if (padding := Padding.from_config(config)) is None:
         return
@@ -115,6 +128,12 @@ def _check_padding(config: ModelConfig, graph: Graph, report: Report) -> None:
     inputs, outputs = (
         {name: each.size_names for name, each in graph.get(kind, {}).items()} for kind in ("input", "output")
     )
+    padded_sizes = {dict(enumerate(inputs.get(name, ()))).get(axis) for name, axis in padding.axes} - {"", None}
+    others = [each.name for each in config.input if each.name not in padding.inputs and variable_axes(each, config)]
+    if left_out := [name for name in others if padded_sizes.intersection(inputs.get(name, ()))]:
+        problem = f"{PAD_INPUTS} leaves out {listing(left_out)}, to which the file gives the length of a padded input"
+        effect = "the model gets inputs of unequal lengths" if padding.lengths else "lengths still cannot share a batch"
+        report.warn(_path(PAD_INPUTS), f'{problem}, so {effect}; add each, as in "{left_out[0]}:0"')
     for name, trimming in plan_trimming(config, padding, inputs, outputs).items():
         if trimming.doubtful:
             problem = f"output {quote(name)} has a size that varies under another name than the padded one"
