@@ -51,6 +51,8 @@ class Padding(NamedTuple):
                 problem = f"input {quote(name)} has no size that varies, so there is nothing to pad"
                 raise PaddingError(PAD_INPUTS, f"{problem}; write -1 in its dims, or take it out of {PAD_INPUTS}")
             padded[name] = PaddedInput(_parse_value(inputs[name], text), axes)
+        if not padded and config.parameters.get(PAD_INPUTS, "").strip():
+            raise PaddingError(PAD_INPUTS, f'{PAD_INPUTS} names no input; write NAME:VALUE, as in "input_ids:0"')
         padding = Padding(padded, _sizes(config, PAD_TO), _sizes(config, PAD_BATCH_TO))
         return padding if any(padding) else None
 

@@ -7,6 +7,7 @@ import pytest
 from tests.e2e.ensembles.step_models import function, grpc_inputs, ints, ports
 from tests.support.repositories import parameters, python_model
 from tests.support.server import wait_for
+from tests.support.tools import despina
 
 # A request's id says what it does. The answer is X and the number of batches that were running when it began.
 SOURCE = """
@@ -87,6 +88,9 @@ def repository(tmp_path_factory):
     gathers = "max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 3600000000 }\n"
     python_model(root, "batch", gathers + ports("X", "Y"), BATCH)
     function(root, "plain", ports("X", "Y") + THREE, "return {}")
+    both = REUSES + "\n    def execute_stacked(self, inputs):\n        return {}\n"
+    python_model(root, "stacked", ports("X", "Y") + THREE, both)
+    python_model(root, "stacked_streams", ports("X", "Y") + THREE + DECOUPLED, both)
     return root
 
 
@@ -175,6 +179,13 @@ def test_a_cycle_of_calls_from_threads_is_found(server):
 
 def test_a_plain_execute_is_refused(server):
     assert "'max_concurrent_batches' needs `async def execute`" in server.log
+
+
+def test_execute_stacked_is_refused_by_name_unless_the_model_streams(server, repository):
+    assert "'max_concurrent_batches' cannot go with execute_stacked" in server.log
+    assert server.get("/v2/models/stacked_streams/ready").status == 200
+    report = despina("check", repository).stdout
+    assert "max_concurrent_batches cannot go with execute_stacked" in report and "stacked_streams/" not in report
 
 
 def test_an_exit_fails_the_running_batches_and_the_new_worker_has_all_slots(server, repository, pool):

@@ -73,6 +73,8 @@ def repository(tmp_path_factory):
     for step in "timed", "limited":
         ensemble(root, f"over_{step}", SPLITS + ports("X", "Y"), f"{step} X=X > Y=Y")
     ensemble(root, "over_short", SPLITS + ports("X", "Y"), "short X=X > Y=a", "short X=a > Y=Y")
+    function(root, "sign", "max_batch_size: 4\n" + ports("X", "Y Z"), 'return {"Y" if X[0, 0] else "Z": X}')
+    ensemble(root, "forks", SPLITS + ports("X", "Y Z") + parameters(branching="true"), "sign X=X > Y=Y Z=Z")
     return root
 
 
@@ -169,6 +171,11 @@ def test_the_first_part_is_refused_if_it_waits_too_long(server, repository):
 def test_outputs_without_a_row_for_each_row_are_not_joined(server):
     reply = server.infer("double", column([-3, 1, 2, 3, 4]))
     assert reply.status == 500 and "output 'Y' (INT32 [3, 1]), so the parts cannot be joined" in reply.error
+
+
+def test_parts_that_take_different_branches_are_not_joined(server):
+    assert server.infer("forks", column([0] * 5)).data("Z") == [0] * 5
+    assert "all parts must return the same outputs" in server.infer("forks", column(range(5))).error
 
 
 def test_malformed_strings_are_refused_before_any_part_runs(server, repository):

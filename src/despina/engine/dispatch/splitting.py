@@ -188,6 +188,8 @@ class _SplitRequest:
             problem = f"model {quote(header.model_name)} gave a part of {part.scheduling.rows} rows"
             problem += f" {'no' if odd[0] in expected else 'the'} output {odd[0]}, so the parts cannot be joined"
             fix = f"with {SPLIT_BATCHES}, each output needs one row for each input row, and one shape for all rows"
+            if {spec.name for spec in header.outputs} != self._outputs.keys():
+                fix = f"with {SPLIT_BATCHES}, all parts must return the same outputs, whichever branch each takes"
             raise ServingError(Code.INTERNAL, f"{problem}; {fix}")
         for spec, buffer in zip(header.outputs, buffers, strict=True):
             self._outputs[spec.name][part.number] = buffer

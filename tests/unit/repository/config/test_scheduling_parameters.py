@@ -27,6 +27,7 @@ def write(model, head, values):
         (BATCHES, {"branching": "true"}, "is for an ensemble"),
         *((BATCHES, {"max_concurrent_batches": text}, "from 1 to 1024") for text in ("0", "-1", "2.5", "", "1025")),
         (BATCHES, {"pad_inputs": "idz:0"}, "did you mean 'ids'"),
+        (BATCHES, {"pad_inputs": ","}, "names no input"),
         (BATCHES, {"pad_inputs": "ids"}, 'as in "ids:0"'),
         (BATCHES, {"pad_inputs": "x:0"}, 'as in "x:0:0"'),
         (BATCHES, {"pad_inputs": "ids:0,ids:1"}, "twice"),

@@ -60,7 +60,10 @@ class PythonBackend:
         is_stacked = hasattr(model, _STACKED) and not config.is_decoupled
         if not (is_stacked or hasattr(model, "execute")):
             raise _internal_error(f"{_STACKED} gives one response, so a decoupled model needs execute(self, requests)")
-        if config.max_concurrent_batches > 1 and (is_stacked or not inspect.iscoroutinefunction(model.execute)):
+        if config.max_concurrent_batches > 1 and is_stacked:
+            fix = "replace it with `async def execute`, or raise the count in instance_group instead"
+            raise _internal_error(f"the parameter '{MAX_CONCURRENT_BATCHES}' cannot go with {_STACKED}; {fix}")
+        if config.max_concurrent_batches > 1 and not inspect.iscoroutinefunction(model.execute):
             fix = "write that, or raise the count in instance_group instead"
             raise _internal_error(f"the parameter '{MAX_CONCURRENT_BATCHES}' needs `async def execute`; {fix}")
         instance = (_stacked_instance if is_stacked else PythonInstance)(model, config, finalize)

@@ -93,8 +93,11 @@ def check_class(files: PythonFiles, config: ModelConfig, auto_complete: bool, fi
             findings.error(source.fault(stacked, f"{problem}; add def execute(self, requests), or remove decoupled"))
         elif isinstance(stacked, ast.AsyncFunctionDef) and not (stacked.decorator_list or config.is_decoupled):
             findings.error(source.fault(stacked, f"{STACKED} cannot be async; write def {STACKED}(self, inputs)"))
-    run = stacked or methods.get("execute")
-    if config.max_concurrent_batches > 1 and isinstance(run, ast.FunctionDef) and not run.decorator_list:
+    run, overlaps = methods.get("execute"), config.max_concurrent_batches > 1
+    if overlaps and stacked and not config.is_decoupled:
+        fix = "replace it with `async def execute`, or raise the count in instance_group instead"
+        findings.error(source.fault(stacked, f"the parameter {MAX_CONCURRENT_BATCHES} cannot go with {STACKED}; {fix}"))
+    elif overlaps and isinstance(run, ast.FunctionDef) and not run.decorator_list:
         problem = f"the parameter {MAX_CONCURRENT_BATCHES} needs `async def execute`"
         findings.error(source.fault(run, f"{problem}; write that, or raise the count in instance_group instead"))
     if auto_complete and (hook := methods.get(HOOK)) and not (hook.decorator_list or _accepts_arguments(hook, 1)):
