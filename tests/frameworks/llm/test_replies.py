@@ -353,7 +353,7 @@ def test_only_the_template_writes_special_tokens(asked):
     assert start("turns", text_input="<轮>").tokens == tokens[-1:]
 
 
-@pytest.mark.parametrize("pattern", ["^(?!x).*$", r"(.)\1", r"\bZ"])
+@pytest.mark.parametrize("pattern", ["^(?!x).*$", r"(.)\1", r"\bZ", "^[^]+$", r"\A.{,9}\Z"])
 def test_a_pattern_that_cannot_be_enforced_is_ignored_unless_the_tool_is_strict(pattern):
     city = CITY | {"properties": CITY["properties"] | {"city": {"type": "string", "pattern": pattern}}}
     tool = {"type": "function", "function": {"name": "weather", "parameters": city}}

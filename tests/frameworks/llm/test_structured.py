@@ -154,6 +154,24 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(cli
     assert reply.choices[0].message.tool_calls[0].function.arguments == '{"a": []}'
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},  # what OpenAPI's int64 becomes
+        {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+        {"type": "number", "multipleOf": 1e-30},
+    ],
+)
+def test_a_bound_that_cannot_be_enforced_leaves_a_tools_others_in_force(client, bounds):
+    seven = {"type": "integer", "minimum": 7, "maximum": 7}
+    tools = function({"properties": {"a": seven, "b": bounds}, "required": ["a"]})
+    closes = {str(byte_tokenizer().convert_tokens_to_ids("}")): 100}
+    reply = client.chat.completions.create(
+        tools=tools, tool_choice="required", parallel_tool_calls=False, logit_bias=closes, **ASKED
+    )
+    assert reply.choices[0].message.tool_calls[0].function.arguments == '{"a": 7}'
+
+
 def test_reasoning_has_vllms_fields(client):
     asked = ASKED | {
         "max_tokens": 3,

@@ -1,7 +1,6 @@
 """Builds the grammar of a reply: its reasoning, and then an answer in a given format, or tool calls."""
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import llguidance
 
 from despina.core.errors import invalid, quote
 from despina.runtime.backends.llm.call_formats import CallFormat
+from despina.runtime.backends.llm.grammar_check import subschemas
 from despina.runtime.backends.llm.reply import ReplyPlan
 from despina.runtime.backends.llm.structured import AnswerFormat
 from despina.runtime.backends.llm.tools import Json, ToolUse
@@ -18,7 +18,6 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 # Forcing would look ahead through all the text that the grammar fixes, which a regex can make gigabytes long.
 _PRELUDE = '%llguidance {"no_forcing": true}\nTEXT: /(?s:.*)/'
-_UNSUPPORTED_REGEX = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back references, word boundaries
 _COMBINING = {"allOf", "anyOf", "oneOf", "$ref"}
 _OPENING = {"additionalProperties", "patternProperties", "minProperties"}
 
@@ -108,10 +107,7 @@ def _json_schema(schema: Json, options: Json) -> Json:
     A small model would invent properties without end. A schema that merges objects is left as it is.
     """
     schema = json.loads(json.dumps(schema))
-    every = _subschemas(schema)
-    for each in every if options.get("lenient") else ():
-        if _UNSUPPORTED_REGEX.search(str(each.get("pattern", ""))):
-            del each["pattern"]
+    every = subschemas(schema)
     if not any(
         len(each.get("allOf") or ()) > 1 or (_COMBINING & {*each} and {"properties", "required"} & {*each})
         for each in every
@@ -121,16 +117,3 @@ def _json_schema(schema: Json, options: Json) -> Json:
             if isinstance(listed, dict) and isinstance(required, list) and not _OPENING & {*each}:
                 each["additionalProperties"] = not all(str(name) in listed for name in required)
     return {**schema, "x-guidance": options}
-
-
-def _subschemas(schema: Any) -> list[Json]:
-    """Returns a schema and all those in it."""
-    if isinstance(schema, list):
-        return [found for each in schema for found in _subschemas(each)]
-    if not isinstance(schema, dict):
-        return []
-    if not isinstance(schema.get("allOf", []), list):
-        raise ValueError("allOf must be an array")
-    inner = [schema.get(key) for key in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")]
-    named = [schema.get(key) for key in ("properties", "patternProperties", "$defs", "definitions")]
-    return [schema, *_subschemas(inner + [[*each.values()] for each in named if isinstance(each, dict)])]
