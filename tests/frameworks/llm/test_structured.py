@@ -6,6 +6,7 @@ import re
 from typing import Literal
 
 import agents
+import langchain_core.exceptions
 import langchain_openai
 import openai
 import pydantic
@@ -231,6 +232,16 @@ def test_an_overlong_prompt_has_openais_code(client, length):
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model="tiny", prompt="a" * length)
     assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchain_recognises_an_overlong_prompt(client, use_responses_api, monkeypatch):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    model = langchain_openai.ChatOpenAI(
+        model="tiny", base_url=str(client.base_url), api_key="none", use_responses_api=use_responses_api
+    )
+    with pytest.raises(langchain_core.exceptions.ContextOverflowError):
+        model.invoke("a" * 4000)
 
 
 @pytest.mark.parametrize(("stop", "content"), [(None, "é😀 a€"), (" a", "é😀")])

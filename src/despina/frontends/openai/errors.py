@@ -21,9 +21,12 @@ class BadParameter(ServingError):
 
 def error_body(error: ServingError | HttpError) -> dict[str, object]:
     status = status_of(error)
-    code = "context_length_exceeded" if _TOO_LONG.match(error.message) else _CODES.get(status)
+    message, code = error.message, _CODES.get(status)
+    if _TOO_LONG.match(message):
+        code = "context_length_exceeded"
+        message += f" ({code})"  # LangChain looks for it in the text
     details = {
-        "message": error.message,
+        "message": message,
         "type": "server_error" if status >= 500 else "invalid_request_error",
         "param": error.name if isinstance(error, BadParameter) else None,
         "code": code if isinstance(error, ServingError) else None,
