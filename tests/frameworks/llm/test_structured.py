@@ -257,6 +257,13 @@ def test_log_probabilities_spell_the_text_in_bytes(client, stop, content):
     assert min(map(len, old.top_logprobs)) >= 20
 
 
+def test_a_chat_and_a_response_take_the_same_settings_without_effect(client):
+    same = {"model": "tiny", "prompt_cache_retention": "24h", "extra_body": {"guided_choice": ["a"]}}
+    chat = client.chat.completions.create(messages=MESSAGES, verbosity="medium", **same)
+    response = client.responses.create(input=MESSAGES, text={"verbosity": "medium"}, **same)
+    assert chat.choices[0].message.content == response.output_text == "a"
+
+
 def test_every_chunk_can_have_the_counts_so_far(client):
     options = {"include_usage": True, "continuous_usage_stats": True}
     asked = ASKED | {"max_tokens": 4, "logit_bias": {"64": 100}, "stream_options": options}

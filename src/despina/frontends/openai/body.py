@@ -17,8 +17,11 @@ _OBJECT = numbers.decoder(dict[str, Any])
 _RAW_MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _CONTENT = ("prompt", "messages", "input", "content", "query", "documents")
 _NOUNS = {bool: "true or false", int: "a whole number", str: "a string", list: "an array", dict: "an object"}
-# Accepted and ignored: they serve OpenAI's own accounting, and change no answer.
-_WITHOUT_EFFECT = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
+# Accepted and ignored: they serve OpenAI's own accounting and caching, and change no answer.
+_WITHOUT_EFFECT = (
+    *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
 
 
 class OpenAiBody:

@@ -25,6 +25,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
+    "verbosity": ("medium",),
 }
 _WANTED_OUTPUTS = ("finish_reason", "num_input_tokens", "num_output_tokens", "num_cached_tokens", "reasoning")
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats")

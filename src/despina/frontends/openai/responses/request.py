@@ -33,13 +33,7 @@ _AS_IN_A_CHAT = (
     *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
 # They concern storage, OpenAI's hosted tools or the padding of its events, and change no answer.
-_WITHOUT_EFFECT = {
-    "store": bool,
-    "stream_options": dict,
-    "max_tool_calls": int,
-    "prompt_cache_retention": str,
-    "prompt_cache_options": dict,
-}
+_WITHOUT_EFFECT = {"store": bool, "stream_options": dict, "max_tool_calls": int}
 _LOGPROBS = "message.output_text.logprobs"
 _MAX_LOGPROBS = 20
 
