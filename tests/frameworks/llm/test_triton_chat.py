@@ -172,7 +172,7 @@ def test_a_named_tool_guides_the_engine_by_its_schema(chat, models):
     assert calls_of(chat("bls", **named)) == [("weather", {"city": "Bonn"})]
     assert json.loads(models.asked["guided_decoding_guide"][0][0]) == CITY
     cut = chat("vllm", max_tokens=2, **named).choices[0]
-    assert (cut.finish_reason, cut.message.tool_calls) == ("length", None)
+    assert (cut.finish_reason, cut.message.tool_calls, cut.message.content) == ("length", None, "")
     with pytest.raises(openai.BadRequestError, match="no input for guided decoding"):
         chat("llmapi", **named)
 

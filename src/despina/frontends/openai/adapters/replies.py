@@ -64,7 +64,8 @@ class ReplyReader:
         reason = self._finish_reason() if is_last else None
         if call := self._rules.guided_call:
             found = call.read(self._kept) if reason == "stop" else None
-            text, made["tool_calls"] = self._kept if is_last and not found else "", json.dumps([found] if found else [])
+            is_content = is_last and not found and (call.answer or reason == "stop")  # a cut-off call is left out
+            text, made["tool_calls"] = self._kept if is_content else "", json.dumps([found] if found else [])
         elif self._parse and (text or is_last):
             parts = await self._parse(earlier, text, reason)
             text = parts["text"]
