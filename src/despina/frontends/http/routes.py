@@ -18,6 +18,7 @@ from despina.frontends.http.route_tables import MODEL_PATH, ROUTES, RouteSpec
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import HttpService, Route
 
+OPENAI_PREFIXES: Final = ("/v1/", "/tokenize", "/detokenize", "/rerank", "/v2/rerank")
 _INFER: Final = re.compile(MODEL_PATH + "/infer")
 _GENERATE: Final = re.compile(MODEL_PATH + "/generate(_stream)?")
 
@@ -63,7 +64,7 @@ class KServeRoutes:
 
     def _find_other(self, head: RequestHead, context: RequestContext) -> Route:
         """Returns the route for any path but infer's: OpenAI, generate, the status page, or one from the table."""
-        if head.path.startswith(("/v1/", "/tokenize", "/detokenize", "/rerank", "/v2/rerank")):
+        if head.path.startswith(OPENAI_PREFIXES):
             from despina.frontends.openai.routes import find_route  # most servers never need it
 
             return find_route(self._generate, head, context)

@@ -12,7 +12,7 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 # What a message of a role may have beside its role, content and name.
 _MEMBERS = {"assistant": ("tool_calls", "reasoning", "reasoning_content"), "tool": ("tool_call_id",)}
 _ECHOED = ("parsed", "annotations")  # clients send back what they have added to a reply
-_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 def read_chat(body: OpenAiBody, inputs: Collection[str]) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def read_chat(body: OpenAiBody, inputs: Collection[str]) -> dict[str, Any]:
 
 def read_format(body: OpenAiBody) -> tuple[str, dict[str, Any]] | None:
     """Returns the parameter that constrains the answer, if one does, and its value as vLLM's `structured_outputs`."""
-    asked = {name: {name.removeprefix("guided_"): value} for name in _GUIDED if (value := body.take(name)) is not None}
+    asked = {name: {name.removeprefix("guided_"): value} for name in GUIDED if (value := body.take(name)) is not None}
     if outputs := body.take("structured_outputs", dict):
         asked["structured_outputs"] = outputs
     match body.take("response_format", dict):

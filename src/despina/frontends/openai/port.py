@@ -8,13 +8,13 @@ from despina.engine.inference.context import Api
 from despina.frontends.endpoint_options import EndpointOptions
 from despina.frontends.http.plain_route import ErrorRoute, PlainRoute, wrong_method
 from despina.frontends.http.responses import Response
-from despina.frontends.http.routes import KServeRoutes
+from despina.frontends.http.routes import OPENAI_PREFIXES, KServeRoutes
 from despina.frontends.metrics.service import metrics_response
 from despina.frontends.openai.errors import openai_error_response
 from despina.transport.http1.parsing import HttpError, RequestHead
 from despina.transport.http1.service import HttpService, Route
 
-_SHARED = ("/v1/", "/health", "/tokenize", "/detokenize", "/rerank", "/v2/rerank")  # with the HTTP port
+_SHARED = (*OPENAI_PREFIXES, "/health")  # with the HTTP port
 
 
 def openai_service(engine: Engine, options: EndpointOptions, opened_during_drain: bool) -> HttpService:

@@ -16,8 +16,10 @@ from despina.repository.backends.known import LLM
 _MAX_CHOICES = 128
 _MAX_LOGPROBS = 20
 _COMPLETION_TOKENS = 16
-_OPENAI_SAMPLING = ("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "logit_bias")
-_VLLM_SAMPLING = ("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids")
+SAMPLING = (  # OpenAI's, and then vLLM's
+    *("temperature", "top_p", "stop", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
+)
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
@@ -61,7 +63,7 @@ class CompletionCall:
 
 def read_call(body: OpenAiBody, model: LoadedModel, is_chat: bool, default_limit: int) -> CompletionCall:
     """Reads a call's parameters, and checks them against the model. Raises BadParameter."""
-    sampling = {name: value for name in (*_OPENAI_SAMPLING, *_VLLM_SAMPLING) if (value := body.take(name)) is not None}
+    sampling = {name: value for name in SAMPLING if (value := body.take(name)) is not None}
     if (seed := body.take("seed", int)) is not None:
         sampling["seed"] = seed
     limit = body.take_int("max_tokens", 1, 2**31 - 1) or default_limit or None

@@ -7,8 +7,10 @@ import msgspec
 
 from despina.core.errors import listing, quote
 from despina.frontends.openai.body import OpenAiBody
+from despina.frontends.openai.chats import GUIDED
 from despina.frontends.openai.completions import Json
 from despina.frontends.openai.errors import BadParameter
+from despina.frontends.openai.prompts import SAMPLING
 from despina.frontends.openai.responses.history import convert, read_messages
 
 SEND_HISTORY = "send the earlier input and output items in 'input'"
@@ -27,11 +29,7 @@ _NEEDS_STORAGE = {
     "background": "leave it out, and wait for the response or stream it",
     "prompt": "send the prompt's text in 'instructions' and 'input'",
 }
-_AS_IN_A_CHAT = (
-    *("seed", "stop", "presence_penalty", "frequency_penalty", "logit_bias", "cache_salt", "chat_template_kwargs"),
-    *("top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos", "stop_token_ids"),
-    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-)
+_AS_IN_A_CHAT = (*SAMPLING, *GUIDED, "structured_outputs", "seed", "cache_salt", "chat_template_kwargs")
 # They concern storage, OpenAI's hosted tools or the padding of its events, and change no answer.
 _WITHOUT_EFFECT = {"store": bool, "stream_options": dict, "max_tool_calls": int}
 _LOGPROBS = "message.output_text.logprobs"
@@ -125,7 +123,7 @@ def read_call(body: OpenAiBody) -> ResponseCall:
     }
     streams = body.take("stream", bool, default=False)
     chat = same | {
-        **{name: body.take(name) for name in _AS_IN_A_CHAT},
+        **{name: body.take(name) for name in _AS_IN_A_CHAT if name not in same},
         **_chat_tools(tools, choice),
         "response_format": _chat_format(text),
         "max_completion_tokens": echoed["max_output_tokens"],
