@@ -1,6 +1,7 @@
 """`despina check` on models whose frameworks have to be installed."""
 
 import json
+import os
 
 from tests.e2e.tools.check_command import Checked
 from tests.support.installing import CHECKOUT
@@ -44,3 +45,15 @@ def test_a_gguf_model_may_be_named_in_each_of_its_ways(tmp_path):
     checked = Checked(tmp_path)
     assert [name for name in names if not checked.ok[name]] == ["missing"]
     checked.expect("missing", "model.yaml:1 no file './other.gguf'")
+
+
+def test_a_quantized_model_without_its_extra_names_the_pip_command(tmp_path):
+    files = {"plain": "org/name\ntask: generate", "int8": "org/name\nquantization: int8", "gguf": "org/name:Q8_0"}
+    for name, text in files.items():
+        write_model(tmp_path / "models", name, None, {"model.yaml": f"model: {text}\n"})
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['openvino'] = None")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    checked = Checked(tmp_path / "models", env={**os.environ, "PYTHONPATH": path})
+    checked.expect("plain")
+    for name in ("int8", "gguf"):
+        checked.expect(name, "model.yaml:None needs openvino; pip install 'despina[quantized]'")
