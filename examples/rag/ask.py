@@ -18,6 +18,8 @@ def main() -> None:
     parser.add_argument("--url", default="localhost:8000", help="the server's HOST:PORT")
     arguments = parser.parse_args()
     notes = [line for line in arguments.notes.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    if not notes:
+        parser.error(f"{arguments.notes} is empty; write one note on each line")
 
     with OpenAI(base_url=f"http://{arguments.url}/v1", api_key="unused") as client:
         text = transcribe(client, arguments.audio) if arguments.audio else arguments.text
