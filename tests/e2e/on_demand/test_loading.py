@@ -180,6 +180,43 @@ def test_a_rollout_loads_all_its_versions_for_one_request(server, repository, ad
     assert {ask(server, "rolling").data("Y")[0] for _ in range(4)} == {1, 2}
 
 
+def test_an_ensemble_tries_its_failing_step_once(serve, tmp_path):
+    lazy_model(tmp_path, "quick")
+    folder = lazy_model(tmp_path, "slow_to_fail", initialize="1 / 0")
+    (folder / ".stuck").touch()
+    ensemble(tmp_path, "on_slow", "slow_to_fail", "quick")
+    server = serve(tmp_path, ON_DEMAND, "--model-load-thread-count=2")
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, server, "on_slow")
+        wait_for(lambda: "quick" in loaded(server), "the other step")
+        (folder / ".stuck").unlink()
+    assert (reply.result().status, loads_of(folder)) == (503, 1)
+    assert "ZeroDivisionError" in reply.result().error
+
+
+def test_an_ensemble_loads_a_step_again_that_is_unloaded_meanwhile(server, repository, add):
+    add("dropped")
+    (gate := add("late") / ".stuck").touch()
+    ensemble(repository, "on_dropped", "dropped", "late")
+    assert {"name": "on_dropped"} in server.post("/v2/repository/index").json()
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(ask, server, "on_dropped")
+        wait_for(lambda: "dropped" in loaded(server), "the first step")
+        assert server.post("/v2/repository/models/dropped/unload").status == 200
+        gate.unlink()
+    assert reply.result().data("Y") == [3]
+
+
+@pytest.mark.parametrize(("key", "value"), [("shadow_version", "2"), ("version_weights", "1:1,2:0")])
+def test_a_rollout_with_no_version_to_answer_is_a_failed_load(server, repository, add, key, value):
+    add(key, parameters(**{key: value}), version=2)
+    add(key, parameters(**{key: value}), initialize='raise RuntimeError("no weights")')
+    reply = ask(server, key)
+    assert (reply.status, "no weights" in reply.error) == (503, True)
+    lazy_model(repository, key, parameters(**{key: value}))
+    assert ask(server, key).json()["model_version"] == "1"
+
+
 def test_a_deleted_model_is_unknown(server, add):
     shutil.rmtree(add("deleted"))
     assert ask(server, "deleted").status == 404

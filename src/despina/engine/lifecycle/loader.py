@@ -264,6 +264,8 @@ class Loader:
                     await self._load_ensemble(record, record.snapshot)
                 if record.failures and not had_failed:  # nobody has asked for this load, so the server stays ready
                     record.notes, record.failures = record.failures, {}
+            elif self.gate and record.failures and not gone.was_unloaded:
+                raise _load_error(record, record.failures)  # or waiting requests would take this job for a success
 
     async def _load_with_group(self, record: ModelRecord, snapshot: ModelSnapshot, repairs: bool) -> None:
         """Loads the model's whole worker group into new workers, until the model serves as `snapshot` has it."""
@@ -356,8 +358,8 @@ class Loader:
                         except ServingError as error:
                             failures[version] = self._log_failure(record, version, error)
             self._have_interrupted.discard(record)
-            # Or a lack of room would decide which version is the newest.
-            if not plan.takes_effect(bool(failures)) or (failures and self.gate and self.gate.has_refused(record)):
+            fails_whole = failures and self._fails_whole(record, snapshot, kept | built)
+            if fails_whole or not plan.takes_effect(bool(failures)):
                 raise self._record_failures(record, failures)
         except BaseException as error:
             reason = ServingError(Code.UNAVAILABLE, f"model '{record.name}' failed to load")
@@ -373,6 +375,17 @@ class Loader:
         self._switch_versions(record, kept | built, dict.fromkeys(plan.retire, UNLOADED), failures)
         if failures:
             raise _load_error(record, failures)
+
+    def _fails_whole(self, record: ModelRecord, snapshot: ModelSnapshot, loaded: Collection[int]) -> bool:
+        """Returns whether a load on demand that lacks some versions must give up the `loaded` ones too.
+
+        A lack of room must not decide which version is the newest. And no request would load the model again while a
+        version that takes no requests, such as a shadow, is loaded.
+        """
+        if not self.gate:
+            return False
+        rollout = snapshot.rollout
+        return self.gate.has_refused(record) or bool(rollout and not rollout.shares_among(loaded))
 
     def _check_rollout(self, record: ModelRecord, snapshot: ModelSnapshot, versions: dict[int, LoadedModel]) -> None:
         """Fails the load if the snapshot's rollout would share requests among versions that differ."""
