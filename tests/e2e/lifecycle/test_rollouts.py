@@ -132,6 +132,17 @@ def test_a_sequence_stays_with_its_version_through_a_change_of_weights(server, d
     assert step(sequence_start=True, sequence_end=True) == [2] * 8
 
 
+def test_a_lost_sequence_is_told_why_whatever_its_versions_weight(server, deploy):
+    crashes = VERSION.replace("y = [", "x[0] or os.abort(); y = [")
+    deploy("lossy", VERSION, crashes, config=SEQUENCES, version_weights="1:3,2:1")
+    began = {ask(server, "lossy", 1, sequence_id=id, sequence_start=True).data("Y")[0]: id for id in range(1, 9)}
+    assert ask(server, "lossy", 0, sequence_id=began[2]).status == 500
+    server.wait_for_log("model 'lossy' version 2 is serving again")
+    assert all("was lost, since" in ask(server, "lossy", 1, sequence_id=began[2]).error for _ in range(4))
+    again = [ask(server, "lossy", 1, sequence_id=began[2], sequence_start=True, sequence_end=True) for _ in range(8)]
+    assert {reply.data("Y")[0] for reply in again} == {1, 2}
+
+
 def test_a_sequence_keeps_its_version_on_a_model_without_sequence_batching(server, deploy):
     deploy("plain", VERSION, VERSION, version_weights="1:1,2:1")
     seen = [{ask(server, "plain", 1, sequence_id=id).data("Y")[0] for _ in range(4)} for id in range(1, 21)]

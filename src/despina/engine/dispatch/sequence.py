@@ -109,6 +109,11 @@ class SequenceDispatcher(Dispatcher):
     def holds_sequence(self, id: int | str) -> bool:
         return self._batcher.can_continue(id)
 
+    def lost_sequence_ns(self, id: int | str) -> int:
+        """Returns when this sequence was ended without an END request, or 0 if that is not remembered."""
+        ending = self._batcher.endings.get(id)
+        return ending.when_ns if ending else 0
+
     def submit(self, request: Request) -> None:
         request.on_cancel = self.on_cancel
         id, flags = request.parameters.correlation_id, request.parameters.flags

@@ -160,7 +160,7 @@ class Router:
             return None
         try:
             if rollout := self._rollout_for(header, model):
-                model = rollout.choose(request.parameters.correlation_id)
+                model = rollout.choose(request.parameters)
                 return rollout.validate(header, model)
             validated = validate(header, model)
         except ServingError as error:

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from despina.core.errors import invalid
 from despina.core.memo import Memo
 from despina.core.parameters import VERSION_WEIGHTS
-from despina.core.requests import RequestHeader
+from despina.core.requests import RequestHeader, RequestParameters
 from despina.core.rollout import RolloutConfig
+from despina.engine.dispatch.sequence import SequenceDispatcher
 from despina.engine.inference.validation import ValidatedRequest, validate
 from despina.engine.models.model import LoadedModel
 from despina.engine.rollout.shadow import Shadow
@@ -35,10 +36,13 @@ class Rollout:
         self.shadow_model = shadow = None if config.shadow is None else versions.get(config.shadow)
         self._copies = shadow and Shadow(shadow, self._models, config.tolerance)
 
-    def choose(self, id: int | str) -> LoadedModel:
-        """Returns the version for a request with this sequence id, or 0. One with no instance up is passed over."""
+    def choose(self, parameters: RequestParameters) -> LoadedModel:
+        """Returns the version for a request. One with no instance up is passed over."""
+        id = parameters.correlation_id
         if id and (holder := next((model for model in self._models if model.holds_sequence(id)), None)):
             return holder
+        if parameters.continues_sequence and (loser := self._last_to_lose(id)):  # only it can say what happened
+            return loser
         if id and not self._models[0].definition.config.has_sequences:  # nothing remembers it, so the id decides
             position = zlib.crc32(str(id).encode(errors="replace")) * _GOLDEN_RATIO % 1
         else:
@@ -60,6 +64,15 @@ class Rollout:
         """Stops copying to the shadow. Versions are still chosen."""
         if self._copies:
             self._copies.close()
+
+    def _last_to_lose(self, id: int | str) -> LoadedModel | None:
+        """Returns the version on which this sequence last expired or was lost, if any remembers that."""
+        lost = {
+            model.dispatcher.lost_sequence_ns(id): model
+            for model in self._models
+            if isinstance(model.dispatcher, SequenceDispatcher)
+        }
+        return lost[when_ns] if (when_ns := max(lost, default=0)) else None
 
 
 def require_same_interface(config: RolloutConfig, versions: Mapping[int, LoadedModel]) -> None:
