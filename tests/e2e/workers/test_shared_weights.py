@@ -53,6 +53,12 @@ def test_the_life_of_shared_weights(server, repository):
     assert list(answers.values()) == [[WEIGHTS_BYTES, 300]] * 3
     assert all(psutil.Process(pid).memory_full_info().uss < WEIGHTS_BYTES / 2 for pid in answers)
 
+    def memory_on_the_status_page():
+        return next(row["memory_bytes"] for row in server.get("/v2/status").json()["models"] if row["name"] == "m")
+
+    shown = wait_for(memory_on_the_status_page, "a measurement")
+    assert shown > sum(psutil.Process(pid).memory_full_info().pss for pid in answers) + WEIGHTS_BYTES / 8  # the holder
+
     # A write stays in its instance, and a restart is forked from what `initialize` left.
     writer = evaluate(server, "m", "[self.weights.fill(2), os.getpid()]")[1]
     assert sorted(from_each_instance(server, "m", "int(self.weights[0])").values()) == [1, 1, 2]

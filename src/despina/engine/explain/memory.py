@@ -63,6 +63,7 @@ class MemoryMeter:
 def _places(model: LoadedModel) -> set[Place]:
     """Returns where the model holds memory. That of a worker within the server cannot be told from the server's."""
     workers = [(each.worker.pid, each.spec.gpu) for each in model.instances]
+    workers += [(worker.pid, None) for each in model.assignments for worker in each.workers]  # shared weights too
     return {(pid, device) for pid, gpu in workers if pid and pid != os.getpid() for device in (None, gpu)}
 
 
