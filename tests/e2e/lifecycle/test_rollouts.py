@@ -164,10 +164,16 @@ def test_a_cached_ensemble_follows_the_weights_of_its_step(server, repository, d
 def test_a_version_that_is_down_is_passed_over(server, repository, deploy):
     fragile = VERSION.replace("self.gate = ", "assert not os.path.exists(args['model_repository'] + '.gate'); _ = ")
     deploy("fragile", VERSION, fragile.replace("y = [", "x[0] or os.abort(); y = ["), version_weights="1:1,2:9")
+    maps = 'input_map { key: "X" value: "X" } output_map { key: "Y" value: "Y" }'
+    steps = f'ensemble_scheduling {{ step {{ model_name: "fragile" model_version: 2 {maps} }} }}'
+    write_model(repository, "on_fragile", f'platform: "ensemble" {PORTS} {steps}', {})
+    assert server.post("/v2/repository/models/on_fragile/load").status == 200
     (repository / "fragile.gate").touch()
     assert ask(server, "fragile/versions/2", 0).status == 500
     server.wait_for_log("model 'fragile' did not restart")
     assert versions_of(server, "fragile", 10) == {1: 10}
+    (row,) = (each for each in server.get("/v2/status").json()["models"] if each["name"] == "on_fragile")
+    assert (row["condition"], row["reason"]) == ("down", "its step 'fragile' version 2 is down")
     assert server.post("/v2/repository/models/fragile/unload").status == 200
 
 

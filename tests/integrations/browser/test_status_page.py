@@ -166,6 +166,9 @@ def test_a_rollout_is_side_by_side_and_its_shadows_failures_are_not_the_models(s
     page.locator(".versions").get_by_role("link", name="v2").click()
     expect(page.locator(".snippet pre").first).to_contain_text("m/versions/2/infer")
 
+    assert server.infer("m/versions/2", ("X", "INT32", [1], [1])).status == 400
+    shows(page, row_of(page, "m").locator(".note"), "v2: The request was invalid")
+
 
 def test_on_demand_only_the_button_loads_a_model(serve, tmp_path, page):
     timed.sleeper(tmp_path, "small")

@@ -264,7 +264,7 @@ def _summarize_latency(case: AdviceCase) -> str:
     if failures:
         summary = f"{failures:,} of {failures + window.requests:,} requests failed. {summary}"
     if window.requests < FEWEST_REQUESTS:
-        summary += f" Advice needs {FEWEST_REQUESTS} requests, and there were {window.requests}."
+        summary += f" Advice needs {FEWEST_REQUESTS} requests, and has {window.requests}."
     return summary
 
 

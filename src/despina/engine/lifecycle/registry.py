@@ -110,7 +110,8 @@ class ModelRecord:
         remarks = []
         down = [assignment for assignment in model.assignments if not assignment.instances]
         if not model.is_up:
-            remarks.append("no instance is up")
+            step = next((each for each in model.steps.values() if not each.is_up), None)
+            remarks.append(f"its step '{step.name}' version {step.version} is down" if step else "no instance is up")
         elif down:
             remarks.append(f"{len(down)} of its {len(model.assignments)} workers are down")
         remarks += dict.fromkeys(assignment.failure.message for assignment in down if assignment.failure)

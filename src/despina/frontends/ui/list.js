@@ -56,7 +56,8 @@ function noteOf({ worst, versions, serving }) {
   }
   const texts = { stuck: () => stuckText(worst), failing: () => failureText(worst.latest_failure) };
   const text = texts[worst.condition]?.() ?? worst.reason;
-  return text && note(CONDITIONS[worst.condition], text);
+  const label = versions.length > 1 && worst.version ? `v${worst.version}: ` : "";
+  return text && note(CONDITIONS[worst.condition], label + text);
 }
 
 function nameCell(model) {
