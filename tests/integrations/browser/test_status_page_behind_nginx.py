@@ -78,7 +78,7 @@ MODELS = {
     "by_number": (tensor("X", "INT32", [1]) + SEQUENCES % "TYPE_INT32", "[1]=0"),
     "by_string": (tensor("X", "INT32", [1]) + SEQUENCES % "TYPE_STRING", "[1]=0"),
     "stream": (
-        tensor("seed", "INT32", [1], "optional: true")
+        tensor("seed", "INT32", [-1, -1], "optional: true")
         + tensor("text_input", "STRING", [1], "optional: true")
         + "model_transaction_policy { decoupled: true }",
         "[1]=b'text'",
@@ -182,6 +182,13 @@ def test_trying_a_model_is_an_ordinary_request(server, page):
         send.click()
         expect(answer).to_contain_text(MODELS[name][1])
         expect(answer.locator(".good")).to_contain_text("200 after")
+
+    seed = page.locator("#trial fieldset").first
+    seed.get_by_role("checkbox").check()
+    for shape, expected in (("2, 3", "only the last variable dimension of seed"), ("1, 6", "[1, 6]=0")):
+        seed.get_by_label("Shape").fill(shape)
+        send.click()
+        expect(answer).to_contain_text(expected)
 
 
 def test_it_says_when_the_server_or_the_proxy_is_away(server, page):

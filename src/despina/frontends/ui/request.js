@@ -18,6 +18,8 @@ export function exampleRequest(name, version, { inputs, decoupled, sequence_id }
     inputs: inputs.map((input) => ({
       ...input,
       shape: input.shape.map(Math.abs),
+      // generate_stream takes no shape, and lets only the last variable dimension grow.
+      fixedAxes: decoupled ? [...input.shape.keys()].filter((axis) => axis !== input.shape.lastIndexOf(-1)) : [],
       value: VALUES[input.datatype] ?? "0",
       isSent: sent.includes(input),
     })),

@@ -51,6 +51,9 @@ function readInput(input, { elements }) {
   const shape = parsed(`[${bare(elements.shape)}]`, `The shape of ${input.name}`);
   if (!shape.every((size) => Number.isInteger(size) && size >= 0)) throw new Error(`The shape of ${input.name} must be whole numbers, such as 1, 4.`);
   if (elementsIn(shape) > MOST_ELEMENTS) throw new Error(`${input.name} has over ${number(MOST_ELEMENTS)} elements; send it from a program.`);
+  if (input.fixedAxes.some((axis) => shape[axis] !== input.shape[axis])) {
+    throw new Error(`generate_stream can change only the last variable dimension of ${input.name}; send this shape over gRPC.`);
+  }
   const text = bare(elements.values);
   const values = parsed(`[${text}]`, `The values of ${input.name}`);
   const fills = values.length === 1 && !Array.isArray(values[0]);
