@@ -53,11 +53,17 @@ groups:
             The model returns errors, or its worker dies. Read the errors in the log or in the clients' responses. If
             they began with a new version, go back to the previous one.
 
-      # The second half finds a failure at start-up, which no scrape saw as an increase, and lasts until it is fixed.
+      # The second part finds a version that fails in a model's first load, where the counter begins above 0.
+      # The third finds a failure at start-up, which no scrape saw as an increase, and lasts until it is fixed.
       # On demand, a model that has loaded since may have been evicted, so there a success counts as the fix.
       - alert: DespinaModelLoadFailed
         expr: |
           sum without (outcome) (increase(despina_model_loads_total{outcome=~"failed|timed_out"}[15m])) > 0
+          or (
+            sum without (outcome) (despina_model_loads_total{outcome=~"failed|timed_out"}) > 0
+              unless ignoring (outcome) despina_model_loads_total offset 15m
+              and on (job, instance) despina_pending_limit_bytes offset 15m
+          )
           or (
             sum without (outcome) (despina_model_loads_total{outcome=~"failed|timed_out"}) > 0
               unless ignoring (version, state) despina_model_state{state="ready"}

@@ -45,6 +45,7 @@ FIRING = {
     "DespinaModelLoadFailed": {
         "before the first scrape": {loads("failed"): "1x30", loads("timed_out"): "0x30"},
         "on demand": {loads("failed"): "1x30", loads("succeeded"): "0x30", ON_DEMAND: "1x30"},
+        "a canary in a first load": {loads("failed"): "_x25 1x5", READY: "_x25 1x5", LIMIT: "8x30"},
         "while the old copy serves": {loads("timed_out"): "0x25 1x4", READY: "1x30"},
     },
     "DespinaWorkersKeepDying": {"three times": {RESTARTS: "0x20 1 2 3x7"}},
@@ -66,7 +67,7 @@ SILENT = {
         "invalid requests": {SUCCESS: "0x30", failures("BACKEND"): "0x30", failures("OTHER"): "0+50x30"},
     },
     "DespinaModelLoadFailed": {
-        "fixed long ago": {loads("failed"): "1x30", READY: "1x30"},
+        "fixed long ago": {loads("failed"): "1x30", READY: "1x30", LIMIT: "8x30"},
         "fixed, then evicted": {
             loads("failed"): "1x30",
             loads("succeeded"): "1x30",
