@@ -63,11 +63,14 @@ def conclude(results: AnalysisResults, space: SearchSpace) -> Conclusion:
     if untested and not any(trial.failure for trial in results.trials_of(untested)):
         favourite = wording.config(untested)
         return unconfirmed(f"The search favoured {favourite}, but the time ran out before that could be confirmed.")
+    is_only_default = not compared and space.knobs and len(results.trials_for("search")) == 1
     if not (default and default_fits):
         headline = f"No config that was tried works{' within the limits' * (limits != Limits())}."
-        reason = _nothing_fits_reason(results, _default_fault(limits, default, failure))
+        fault = _default_fault(limits, default, failure)
+        is_cut_short = default and is_only_default
+        reason = f"{fault} No other was tried. {_MORE_TIME}" if is_cut_short else _nothing_fits_reason(results, fault)
         return Conclusion("nothing_fits", {}, default, None, None, headline, reason)
-    if not compared and space.knobs and len(results.trials_for("search")) == 1:
+    if is_only_default:
         return unconfirmed("Only the default config was measured.")
     return _conclude_default(results, space, default, compared)
 

@@ -229,6 +229,11 @@ def test_limits_that_nothing_meets():
     assert "Raise the limit" in conclusion.reason
 
 
+def test_a_limit_is_not_blamed_if_the_time_allowed_only_the_default():
+    conclusion = Simulation(limits=Limits(p99_ms=0.1)).analyze(12)
+    assert "No other was tried" in conclusion.reason and "--time-budget" in conclusion.reason
+
+
 def test_a_short_budget_claims_nothing_and_a_longer_one_goes_on():
     simulation = Simulation()
     with pytest.raises(AnalysisError, match="larger --time-budget"):
