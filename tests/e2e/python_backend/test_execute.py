@@ -82,6 +82,18 @@ class TritonPythonModel:
             return pb_utils.InferenceResponse(error=pb_utils.TritonError("negative", pb_utils.TritonError.INVALID_ARG))
         return pb_utils.InferenceResponse([pb_utils.Tensor("Y", x)]) if x.item() else None
 """
+REUSER = """
+class TritonPythonModel:
+    text, table = np.empty((1, 1), object), np.empty((1, 4), np.int32)
+
+    def execute(self, requests):
+        return [self.one(request.inputs()[0].as_numpy().item()) for request in requests]
+
+    def one(self, x):
+        self.text[:], self.table[:] = str(x), x
+        outputs = {"TEXT": self.text, "STRIDED": self.table[:, ::2]}
+        return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +109,8 @@ def server(serve_for_module, tmp_path_factory):
         root, "keeper", tensor("input", "X", "INT32", [-1]) + tensor("output", "ALL", "INT32", [-1, -1]), KEEPER
     )
     python_model(root, "picky", IO + f"max_batch_size: 3 dynamic_batching {{ {A_MINUTE} }}", PICKY)
+    reused = tensor("output", "TEXT", "STRING", [1]) + tensor("output", "STRIDED", "INT32", [2])
+    python_model(root, "reuser", IO + reused + f"max_batch_size: 2 dynamic_batching {{ {A_MINUTE} }}", REUSER)
     return serve_for_module(root)
 
 
@@ -174,6 +188,12 @@ def test_a_returned_error_keeps_its_message_and_code(server, code, http, grpc):
     with pytest.raises(InferenceServerException) as raised:
         infer(server, "evaluator", {"X": np.int32([0])}, parameters={"code": source})
     assert (raised.value.status(), raised.value.message()) == (f"StatusCode.{grpc}", "é 100%")
+
+
+def test_strings_and_strided_arrays_may_be_reused_for_the_next_request_of_a_batch(server):
+    answers = infer_together(server, "reuser", [{"X": np.int32([[x]])} for x in (1, 2)])
+    for x, answer in zip((1, 2), answers, strict=True):
+        assert_same(answer, {"TEXT": np.array([[b"%d" % x]], object), "STRIDED": np.int32([[x, x]])})
 
 
 def test_an_error_or_a_none_in_the_list_fails_only_its_own_request(server):

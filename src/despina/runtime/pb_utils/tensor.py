@@ -17,10 +17,15 @@ from despina.runtime.pb_utils.arguments import Text, to_text
 from despina.runtime.pb_utils.errors import TritonModelException
 
 _DATATYPES = {dtype: datatype for datatype, dtype in NUMPY_TYPES.items() if datatype is not datatypes.BF16}
+_BYTES = datatypes.BYTES
+_NO_DATA = np.empty(0)
 
 
 class Tensor:
-    """A named input or output. It refers to the array that it was made from, which is copied when `execute` returns."""
+    """A named input or output. It refers to the array that it was made from, which is copied when `execute` returns.
+
+    As in Triton, strings and strided arrays are copied at once, so a model may refill them for its next request.
+    """
 
     __slots__ = ("__weakref__", "_array", "_datatype", "_name")
 
@@ -37,7 +42,8 @@ class Tensor:
             raise TritonModelException("a tensor's name must be a non-empty string")
         self._name = name
         self._datatype = datatype
-        self._array = array
+        is_copied = type(array) is ndarray and (datatype is _BYTES or not array.flags.c_contiguous)
+        self._array = array.copy() if is_copied else array
 
     def name(self) -> str:
         return self._name
@@ -53,7 +59,7 @@ class Tensor:
         return type(self._array) is not GpuArray
 
     def as_numpy(self) -> Array:
-        """Returns the array itself, not a copy. BYTES inputs are object arrays of `bytes`; BF16 needs `ml_dtypes`."""
+        """Returns the tensor's array, not a copy. BYTES inputs are object arrays of `bytes`; BF16 needs `ml_dtypes`."""
         array: Array = self._array
         if type(array) is not ndarray:
             raise TritonModelException(
@@ -71,7 +77,8 @@ class Tensor:
         """Returns a tensor over the memory of a DLPack capsule, or of any object with `__dlpack__`."""
         array: Any
         array, is_bfloat16 = dlpack.from_producer(producer)
-        tensor = Tensor(name, array)
+        tensor = Tensor(name, _NO_DATA)  # the constructor would copy a strided array
+        tensor._datatype, tensor._array = _convert_array(tensor._name, array)
         if is_bfloat16:
             tensor._datatype = datatypes.BF16
         return tensor
