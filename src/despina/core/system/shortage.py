@@ -16,12 +16,15 @@ _PHRASES = (
     r"Resource temporarily unavailable|can't start new thread|thread creation failed|pthread_create(\(\))? failed",
 )
 _SHORTAGE = re.compile("|".join(_PHRASES), re.IGNORECASE)
-# Names, values and paths, which a client may have chosen. Not an exception's repr, as of OSError(12, '...').
+_STRING = r"""(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+# Names, values and paths, which a client may have chosen. Not an exception's repr, as of OSError(12, '...'), nor the
+# reason that `shutil.copytree` quotes after a source and a target, which is the group.
 _QUOTED = re.compile(
-    r"""(?<![\w(\\])(?<!Error\(\d\d, )(?<!Error\(\d\d\d, )b?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|/\S+"""
+    rf"""Error: \[\({_STRING}, {_STRING}, ['"](\[Errno \d+\] [\w ]+)"""
+    rf"|(?<![\w(\\])(?<!Error\(\d\d, )(?<!Error\(\d\d\d, )b?{_STRING}|/\S+"
 )
 
 
 def reports_shortage(message: str) -> bool:
     """Returns whether an error's message says that a resource ran out. Quoted text and paths do not count."""
-    return bool(_SHORTAGE.search(_QUOTED.sub("", message)))
+    return bool(_SHORTAGE.search(_QUOTED.sub(r"\1", message)))

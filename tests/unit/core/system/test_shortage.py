@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 
 import pytest
 
@@ -10,7 +11,9 @@ from despina.core.system.shortage import reports_shortage
 def test_the_systems_errors_count_in_each_spelling(name):
     number = getattr(errno, name)
     error = OSError(number, os.strerror(number), "/tmp/file")
-    for text in (str(error), repr(error), f"the folder /opt/ml cannot be read ({error.strerror}); check it"):
+    copies = [shutil.Error([("/it's", "/tmp/b", str(each))]) for each in (error, OSError(*error.args))]
+    ours = f"the folder /opt/ml cannot be read ({error.strerror}); check it"
+    for text in (str(error), repr(error), ours, *(f"Error: {each}" for each in copies)):
         assert reports_shortage(f"failed to load 'm': version 1: {text}"), text
 
 
@@ -46,6 +49,9 @@ def test_a_frameworks_words_count(text):
         "ROOM and ZOOM are missing",
         "could not convert string to float: 'No space left on device'",
         "got (28, 'Too many open files')",
+        "ValueError: ['a', 'b', '[Errno 28] No space left on device']",
+        "ValueError: " + repr("Error: [('a', 'b', '[Errno 28] No space left on device')]"),
+        "Error: [('a', 'b', \"[Errno 13] Permission denied: 'out of memory'\")]",
         "[Errno 2] No such file or directory: '/opt/out_of_memory'",
     ],
 )
