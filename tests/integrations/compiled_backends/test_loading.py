@@ -60,6 +60,17 @@ def test_the_version_wins_over_the_model_and_that_over_the_backend_directory(ser
     assert server.get("/v2/models/shared/config").json()["runtime"] == "libtriton_place.so"
 
 
+def test_the_suffix_of_a_models_name_chooses_the_library(serve, tmp_path):
+    build(write_model(tmp_path / "models", "net.own", CONFIGS["late"], {}), "own", PLACE % "the model")
+    write_model(tmp_path / "models", "net.shared", CONFIGS["late"], {})
+    build(tmp_path / "backends/shared", "shared", PLACE % "the directory")
+    server = serve(tmp_path / "models", f"--backend-directory={tmp_path / 'backends'}")
+    assert [server.infer(model, X).error for model in ("net.own", "net.shared")] == [
+        "from the model",
+        "from the directory",
+    ]
+
+
 def test_a_backend_that_links_to_a_core_library_gets_ours(serve, tmp_path):
     folder = write_model(tmp_path / "models", "linked", 'backend: "linked"\n' + CONFIGS["late"], {})
     flags = ["-Wl,--no-as-needed"]

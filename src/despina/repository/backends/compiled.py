@@ -29,7 +29,7 @@ def resolve_library(
     if config.runtime.endswith(".py") or (is_known and not config.runtime):
         return False
     library = config.runtime or usual
-    if library == usual and not _search(library, name, model, versions_in(model), backend_directory):
+    if library == usual and not has_library(name, model, backend_directory):
         config.runtime = ""  # Triton writes this name into the configs that it completes, whoever is to run them
         return False
     config.runtime = library
@@ -37,6 +37,11 @@ def resolve_library(
         problem = "a compiled backend's model has its worker to itself"
         report.fault(("parameters", MapKey(WORKER_GROUP)), f"{problem}; remove {WORKER_GROUP}")
     return True
+
+
+def has_library(backend: str, model: Path, backend_directory: Path | None) -> bool:
+    """Returns whether any of a model's versions would find the backend's library under its usual name."""
+    return bool(_search(library_name(backend), backend, model, versions_in(model), backend_directory))
 
 
 def find_library(

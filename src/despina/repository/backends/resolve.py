@@ -49,7 +49,7 @@ def resolve_backend(
     config: ConfigMessage, model: ModelDirectory, backend_directory: Path | None, report: Report
 ) -> KnownBackend | None:
     """Chooses the backend, or reports a fault. Fills in backend, platform, runtime and default_model_filename."""
-    name, path = _deduce_backend(config, model)
+    name, path = _deduce_backend(config, model, backend_directory)
     backend = known.known_backend(name) if name else None
     if name and compiled.resolve_library(name, config, model.path, backend_directory, report):
         config.backend = name
@@ -182,7 +182,9 @@ def _find_python_based_backend(
     return next(filter(Path.is_file, files), None)
 
 
-def _deduce_backend(config: ConfigMessage, model: ModelDirectory) -> tuple[str, FieldPath]:
+def _deduce_backend(
+    config: ConfigMessage, model: ModelDirectory, backend_directory: Path | None
+) -> tuple[str, FieldPath]:
     """Returns the backend's name, or "" if nothing shows it, and the field that decided."""
     if config.backend:
         return config.backend, ("backend",)
@@ -196,7 +198,8 @@ def _deduce_backend(config: ConfigMessage, model: ModelDirectory) -> tuple[str, 
             if os.path.exists(model.path / version / file):
                 return backend, ()
     suffix = model.name.partition(".")[2]  # a folder may be named MODEL.BACKEND
-    return (suffix if suffix in BUILT_IN or f"backend {suffix}" in support.REFUSED else ""), ()
+    is_known = suffix in BUILT_IN or f"backend {suffix}" in support.REFUSED
+    return (suffix if is_known or compiled.has_library(suffix, model.path, backend_directory) else ""), ()
 
 
 def _report_unavailable_backend(backend: str, path: FieldPath, report: Report) -> None:
