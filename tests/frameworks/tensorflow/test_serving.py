@@ -44,6 +44,7 @@ FAULTS = {
     "other_node": "has no output 'why'; choose from 'y'",
     "other_type": "write data_type: TYPE_FP32",
     "no_weights": "weights are not in .*variables; copy the whole SavedModel",
+    "no_assets": "it lacks assets/words.txt; copy the whole SavedModel",
     "cut_weights": "TensorFlow cannot load .*model.savedmodel",
     "cut_graph": "TensorFlow cannot read .*; copy or export it again",
     "nested": "has no saved_model.pb; move the contents of .*/1700000000 up into it",
@@ -147,6 +148,7 @@ def server(serve_for_module, tmp_path_factory, files):
     add("other_node", "frozen.pb", x + tensor("output", "why", "FP32", [3]))
     add("other_type", "frozen.pb", x + tensor("output", "y", "FP64", [3]))
     shutil.rmtree(add("no_weights", "keras") / "variables")
+    shutil.rmtree(add("no_assets", "table") / "assets")
     next(add("cut_weights", "keras").glob("variables/*.data-*")).write_bytes(bytes(40))
     (add("cut_graph", "keras") / "saved_model.pb").write_bytes((files / "keras/saved_model.pb").read_bytes()[:999])
     add("nested", "keras", place="model.savedmodel/1700000000")

@@ -24,6 +24,7 @@ from despina.runtime.backends.tensorflow.options import SHARE_COUNT, TensorFlowO
 from despina.runtime.backends.tensorflow.session import GraphSession, LoadedGraph, summarize_error
 
 _UNKNOWN_OPERATION = re.compile(r"Op type not registered '([^']*)'")
+_MISSING_ASSET = re.compile(r".*/(assets/.*); No such file or directory")
 
 
 def import_tensorflow() -> ModuleType:
@@ -130,6 +131,8 @@ class TensorFlowBackend(Backend):
             if unknown := _UNKNOWN_OPERATION.search(detail):
                 fix = "name its library in model_operations { op_library_filename: ... }"
                 detail = f"it has no operation {quote(unknown[1])}; {fix}"
+            elif missing := _MISSING_ASSET.match(detail):
+                detail = f"it lacks {missing[1]}; copy the whole SavedModel"
             raise BackendError(f"TensorFlow cannot load {self.model.path}: {detail}") from None
 
     def describe(self) -> Description:
