@@ -126,6 +126,15 @@ class EachDoubled(nn.Module):
         return [2 * item for item in items]
 
 
+class PositiveRows(nn.Module):
+    def forward(self, items: list[Tensor]):
+        kept: list[Tensor] = []
+        for item in items:
+            if bool(item[0] > 0):
+                kept += [item]
+        return kept
+
+
 class Ranges(nn.Module):
     """The graph does not show that the lengths of its results depend on values."""
 

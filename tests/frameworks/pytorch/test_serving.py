@@ -128,6 +128,7 @@ def server(serve_for_module, tmp_path_factory, residual, nested, package):
     add("image_rows", image + found + BATCHED, detector)
     add("image_tensor", image + found + BATCHED, m.scripted(m.BatchDetector()))
     add("each_row", floats("X", "Y") + BATCHED, m.scripted(m.EachDoubled()))
+    add("kept_rows", floats("X", "Y", [-1, 2]), m.scripted(m.PositiveRows()))
     add("each_input", floats("B__1 A__0", "A2 B2"), m.scripted(m.EachDoubled()))
     add("ranges", floats("X", "") + tensor("output", "Y", "INT64", [-1]) + BATCHED, m.scripted(m.Ranges()))
     for datatype in ("BF16", "FP16", "INT8", "BOOL"):
@@ -332,6 +333,11 @@ def test_a_list_holds_the_rows_of_a_batch_or_else_all_inputs(server):
         assert_same(answer, {"Y": 2 * x})
     assert batches(server, "each_row") == {4: 1}
     assert_same(infer(server, "each_input", {"A__0": A, "B__1": B[:1]}), {"A2": 2 * A, "B2": 2 * B[:1]})
+
+
+def test_an_empty_list_of_tensors_is_an_output_without_rows(server):
+    for x in np.float32([A, -B, B]), np.float32([-A]):
+        assert_same(infer(server, "kept_rows", {"X": x}), {"Y": x[x[:, 0] > 0]})
 
 
 def test_a_request_is_not_padded_to_the_length_of_another(server):

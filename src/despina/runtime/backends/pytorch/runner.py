@@ -141,6 +141,9 @@ class PyTorchRunner:
             if value.is_ragged:
                 self._batch_rows[name] = False  # a request's padding must not depend on the others
             value = value.stack(len(declared.model_dims) + self._batches)
+        elif type(value) is list and not value and kind != _STRING:  # a list of no tensors
+            item = declared.model_dims[0 if self._batches else 1 :]
+            value = torch.empty([0, *(max(size, 0) for size in item)], dtype=DTYPES[kind])
         if isinstance(value, torch.Tensor):
             if value.dtype is DTYPES.get(kind):
                 return from_tensor(self._regroup_by_row(name, value, inputs) if self._flattens_rows else value)
