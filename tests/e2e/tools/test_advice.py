@@ -167,6 +167,16 @@ def test_the_advice_on_an_outputs_shape_holds_for_other_responses_too(serve, tmp
     assert lines(server, "has the shape") == []
 
 
+def test_an_empty_output_that_lacks_dimensions_is_no_reason_to_change_the_config(serve, tmp_path):
+    cases = {"flat": (0, "dims: [-1, 4]", "0,", False), "batched": (8, "dims: [-1, 4]", "B, 0", True)}
+    server = serve(shaped_models(tmp_path / "models", cases))
+    detect(server, rows=2, boxes=0)
+    server.stop()
+    for name, shape in ("flat", "[-1, 4]"), ("batched", "[-1, -1, 4]"):
+        (warning,) = lines(server, f"output '{name}' has the shape")
+        assert f"Return it with the shape {shape}" in warning
+
+
 def test_the_pip_command_in_errors_adds_an_extra_to_the_installed_despina():
     source = "".join(file.read_text() for file in (CHECKOUT / "src").rglob("*.py"))
     extras = {extra for named in re.findall(r"despina\[([a-z0-9,-]+)]", source) for extra in named.split(",")}

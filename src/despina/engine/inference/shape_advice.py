@@ -15,7 +15,7 @@ def shape_fix(shape: Sequence[int], declared: TensorSignature, batches: bool) ->
         changes = ["remove its reshape"] * has_reshape + [f"set dims: {new}"] * (new != dims)
         return " and ".join(changes + ["add reshape { shape: [] }"] * (not sizes))
 
-    if not shape:
+    if not shape or (0 in shape and len(shape) < len(expected)):  # as np.array([]), when nothing was found
         return f"Return it with the shape {expected}" + ", where -1 is any size" * (-1 in expected)
     if not batches or len(shape) > max(len(dims), len(expected) - 1):
         return f"In config.pbtxt, {change_config(shape[batches:])}"
