@@ -32,7 +32,10 @@ REQUEST_PATH_TESTS := tests/fuzz tests/soak/test_bls_memory.py \
 	$(addprefix tests/e2e/,access batching bls cache ensembles io_workers network overload protocol rate_limiter \
 	sequences shared_memory streaming tracing workers)
 PORT_TESTS := $(addprefix tests/e2e/,access protocol streaming network/test_floods.py network/test_timeouts.py network/test_tls.py)
-PYTEST = $(IN_$(BUILD)) $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile
+# pytest rewrites every module of a package whose plugin it finds by itself. That is slow, and Python 3.11.7's parser
+# can fail when an embedded server's threads import at once.
+PLUGINS := --disable-plugin-autoload -p xdist -p timeout -p hypothesispytest -p despina.testing
+PYTEST = $(IN_$(BUILD)) $(BIN)/python -m pytest $(PLUGINS) --numprocesses $(TEST_PROCESSES) --dist loadfile
 # pip matches a platform's number exactly.
 GPU_PLATFORMS := $(foreach tag,2014 _2_17 _2_24 _2_26 _2_27 _2_28 _2_31,--platform manylinux$(tag)_$(GPU_MACHINE))
 ON_GPU := GPU_BUILD='$(GPU_BUILD)' $(PYTHON) scripts/gpu/run.py
