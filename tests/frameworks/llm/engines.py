@@ -43,6 +43,7 @@ def run(loaded, *jobs):
         tokens = loaded.tokenizer(prompt)["input_ids"] if isinstance(prompt, str) else prompt
         generations.append(Generation(loaded, tokens, parameters, client[0] if client else Client(), speller))
         engine.add(generations[-1])
+        engine.wait_for_room()
     assert all(each.client.ended.wait(60) for each in generations)
     engine.close()
     return generations, engine._scheduler.preemptions

@@ -145,7 +145,11 @@ def start(family, **given):
         requested_output_names=set,
         get_response_sender=lambda: types.SimpleNamespace(is_cancelled=None),
     )
-    return reader_of(family)[0].read(request)
+    reader = reader_of(family)[0]
+    generation, plan = reader.read(request)
+    if plan.is_constrained:
+        reader.constrain(generation, plan)
+    return generation
 
 
 def prompt(family, **given):

@@ -1,18 +1,22 @@
 """Structured outputs, tools, token counts and /tokenize, through the clients that applications use."""
 
 import asyncio
+import contextlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import agents
 import langchain_core.exceptions
 import langchain_openai
 import openai
+import psutil
 import pydantic
 import pytest
 
 from tests.frameworks.llm.tiny_models import EOS, TEMPLATE, byte_tokenizer, llm_model, save_tiny
+from tests.support.server import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client says so of completions
 
@@ -304,3 +308,25 @@ def test_the_reasoning_effort_reaches_the_chat_template(client):
         client.chat.completions.create(max_tokens=1, **more, **ASKED) for more in ({}, {"reasoning_effort": "low"})
     )
     assert low.usage.prompt_tokens == plain.usage.prompt_tokens + len("low")
+
+
+def test_a_request_without_a_grammar_passes_one_whose_grammar_is_being_compiled(server, client):
+    def paused_check():
+        for child in psutil.Process(server.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if any(each.endswith("grammar_check.py") for each in child.cmdline()):
+                    child.suspend()
+                    return child
+        return None
+
+    slow = schema({"properties": {f"p{number}": {"pattern": f"^a{{{number}}}.*b"} for number in range(3000)}})
+    with ThreadPoolExecutor(1) as thread:
+        held = thread.submit(client.chat.completions.create, max_tokens=1, **slow, **ASKED)
+        check = wait_for(paused_check, "the grammar's check")
+        try:
+            assert client.chat.completions.create(max_tokens=1, **ASKED).usage.completion_tokens == 1
+            assert not held.done()
+        finally:
+            check.kill()
+        with pytest.raises(openai.BadRequestError, match="too large"):
+            held.result()

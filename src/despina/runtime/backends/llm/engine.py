@@ -22,7 +22,7 @@ _BUDGET_SECONDS = 0.5  # between looks at the GPU's memory
 
 
 class LlmEngine:
-    """One instance's generation loop. Other threads call only `add` and `close`; the loop's thread does the rest."""
+    """One instance's generation loop. Other threads call its public methods; the loop's thread does the rest."""
 
     def __init__(
         self, loaded: LoadedLlm, metrics: LlmMetrics, in_thread: Callable[[], contextlib.AbstractContextManager[object]]
@@ -42,17 +42,27 @@ class LlmEngine:
         self._thread = threading.Thread(target=self._run_loop, args=[in_thread], name="llm", daemon=True)
         self._thread.start()
 
+    def require_running(self) -> None:
+        """Ends the worker, which is then replaced, if the loop has failed."""
+        if self._stop_error:
+            raise SystemExit(self._stop_error.message)
+
     def add(self, generation: Generation) -> None:
-        """Hands a generation to the loop, and blocks until there is room for another.
+        """Hands a generation to the loop."""
+        with self._changed:
+            if self._stop_error:
+                generation.client.fail(self._stop_error)
+                return
+            self._arrived.append(generation)
+            self._unfinished_count += 1
+            self._changed.notify_all()
+
+    def wait_for_room(self) -> None:
+        """Blocks until the loop could take another generation.
 
         So a backlog stays in the server's queue, where priorities, timeouts and overload control apply.
         """
         with self._changed:
-            if self._stop_error:
-                raise SystemExit(self._stop_error.message)  # the worker is replaced
-            self._arrived.append(generation)
-            self._unfinished_count += 1
-            self._changed.notify_all()
             self._changed.wait_for(
                 lambda: self._stop_error or not (self._is_full or self._unfinished_count > self._max_sequences)
             )
@@ -171,7 +181,7 @@ class LlmEngine:
             self._unfinished_count -= 1
 
     def _publish_load(self) -> None:
-        """Updates the gauges, and wakes a caller of `add` that waits for room."""
+        """Updates the gauges, and wakes a caller of `wait_for_room`."""
         scheduler = self._scheduler
         usage = scheduler.cached_tokens / max(scheduler.budget, 1)
         self._metrics.report_load(len(scheduler.running), len(scheduler.waiting), usage, scheduler.preemptions)

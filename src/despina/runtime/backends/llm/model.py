@@ -1,13 +1,14 @@
 """The task of generating text."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from despina.core.errors import ServingError
 from despina.core.system.huge_pages import use_huge_pages
+from despina.runtime import scope
 from despina.runtime.backends import import_framework
 from despina.runtime.backends.hub.instance import Instance
 from despina.runtime.backends.llm import io_tensors
@@ -15,7 +16,13 @@ from despina.runtime.backends.llm.options import refuse_max_batch_size
 from despina.runtime.failures import report_exception
 from despina.runtime.pb_utils.request import InferenceRequest
 
+if TYPE_CHECKING:  # they import PyTorch
+    from despina.runtime.backends.llm.generation import Generation
+    from despina.runtime.backends.llm.reply import ReplyPlan
+
 T = TypeVar("T")
+
+_MOST_AWAITING_GRAMMARS = 16  # requests; those after them stay in the server's queue
 
 
 class TextGeneration:
@@ -52,21 +59,40 @@ class TextGeneration:
         self._reader = requests.RequestReader(loaded, options.seed, is_vllm_format=source.file.suffix == ".json")
         self._refuse: Any = outputs.send_error
         self._engine = engine.LlmEngine(loaded, metrics.LlmMetrics(arguments), instance.in_thread)
+        self._worker_model = worker_model
+        self._grammar_thread = ThreadPoolExecutor(1, "llm-grammars")  # so that requests without a grammar need not wait
+        self._grammar_slots = threading.Semaphore(_MOST_AWAITING_GRAMMARS)
 
     def execute(self, requests: list[InferenceRequest]) -> None:
         for request in requests:
-            try:
-                generation = self._reader.read(request)
-            except ServingError as error:
-                self._refuse(request.get_response_sender(), error)
-            except Exception as error:
-                self._refuse(request.get_response_sender(), report_exception(error, "cannot read the request"))
-            else:
-                if generation:
+            self._engine.require_running()
+            with self._refusing_on_error(request):
+                if not (read := self._reader.read(request)):
+                    continue
+                generation, plan = read
+                if plan.is_constrained:
+                    self._grammar_slots.acquire()
+                    self._grammar_thread.submit(self._constrain_and_add, request, generation, plan)
+                else:
                     self._engine.add(generation)
+                self._engine.wait_for_room()
 
     def finalize(self) -> None:
+        self._grammar_thread.shutdown(cancel_futures=True)
         self._engine.close()
+
+    def _constrain_and_add(self, request: InferenceRequest, generation: "Generation", plan: "ReplyPlan") -> None:
+        self._grammar_slots.release()
+        with scope.acting_for(self._worker_model), self._refusing_on_error(request):
+            self._reader.constrain(generation, plan)
+            self._engine.add(generation)
+
+    @contextlib.contextmanager
+    def _refusing_on_error(self, request: InferenceRequest) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._refuse(request.get_response_sender(), report_exception(error, "cannot read the request"))
 
 
 def _run_on_temporary_thread(work: Callable[[], T]) -> T:

@@ -14,7 +14,7 @@ from despina.runtime.backends.llm.matcher import GrammarCompiler
 from despina.runtime.backends.llm.outputs import ResponseWriter, send_outputs
 from despina.runtime.backends.llm.parameters import SamplingParams, parse_json, pop_switch, read_parameters
 from despina.runtime.backends.llm.prompts import Prompt, PromptReader
-from despina.runtime.backends.llm.reply import ReplyParser
+from despina.runtime.backends.llm.reply import ReplyParser, ReplyPlan
 from despina.runtime.backends.llm.text import TokenSpeller
 from despina.runtime.pb_utils.request import InferenceRequest
 from despina.runtime.pb_utils.tensor import Tensor
@@ -36,8 +36,11 @@ class RequestReader:
         self._prompts = PromptReader(loaded, self._speller.special)
         self._grammars = GrammarCompiler(loaded.tokenizer, loaded.vocabulary, loaded.generation.eos_token_id)
 
-    def read(self, request: InferenceRequest) -> Generation | None:
-        """Returns a request's Generation, or None once it has answered one that only tokenizes. Raises ServingError."""
+    def read(self, request: InferenceRequest) -> tuple[Generation, ReplyPlan] | None:
+        """Returns a request's Generation and plan, or None once it has answered one that only tokenizes.
+
+        If the plan is constrained, `constrain` has to follow. Raises ServingError.
+        """
         loaded = self._loaded
         given = json.loads(request.parameters()) | {tensor.name(): _input_value(tensor) for tensor in request.inputs()}
         only_tokenizes = pop_switch(given, "tokenize")
@@ -67,12 +70,14 @@ class RequestReader:
         generation = Generation(loaded, tokens, SamplingParams(**values), client, self._speller)
         reasons = prompt.source == "messages" and "reasoning" in extras
         plan = self._prompts.template.plan_reply(prompt.text, answer, prompt.tools, reasons)
-        if plan.is_constrained:
-            grammar = build_grammar(plan, self._grammars.literal, generation.drops_space)
-            generation.constrain(self._grammars.matcher(grammar))
         if template := plan.response_template():
             generation.parser = ReplyParser(plan, template, prompt.text, self._speller.special)
-        return generation
+        return generation, plan
+
+    def constrain(self, generation: Generation, plan: ReplyPlan) -> None:
+        """Makes a generation follow its plan's grammar. A new one can take seconds. Raises ServingError."""
+        grammar = build_grammar(plan, self._grammars.literal, generation.drops_space)
+        generation.constrain(self._grammars.matcher(grammar))
 
     def _default_max_tokens(self, prompt: list[int]) -> int:
         """Returns max_tokens for a request that has none: from the generation config, or else the backend's default."""
