@@ -43,7 +43,8 @@ def adjust_thread_pools() -> None:
         for thread in map(int, helpers):
             if os.sched_getscheduler(thread) == os.SCHED_BATCH:
                 os.sched_setscheduler(thread, os.SCHED_OTHER, os.sched_param(0))
-        if helpers or _times:  # OpenBLAS ends its threads when the model forks
+        # Also without helpers, once there have been some: OpenBLAS ends its threads when the model forks.
+        if (helpers or _times) and not os.environ.get("OPENBLAS_NUM_THREADS"):
             _throttle_openblas(now, helpers)
 
 

@@ -18,6 +18,7 @@ _LIBRARY = re.compile(rb"/.*/lib\w*openblas[^/\n]*$", re.MULTILINE)
 # Wheels rename the functions, so that several copies can share a process.
 _SPELLINGS = tuple(itertools.product(("", "scipy_"), ("", "64_")))
 _OWN_POOL = 1  # of openblas_get_parallel. A build on OpenMP waits as OpenMP does.
+_CRASHING_RELEASE = b"OpenBLAS 0.3.28"  # when it gets threads back after a fork
 
 _WAITING_SHARE = 0.25  # of the time that the threads ran, above which they lack cores
 _SHORTEST_HOLD_SECONDS, _LONGEST_HOLD_SECONDS = 2.0, 60.0
@@ -33,6 +34,8 @@ class _Pool:
     def scale(self, factor: float) -> bool:
         """Multiplies the number of threads, up to the model's own. Returns whether it is now below that."""
         if (threads := self._get()) != self._chosen:  # the default, or what the model has set since
+            if threads < self._most and (factor > 1 or threads == 1):  # perhaps only for a block, as threadpoolctl does
+                return self._chosen < self._most
             self._most = threads
         self._chosen = min(max(int(threads * factor), 1), self._most)
         if self._chosen != threads:
@@ -45,11 +48,10 @@ _pools: dict[bytes, _Pool | None] = {}  # by the library's path
 
 def scale_threads(factor: float) -> bool:
     """Multiplies the threads of each OpenBLAS in this process. Returns whether any now has fewer than at first."""
-    if os.environ.get("OPENBLAS_NUM_THREADS"):  # the user's choice
-        return False
-    with contextlib.suppress(OSError):
-        for path in {*_LIBRARY.findall(Path("/proc/self/maps").read_bytes())} - _pools.keys():
-            _pools[path] = _find_pool(path)
+    if factor < 1:
+        with contextlib.suppress(OSError):
+            for path in {*_LIBRARY.findall(Path("/proc/self/maps").read_bytes())} - _pools.keys():
+                _pools[path] = _find_pool(path)
     are_lowered = [pool.scale(factor) for pool in _pools.values() if pool]
     return any(are_lowered)
 
@@ -58,11 +60,13 @@ def _find_pool(path: bytes) -> _Pool | None:
     for prefix, suffix in _SPELLINGS:
         with contextlib.suppress(AttributeError, OSError):
             library = ctypes.PyDLL(os.fsdecode(path), os.RTLD_NOLOAD)
-            parallel, get_threads, set_threads = (
+            parallel, config, get_threads, set_threads = (
                 library[f"{prefix}openblas_{name}{suffix}"]
-                for name in ("get_parallel", "get_num_threads", "set_num_threads")
+                for name in ("get_parallel", "get_config", "get_num_threads", "set_num_threads")
             )
-            return _Pool(get_threads, set_threads) if parallel() == _OWN_POOL else None
+            config.restype = ctypes.c_char_p
+            is_safe = parallel() == _OWN_POOL and not config().startswith(_CRASHING_RELEASE)
+            return _Pool(get_threads, set_threads) if is_safe else None
     return None
 
 

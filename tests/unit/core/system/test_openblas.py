@@ -1,7 +1,21 @@
 """When OpenBLAS's threads are halved and doubled."""
 
+import subprocess
+import sys
+
 from despina.core.system.openblas import Throttle, _Pool
 from despina.core.system.thread_times import CpuUse
+
+FORKS_WHILE_LOWERED = """
+import ctypes, os, numpy as np
+from despina.core.system.openblas import scale_threads
+numpy = ctypes.CDLL(np._core._multiarray_umath.__file__)
+numpy.scipy_openblas_set_num_threads64_(4)
+for factor in (0.5, 0.5, 2, 2):
+    scale_threads(factor)
+    os.waitpid(os.fork() or os._exit(0), 0)
+    print(numpy.scipy_openblas_get_num_threads64_(), (np.ones((300, 300)) @ np.ones((300, 300))).mean())
+"""
 
 
 class Host:
@@ -52,3 +66,17 @@ def test_waiting_while_no_helper_works_changes_nothing():
     factors = []
     Throttle(factors.append).update(1, CpuUse(100, 900, 1), have_helpers_run=False)
     assert factors == []
+
+
+def test_a_limit_that_the_model_sets_for_a_block_does_not_keep_the_threads_low():
+    host = Host()
+    host.run(1, free_cores=4)
+    before, host.threads = host.threads, 1
+    host.run(10, free_cores=8)
+    host.threads = before
+    assert host.run(1, free_cores=8) == [8]
+
+
+def test_numpys_own_pool_shrinks_and_grows_again_across_forks():
+    lines = subprocess.check_output([sys.executable, "-c", FORKS_WHILE_LOWERED], text=True, timeout=60).splitlines()
+    assert lines == [f"{threads} 300.0" for threads in (2, 1, 2, 4)]
