@@ -97,7 +97,6 @@ class Reloader:
         self.latest = None  # the model that is changing, or was last
         self._targets = _rounds(self._random, [name for name in MODELS if name != VETERAN])
         self.originals = {}  # of the models whose files are spoilt now
-        self._ever_edited = set()
 
     def run(self, stop, pause):
         for fault in _rounds(self._random, [RELOAD, RELOAD, RESIZE, EDIT]):
@@ -114,7 +113,8 @@ class Reloader:
         """Back to the files and the counts of instances that the run began with."""
         for model in _RESIZABLE:
             self._set_count(model, MODELS[model].instances)
-        for model in sorted({*_RESIZABLE, *self._ever_edited}):
+        # All, since one whose reload was killed may serve from a restored folder, which takes a descriptor.
+        for model in sorted(MODELS.keys() - {VETERAN}):
             self._load(model)
 
     def _edit(self, model):
@@ -124,7 +124,6 @@ class Reloader:
         wrong = original.replace(b'{"Y": y,', b'{"Y":-y,')  # of the same size
         assert wrong != original or file.suffix != ".py", f"{model} has no output for the edit to negate"
         file.write_bytes(wrong if wrong != original and self._random.random() < 0.7 else b"(")
-        self._ever_edited.add(model)
         self.latest = model
         self._ledger.fault(EDIT)
 
