@@ -56,9 +56,14 @@ class Padding(NamedTuple):
         padding = Padding(padded, _sizes(config, PAD_TO), _sizes(config, PAD_BATCH_TO))
         return padding if any(padding) else None
 
-    @property
-    def axes(self) -> list[InputAxis]:
-        return [(name, axis) for name, each in self.inputs.items() for axis in each.axes]
+    def axes_by_size_name(self, size_names: SizeNames) -> dict[str, list[InputAxis]]:
+        """Returns the padded axes under the names that the model's file gives their sizes."""
+        found: dict[str, list[InputAxis]] = {}
+        for name, each in self.inputs.items():
+            for axis in each.axes:
+                if size := dict(enumerate(size_names.get(name, ()))).get(axis):
+                    found.setdefault(size, []).append((name, axis))
+        return found
 
     def rounded_sizes(self, name: str, shape: Shape) -> Shape:
         """Returns the sizes of a padded input's variable axes, rounded up as `pad_to` says."""
@@ -89,10 +94,7 @@ def plan_trimming(config: ModelConfig, padding: Padding, inputs: SizeNames, outp
     """
     declared = {tensor.name: tensor for tensor in config.output}
     listed = dict(_entries(config, TRIM_OUTPUTS, declared, "output"))
-    by_size_name: dict[str, list[InputAxis]] = {}
-    for name, axis in padding.axes:
-        if size := dict(enumerate(inputs.get(name, ()))).get(axis):
-            by_size_name.setdefault(size, []).append((name, axis))
+    by_size_name = padding.axes_by_size_name(inputs)
     unpadded_names = {size for names in inputs.values() for size in names} - by_size_name.keys()
     plan = {}
     for name, tensor in declared.items() if padding.inputs else ():

@@ -128,7 +128,7 @@ def _check_padding(config: ModelConfig, graph: Graph, report: Report) -> None:
     inputs, outputs = (
         {name: each.size_names for name, each in graph.get(kind, {}).items()} for kind in ("input", "output")
     )
-    padded_sizes = {dict(enumerate(inputs.get(name, ()))).get(axis) for name, axis in padding.axes} - {"", None}
+    padded_sizes = set(padding.axes_by_size_name(inputs))
     others = [each.name for each in config.input if each.name not in padding.inputs and variable_axes(each, config)]
     if left_out := [name for name in others if padded_sizes.intersection(inputs.get(name, ()))]:
         problem = f"{PAD_INPUTS} leaves out {listing(left_out)}, to which the file gives the length of a padded input"
